@@ -1,0 +1,25 @@
+"""Errors that a user can cause. Each says what was found, what was expected and what to do."""
+
+
+class RWKVError(Exception):
+    """The base of every error that this library raises on purpose."""
+
+
+class UsageError(RWKVError, ValueError):
+    """An argument or option that cannot be used."""
+
+
+class CheckpointError(RWKVError):
+    """A model that cannot be found, read or written."""
+
+
+class TokenizerError(RWKVError):
+    """A tokenizer that cannot be found or read, or text that it cannot encode."""
+
+
+class DataError(RWKVError):
+    """An input that cannot be read as a whole, as opposed to one bad row."""
+
+
+class JobError(RWKVError):
+    """A job that cannot start, resume or write its output."""
