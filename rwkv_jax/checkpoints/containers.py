@@ -1,0 +1,118 @@
+"""Files of named tensors, whatever model they describe."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from rwkv_jax.checkpoints.pth import open_pth
+from rwkv_jax.checkpoints.tensor import Tensor
+from rwkv_jax.errors import CheckpointError
+
+__all__ = ["Container", "Tensor", "open_container", "write_safetensors"]
+
+_DTYPES = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BOOL": np.dtype("bool"),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_TORCH_LEGACY_MAGIC = b"\x8a\x0a" + 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+
+
+@dataclass(frozen=True)
+class Container:
+    path: Path
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+def open_container(path: Path) -> Container:
+    """Read the headers of a `.pth` or safetensors file. The content decides which it is, not the suffix."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(256)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Name a readable file.") from error
+    # Safetensors has no signature, only the brace that opens its header. GGUF keeps a count in that place.
+    if head[8:9] == b"{" and not head.startswith(b"GGUF"):
+        return _open_safetensors(path)
+    if head.startswith(b"PK\x03\x04"):
+        return Container(path, open_pth(path), {})
+    raise CheckpointError(f"{path} {_diagnose(head)}")
+
+
+def _diagnose(head: bytes) -> str:
+    if not head:
+        return "is empty. Download it again."
+    if head.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file itself."
+    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "is an HTML page, not the weights. Download the file itself, from its /resolve/ address."
+    if head.startswith(b"GGUF"):
+        return "is a GGUF file, which is not supported. Use the model's .pth or safetensors file."
+    if head.startswith(b"fmgg"):
+        return "is an rwkv.cpp file, which is not supported. Use the model's .pth or safetensors file."
+    if _TORCH_LEGACY_MAGIC in head[:32]:
+        return (
+            "is in PyTorch's legacy format, which is not supported. Save it again with PyTorch 1.6 or later."
+        )
+    if len(head) <= 8:
+        return f"is truncated: it has only {len(head)} bytes. Download it again."
+    return f"starts with {head[:16]!r}, so it is neither a .pth nor a safetensors file. Name one of those."
+
+
+def _open_safetensors(path: Path) -> Container:
+    try:
+        # Unlike a mapping, pread leaves no pages resident, so one handle can serve every tensor.
+        file = safe_open(path, framework="np", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+    tensors = {}
+    for name in file.offset_keys():
+        entry = file.get_slice(name)
+        if entry.get_dtype() not in _DTYPES:
+            raise CheckpointError(
+                f"{path} stores {name} as {entry.get_dtype()}, which is not supported. "
+                "Use weights in bfloat16, float16 or float32."
+            )
+        read = partial(_read_safetensor, path, file, name)
+        tensors[name] = Tensor(tuple(entry.get_shape()), _DTYPES[entry.get_dtype()], read)
+    return Container(path, tensors, file.metadata() or {})
+
+
+def _read_safetensor(path: Path, file: safe_open, name: str) -> np.ndarray:
+    try:
+        return np.require(file.get_tensor(name), requirements=["C_CONTIGUOUS", "OWNDATA"])
+    except (SafetensorError, OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {path} ({error}). Check that it is whole and retry.") from error
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Replace `path` in one step, so that a failure leaves any older file as it was."""
+    # The library writes an array's buffer as it lies, whatever its strides.
+    arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
+            draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
+            save_file(arrays, draft, metadata)
+            # The library's file is private to its owner; a plain new file shows what the umask allows.
+            ordinary.touch()
+            shutil.copymode(ordinary, draft)
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(
+            f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "
+            "Check that its folder exists, is writable and has room."
+        ) from error
