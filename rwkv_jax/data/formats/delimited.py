@@ -1,0 +1,151 @@
+"""CSV and TSV, as programs and spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from rwkv_jax.data.fields import Fields, matches
+from rwkv_jax.data.formats import ROW_LIMIT, Records
+from rwkv_jax.data.formats.stream import HEAD_BYTES, open_text
+from rwkv_jax.data.sources import Source
+from rwkv_jax.errors import DataError
+
+HEADER_ROWS = 20
+_NO_DELIMITER = "\ud800"  # Decoding never yields it.
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_DECLARED = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?:[\r\n]|$)', re.IGNORECASE)
+
+
+class _Entry(NamedTuple):
+    raw: str
+    lines: int
+    cells: list[str] | None  # None if its quotes are broken
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells or ())
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    end: int  # lines up to and including it
+
+
+def read(source: Source, fields: Fields) -> Records:
+    csv.field_size_limit(
+        max(csv.field_size_limit(), 2 * ROW_LIMIT)
+    )  # The module has only this global setting.
+    with open_text(source) as stream:
+        if not stream.head.strip(",; \t\r\n") and len(stream.head) < HEAD_BYTES - 3:
+            return
+        header = _find_header(stream.head, fields.text, source)
+        places, width = fields.require(header.names, source.name), len(header.names)
+        for line in islice(stream.text, header.end):
+            stream.consume(line)
+        # In a single column, commas and semicolons are text: a spreadsheet quotes only its own kind.
+        delimiter = header.delimiter if width > 1 else _NO_DELIMITER
+        tabbed = header.delimiter == "\t"
+        quoted = not (tabbed and _has_bare_quotes(islice(_split(stream.head), header.end, None), delimiter))
+        number = header.end + 1
+        for raw, lines, cells in _entries(stream.text, delimiter, quoted):
+            error = stream.consume(raw)
+            first, number = number, number + lines
+            if cells is None and tabbed:
+                cells = raw.rstrip("\r\n").split(delimiter)
+            if cells is None:
+                error = "a quote is not closed, or text follows its close; double any quote inside a cell"
+                cells = _before_quote(raw, delimiter)
+            elif raw.isspace() or (width > 1 and not "".join(cells).strip()):
+                continue
+            elif len(cells) != width:
+                error = f"found {len(cells)} cells, expected {width}"
+                error += f" (a quoted cell runs to line {number - 1})" if lines > 1 else ""
+            values = [None if place is None or place >= len(cells) else cells[place] for place in places]
+            yield values, error, first, stream.done
+
+
+def _split(text: str) -> Iterator[str]:
+    return (match[0] for match in _LINE.finditer(text))
+
+
+def _before_quote(line: str, delimiter: str) -> list[str]:
+    """The cells of a broken line that can still be trusted."""
+    return line.partition('"')[0].split(delimiter)[:-1]
+
+
+def _parse(text: str, delimiter: str) -> tuple[list[str] | None, bool]:
+    """The cells, or None if the quotes are broken; and whether it ends inside a quoted cell."""
+    reader = csv.reader((text, '"'), delimiter=delimiter, strict=True)
+    try:
+        cells = next(reader)
+    except csv.Error:
+        return None, False
+    return (cells, False) if reader.line_num == 1 else (None, True)
+
+
+def _entries(lines: Iterator[str], delimiter: str, quoted: bool = True) -> Iterator[_Entry]:
+    """Group lines into rows. A broken quote spoils its own line, and those it swallowed are read again."""
+    again: Iterator[str] = iter(())
+    while line := next(again, "") or next(lines, ""):
+        if not quoted or '"' not in line:
+            yield _Entry(line, 1, line.rstrip("\r\n").split(delimiter))
+            continue
+        cells, is_open = _parse(line, delimiter)
+        rest, count = "", 1
+        while is_open and (more := next(again, "") or next(lines, "")):
+            rest += more
+            count += 1
+            if '"' in more:
+                is_open = _parse('"' + more, delimiter)[1]
+        if rest and not is_open:
+            cells = _parse(line + rest, delimiter)[0]
+        if rest and cells is None:
+            again, rest, count = chain(_split(rest), again), "", 1
+        yield _Entry(line + rest, count, cells)
+
+
+def _has_bare_quotes(sample: Iterator[str], delimiter: str) -> bool:
+    """Whether a TSV's quotes are plain text. A writer that quotes cells doubles every quote in them."""
+    closer = '"'  # for a cell that the sample's end cuts short
+    doubled = bare = 0
+    for raw, _, cells in _entries(chain(sample, [closer]), delimiter):
+        bare += cells is None and raw != closer
+        for cell in cells or ():
+            if '"' in cell:
+                is_doubled = '"' + cell.replace('"', '""') + '"' in raw
+                doubled, bare = doubled + is_doubled, bare + (not is_doubled)
+    return bare > doubled
+
+
+def _find_header(head: str, text_field: str, source: Source) -> _Header:
+    """The row that names the text field, which also settles the delimiter: prose misleads `csv.Sniffer`."""
+    declared = _DECLARED.match(head)
+    delimiters = declared[1] if declared else "\t,;|" if source.format == "tsv" else ",;\t|"
+    ranked = []
+    for delimiter in delimiters:
+        entries = list(islice(_entries(_split(head), delimiter), HEADER_ROWS + 1))
+        if declared:
+            entries[0] = entries[0]._replace(cells=[])
+        for index, entry in enumerate(entries[:HEADER_ROWS]):
+            above, below = entries[:index], [other for other in entries[index + 1 :] if other.filled]
+            if not entry.cells or not entry.filled or not _is_title(above, entry, entries[index + 1 :]):
+                continue
+            names_text = bool(matches(text_field, entry.cells))
+            fits = all(len(other.cells or ()) == len(entry.cells) for other in below[:1])
+            is_table = fits and entry.filled > 1
+            header = _Header(entry.cells, delimiter, sum(other.lines for other in above) + entry.lines)
+            ranked.append(((names_text, is_table, -header.end, entry.filled), header))
+    if not ranked:
+        raise DataError(
+            f"{source.name} has no header in its first {HEADER_ROWS} rows. Add one that names the columns."
+        )
+    return max(ranked, key=lambda pair: pair[0])[1]
+
+
+def _is_title(above: list[_Entry], header: _Entry, below: list[_Entry]) -> bool:
+    """Whether the rows above can be passed over, being narrower or set apart. If not, they are data."""
+    narrower = all(entry.filled < header.filled for entry in above)
+    return narrower or (not above[-1].filled and all(entry.filled for entry in below[:1]))

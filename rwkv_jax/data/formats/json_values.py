@@ -1,0 +1,179 @@
+"""JSON Lines, a JSON array, or indented objects in a row. The content says which, whatever the suffix."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+from rwkv_jax.data import formats
+from rwkv_jax.data.fields import Fields
+from rwkv_jax.data.formats import Records
+from rwkv_jax.data.formats.stream import TextStream, open_text
+from rwkv_jax.data.sources import Source
+from rwkv_jax.errors import DataError
+
+CHECKED_ROWS = 1000
+CHECKED_BYTES = 64 << 20
+_PIECE = 1 << 16
+_SPACE = re.compile(r"[ \t\r\n]*")
+_INDENTED_OBJECT = re.compile(r'\{[ \t]*[\r\n]\s*"')
+_DECODER = json.JSONDecoder()
+
+_Item = tuple[Any, str | None, int, float]  # value, error, line, share read
+
+
+def read(source: Source, fields: Fields) -> Records:
+    @lru_cache(maxsize=32)  # Most files repeat a few sets of keys.
+    def keys_among(names: tuple[str, ...]) -> list[str | None]:
+        return [None if place is None else names[place] for place in fields.locate(names)]
+
+    with open_text(source) as stream:
+        items = _items(stream, source.name)
+        for value, error, line, done in chain(_check(items, stream, fields, source.name), items):
+            values = None
+            if isinstance(value, str):
+                value = {fields.text: value}
+            if isinstance(value, dict):
+                try:
+                    values = [value.get(key) for key in keys_among(tuple(value))]
+                except ValueError as ambiguity:
+                    error = str(ambiguity)
+            elif not error:
+                error = f"expected a JSON object or string, found {type(value).__name__}"
+            yield values, error, line, done
+
+
+def _check(items: Iterator[_Item], stream: TextStream, fields: Fields, file: str) -> Iterator[_Item]:
+    """Read ahead until every field has been seen, and give back what was read."""
+    held = []
+    seen: dict[str, None] = {}
+    absent, any_row = set(fields.required), False
+    for item in items:
+        held.append(item)
+        if isinstance(item[0], (dict, str)):
+            names = list(item[0]) if isinstance(item[0], dict) else [fields.text]
+            seen.update(dict.fromkeys(names))
+            absent &= set(fields.absent(names))
+            any_row = True
+            if not fields.absent(names):
+                fields.require(names, file)  # Refuses an ambiguous name.
+        if not absent or len(held) == CHECKED_ROWS or stream.consumed > CHECKED_BYTES:
+            break
+    if absent and any_row:
+        fields.require(list(seen), file)
+    return iter(held)
+
+
+def _items(stream: TextStream, file: str) -> Iterator[_Item]:
+    head = stream.head.strip()
+    first, _, rest = head.partition("\n")
+    # A whole array with more after it is a bad first row of JSON Lines.
+    if head.startswith("[") and not (rest and _parse(first)[1] is None):
+        return _Document(stream, file).array()
+    if _INDENTED_OBJECT.match(head):
+        return _Document(stream, file).sequence()
+    return _lines(stream)
+
+
+def _lines(stream: TextStream) -> Iterator[_Item]:
+    for number, line in enumerate(stream.text, 1):
+        undecodable = stream.consume(line)
+        if line := line.lstrip("\ufeff").rstrip():  # Files joined end to end keep their marks.
+            value, error = _parse(line)
+            yield value, undecodable or error, number, stream.done
+
+
+def _parse(line: str) -> tuple[Any, str | None]:
+    try:
+        return _DECODER.decode(line), None
+    except json.JSONDecodeError as error:
+        return None, f"bad JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
+    except RecursionError:
+        return None, "JSON nested too deep"
+    except ValueError:
+        return None, "a JSON number has too many digits"
+
+
+class _Document:
+    """JSON that is not cut into lines, read a value at a time through a sliding window.
+
+    Streaming parsers built on YAJL turn a lone surrogate into "?", and so would change the text.
+    """
+
+    def __init__(self, stream: TextStream, file: str) -> None:
+        self._stream, self._file = stream, file
+        self._window, self._at, self._line = "", 0, 1
+
+    def array(self) -> Iterator[_Item]:
+        self._take("[")
+        if self._peek() == "]":
+            self._take("]")
+        else:
+            yield self._value()
+            while self._take(",]") == ",":
+                yield self._value()
+        if self._peek():
+            raise self._broken("more follows the array's end")
+
+    def sequence(self) -> Iterator[_Item]:
+        while self._peek():
+            yield self._value()
+
+    def _value(self) -> _Item:
+        self._peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._window, self._at)
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or self._near_edge(error.pos)
+                if not (cut_off and self._extend()):
+                    self._line += self._window.count("\n", self._at, error.pos)
+                    raise self._broken(error.msg.removesuffix(" at")) from None
+            except RecursionError:
+                raise self._broken("nested too deep") from None
+            else:
+                if not (self._near_edge(end) and self._extend()):  # A number may go on.
+                    line = self._line
+                    return value, self._advance(end), line, self._stream.done
+
+    def _near_edge(self, position: int) -> bool:
+        return len(self._window) - position < 16  # longer than any literal or escape
+
+    def _peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while True:
+            self._advance(_SPACE.match(self._window, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._window) or not self._extend():
+                return self._window[self._at : self._at + 1]
+
+    def _take(self, allowed: str) -> str:
+        if not (found := self._peek()) or found not in allowed:
+            expected = " or ".join(map(repr, allowed))
+            raise self._broken(
+                f"expected {expected}, found {repr(found) if found else 'the end of the file'}"
+            )
+        self._advance(self._at + 1)
+        return found
+
+    def _advance(self, end: int) -> str | None:
+        piece, self._at = self._window[self._at : end], end
+        self._line += piece.count("\n")
+        return self._stream.consume(piece)
+
+    def _extend(self) -> bool:
+        """Double what is unread, so that parsing a long value again and again takes linear time."""
+        pieces = [self._window[self._at :]]
+        while piece := self._stream.text.read(_PIECE):
+            pieces.append(piece)
+            if len(pieces) * _PIECE > len(pieces[0]) or self._stream.held > formats.ROW_LIMIT:
+                break
+        if len(pieces) > 1:
+            self._window, self._at = "".join(pieces), 0
+        return len(pieces) > 1
+
+    def _broken(self, cause: str) -> DataError:
+        return DataError(
+            f"{self._file} is truncated or is not valid JSON: line {self._line}: {cause}. Repair it."
+        )

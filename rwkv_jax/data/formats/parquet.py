@@ -1,0 +1,91 @@
+"""Parquet, a few rows at a time."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rwkv_jax.data.fields import Fields
+from rwkv_jax.data.formats import NOT_UTF8, Records, check_row_size
+from rwkv_jax.data.sources import Source, open_stored
+from rwkv_jax.errors import DataError
+
+_BATCH_BYTES = 8 << 20
+# Few, because the metadata understates long values that repeat or that lie together.
+_BATCH_ROWS = 64
+
+
+def read(source: Source, fields: Fields) -> Records:
+    with open_stored(source) as file, ExitStack() as stack:
+        if source.size is None:  # The index is at the end, so a stream must be stored first.
+            stream, file = file, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, file)
+        try:
+            # By default each column of a row group is fetched whole.
+            table = pq.ParquetFile(
+                file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
+            yield from _records(table, source, fields)
+        except (pa.ArrowInvalid, OSError) as error:
+            advice = (
+                "If it is compressed as a whole, decompress it." if source.compression else "Copy it again."
+            )
+            raise DataError(
+                f"{source.name} is truncated, corrupt or not Parquet ({error}). {advice}"
+            ) from error
+
+
+def _records(table: pq.ParquetFile, source: Source, fields: Fields) -> Records:
+    names = table.schema_arrow.names
+    wanted = [None if place is None else names[place] for place in fields.require(names, source.name)]
+    total, count = table.metadata.num_rows, 0
+    for batch in _batches(table, list({name for name in wanted if name is not None}), source.name):
+        errors: list[str | None] = [None] * len(batch)
+        columns = [
+            [None] * len(batch) if name is None else _to_python(batch[name], errors, is_text=place in (0, 2))
+            for place, name in enumerate(wanted)
+        ]
+        for values, error in zip(zip(*columns, strict=True), errors, strict=True):
+            count += 1
+            yield values, error, None, min(count / total, 1.0) if source.size else 0.0
+    if count != total:
+        raise DataError(
+            f"{source.name} is corrupt: it declares {total} rows but holds {count}. Copy it again."
+        )
+
+
+def _batches(table: pq.ParquetFile, columns: list[str], file: str) -> Iterator[pa.RecordBatch]:
+    paths = [table.schema.column(i).path for i in range(table.metadata.num_columns)]
+    leaves = [i for i, path in enumerate(paths) if path in columns or path.split(".")[0] in columns]
+    for index in range(table.num_row_groups):
+        group = table.metadata.row_group(index)
+        row_bytes = sum(group.column(i).total_uncompressed_size for i in leaves) // max(group.num_rows, 1)
+        check_row_size(row_bytes, file)
+        size = max(1, min(_BATCH_BYTES // (row_bytes + 1), _BATCH_ROWS))
+        for batch in table.iter_batches(size, row_groups=[index], columns=columns, use_threads=False):
+            if batch.get_total_buffer_size() > _BATCH_BYTES:
+                check_row_size(max(batch.slice(i, 1).nbytes for i in range(len(batch))), file)
+            yield batch
+
+
+def _to_python(column: pa.Array, errors: list[str | None], *, is_text: bool) -> list[Any]:
+    """The column's values. One that Python cannot hold is None, and its row's entry in `errors` says why."""
+    if is_text and (pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
+        # Some writers do not mark their strings as such.
+        column = column.view(pa.string() if pa.types.is_binary(column.type) else pa.large_string())
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError):
+        values = [None] * len(column)
+    for index, scalar in enumerate(column):
+        try:
+            values[index] = scalar.as_py()
+        except (ValueError, OverflowError) as error:
+            errors[index] = (
+                NOT_UTF8 if isinstance(error, UnicodeDecodeError) else f"unreadable value: {error}"
+            )
+    return values

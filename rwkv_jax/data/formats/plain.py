@@ -1,0 +1,26 @@
+"""Plain text: a file, or each line of it, is a document."""
+
+from rwkv_jax.data.fields import Fields
+from rwkv_jax.data.formats import Records
+from rwkv_jax.data.formats.stream import open_text
+from rwkv_jax.data.sources import Source
+
+
+def read(source: Source, fields: Fields) -> Records:
+    places = fields.require([fields.text], source.name)
+    with open_text(source, newline="\n") as stream:
+        if source.format == "txt":
+            text = stream.text.read()
+            error = stream.consume(text)
+            yield (
+                [None if place is None else text for place in places],
+                error,
+                None,
+                float(source.size is not None),
+            )
+            return
+        for number, line in enumerate(stream.text, 1):
+            error = stream.consume(line)
+            if not line.isspace():
+                text = line[:-2] if line.endswith("\r\n") else line.removesuffix("\n")
+                yield [None if place is None else text for place in places], error, number, stream.done

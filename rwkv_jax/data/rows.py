@@ -1,0 +1,84 @@
+"""Reading any source as a stream of rows."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from rwkv_jax.data.fields import Fields
+from rwkv_jax.data.formats import delimited, json_values, parquet, plain
+from rwkv_jax.data.sources import Source
+
+__all__ = ["Fields", "Row", "check_fields", "read_rows"]
+
+_READERS = {
+    "jsonl": json_values.read,
+    "json": json_values.read,
+    "parquet": parquet.read,
+    "csv": delimited.read,
+    "tsv": delimited.read,
+    "txt": plain.read,
+    "lines": plain.read,
+}
+
+
+class Row(NamedTuple):
+    """One document. With an `error` it has no text or context, but keeps the id and kept fields if known."""
+
+    row: int  # from 0, not counting blank rows
+    id: Any
+    text: str | list | None  # A list is token ids, which the caller validates.
+    context: str | list | None
+    kept: tuple[Any, ...]
+    error: str | None
+    done: float  # roughly how much of the source is read, from 0 to 1; always 0 for a stream
+
+
+def read_rows(source: Source, fields: Fields) -> Iterator[Row]:
+    """Yield every row. A bad row has its `error` set; a wrong field name or a broken file is a DataError."""
+    nothing = (None,) * (3 + len(fields.keep))
+    done = 0.0
+    with closing(_READERS[source.format](source, fields)) as records:
+        for index, (values, error, line, estimate) in enumerate(records):
+            text, id, context, *kept = values or nothing
+            error = error or _text_error(text, fields.text)
+            if fields.context is not None:
+                error = error or _text_error(context, fields.context)
+            if not (_is_writable(id) and all(map(_is_writable, kept))):
+                error = error or "the id or a kept field is not valid Unicode, or is nested too deep"
+                id, *kept = (value if _is_writable(value) else None for value in (id, *kept))
+            if error:
+                text = context = None
+                error = f"line {line}: {error}" if line else error
+            done = max(done, estimate)
+            yield Row(index, id, text, context, tuple(kept), error, done)
+
+
+def check_fields(source: Source, fields: Fields) -> None:
+    """Raise the DataError that `read_rows` would before its first row. A stream is left unread."""
+    if source.size is not None:
+        with closing(_READERS[source.format](source, fields)) as records:
+            next(records, None)
+
+
+def _text_error(value: Any, name: str) -> str | None:
+    if isinstance(value, str):
+        return None if _is_writable(value) else f"field {name!r} holds a lone surrogate, which is not text"
+    if value is None:
+        return f"field {name!r} is missing or null"
+    if not isinstance(value, list):
+        return f"field {name!r} is of type {type(value).__name__}, not text or a list of ids"
+    return None
+
+
+def _is_writable(value: Any) -> bool:
+    """Whether it can be encoded as UTF-8, as the tokenizer and every output format need."""
+    try:
+        if isinstance(value, str):
+            if not value.isascii():
+                value.encode()
+        elif isinstance(value, (list, dict)):
+            json.dumps(value, ensure_ascii=False, default=str).encode()
+    except (UnicodeEncodeError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,363 @@
+import csv
+import gzip
+import io
+import json
+import sys
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rwkv_jax.data import formats
+from rwkv_jax.data.formats import json_values
+from rwkv_jax.data.rows import Fields, check_fields, read_rows
+from rwkv_jax.data.sources import find_sources
+from rwkv_jax.errors import DataError
+
+AWKWARD = [
+    " lead ",
+    'say "hi", ok; yes\t!',
+    "a\r\nb\nc\rd",
+    "é\u2028\x0c\x85\0😀",
+    "",
+    '"',
+    "x" * 300_000,
+    "end",
+]
+COMPRESS = {"gz": gzip.compress, "zst": lambda content: pa.compress(content, "zstd", asbytes=True)}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, content, **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return find_sources([tmp_path / name], **options)[0]
+
+    return save
+
+
+def read(source, **fields):
+    return list(read_rows(source, Fields(**fields)))
+
+
+def pairs(source):
+    return [(row.id, row.error or row.text) for row in read(source)]
+
+
+def parquet(table, **options):
+    buffer = io.BytesIO()
+    pq.write_table(table, buffer, **options)
+    return buffer.getvalue()
+
+
+def encode(records, format):
+    if format == "parquet":
+        return parquet(pa.Table.from_pylist(records))
+    if format == "json":
+        return json.dumps(records, indent=1).encode()
+    if format == "jsonl":
+        return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+    buffer = io.StringIO()
+    writer = csv.DictWriter(buffer, records[0], delimiter="," if format == "csv" else "\t")
+    writer.writeheader()
+    writer.writerows(records)
+    return buffer.getvalue().encode()
+
+
+def numbered(count):
+    return [{"id": str(i), "text": f"text {i * 7919 % 10007}"} for i in range(count)]
+
+
+every_table = pytest.mark.parametrize("format", ["jsonl", "json", "csv", "tsv", "parquet"])
+
+
+@every_table
+def test_every_field_is_read_as_stored(save, format):
+    records = [{"N": f"00{i}", " Text": t, "before": t[:3], "tag": "t"} for i, t in enumerate(AWKWARD)]
+    rows = read(save(f"a.{format}", encode(records, format)), id="n", context="BEFORE", keep=("tag", "n"))
+    assert [row[:-1] for row in rows] == [
+        (i, f"00{i}", text, text[:3], ("t", f"00{i}"), None) for i, text in enumerate(AWKWARD)
+    ]
+
+
+@pytest.mark.parametrize("format", ["jsonl", "json", "csv", "tsv"])
+@given(texts=st.lists(st.text('ab ",;\t\r\n\\é'), min_size=1, max_size=5))
+def test_what_a_library_writes_is_read_back(save, format, texts):
+    records = [{"id": str(i), "text": text} for i, text in enumerate(texts)]
+    assert pairs(save(f"a.{format}", encode(records, format))) == [tuple(r.values()) for r in records]
+
+
+@every_table
+@pytest.mark.parametrize("wrong", [{"text": "x"}, {"id": "x"}, {"context": "x"}, {"keep": ("x",)}])
+def test_a_wrong_field_name_lists_the_fields(save, format, wrong):
+    source = save(f"a.{format}", encode([{"id": "1", "text": "x"}] * 3, format))
+    with pytest.raises(DataError, match=r"no field 'x'.*: 'id', 'text'\."):
+        check_fields(source, Fields(**wrong))
+    with pytest.raises(DataError, match="no field 'x'"):
+        next(read_rows(source, Fields(**wrong)))
+
+
+@every_table
+def test_an_exact_name_wins_and_a_tie_is_refused(save, format):
+    source = save(f"a.{format}", encode([{"Text": "a", "TEXT": "b"}], format))
+    assert [(row.id, row.text) for row in read(source, text="TEXT")] == [(None, "b")]
+    with pytest.raises(DataError, match="could be 'Text' or 'TEXT'"):
+        read(source)
+
+
+def test_a_json_field_must_appear_in_the_first_thousand_rows(save):
+    rows = read(save("a.jsonl", '{"a": 1}\n' * 999 + '{"text": "late"}'))
+    assert (rows[998].error, rows[999].text) == ("line 999: field 'text' is missing or null", "late")
+    with pytest.raises(DataError, match="no field 'text'"):
+        read(save("a.jsonl", '{"a": 1}\n' * 1000 + '{"text": "late"}'))
+
+
+@pytest.mark.parametrize(
+    ("line", "id", "cause"),
+    [
+        (b'{"id": 2, "text": "cut', None, "bad JSON at column 19"),
+        (b'{"id": 2, "text": "\xff"}', 2, "not valid UTF-8"),
+        (b"[1, 2]", None, "found list"),
+        (b'{"a":' * 50_000, None, "nested too deep"),
+        (b"9" * 5000, None, "too many digits"),
+        (b'{"id": 2}', 2, "missing or null"),
+        (b'{"id": 2, "text": null}', 2, "missing or null"),
+        (b'{"id": 2, "text": 5}', 2, "of type int"),
+        (rb'{"id": 2, "text": "a\ud800b"}', 2, "lone surrogate"),
+        (rb'{"id": ["\ud800"], "text": "a"}', None, "not valid Unicode"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_json_line_spoils_only_its_row(save, line, id, cause):
+    first, bad, last = read(save("a.jsonl", b'{"text": "a"}\n\n' + line + b'\n{"text": [1, 2]}'))
+    assert (first.text, last.text, last.row, last.error) == ("a", [1, 2], 2, None)
+    assert (bad.id, bad.text) == (id, None)
+    assert bad.error.startswith("line 3: ")
+    assert cause in bad.error
+
+
+def test_a_missing_context_is_an_error_but_a_missing_kept_field_is_not(save):
+    source = save("a.jsonl", '{"text": "a", "c": ""}\n{"text": "b", "k": 0.5}')
+    assert [row[2:-1] for row in read(source, context="c", keep=("k",))] == [
+        ("a", "", (None,), None),
+        (None, None, (0.5,), "line 2: field 'c' is missing or null"),
+    ]
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        '\ufeff{"id": 1.5, "text": "a"}\r\n \r\n\ufeff"b"\r\n',
+        '\ufeff\n[{"id": 1.5, "text": "a"}, "b"]\n',
+        '[\r\n{"id": 1.5, "text": "a"},\r\n"b"\r\n]',
+        '{\n  "id": 1.5,\n  "text": "a"\n}\n{\n  "text": "b"\n}\n',
+    ],
+)
+def test_the_content_says_how_json_is_laid_out(save, suffix, content):
+    assert pairs(save(f"a.{suffix}", content)) == [(1.5, "a"), (None, "b")]
+
+
+def test_a_list_on_the_first_line_is_one_bad_row(save):
+    assert [row.text for row in read(save("a.jsonl", '[1]\n"a"\n'))] == [None, "a"]
+
+
+@pytest.mark.parametrize("piece", [1, 3, 7, 1 << 16])
+def test_a_bad_array_item_spoils_only_its_row(save, monkeypatch, piece):
+    monkeypatch.setattr(json_values, "_PIECE", piece)
+    content = (
+        b'["a\\ud800b",\n"\xff",\n-1234.5e-3,\n{"id": 12345678901234567890123, "text": "\\ud83d\\ude00"}]'
+    )
+    assert pairs(save("a.json", content)) == [
+        (None, "line 1: field 'text' holds a lone surrogate, which is not text"),
+        (None, "line 2: not valid UTF-8; save the file as UTF-8"),
+        (None, "line 3: expected a JSON object or string, found float"),
+        (12345678901234567890123, "😀"),
+    ]
+
+
+def test_an_array_cut_anywhere_is_refused(save):
+    whole = '[{"text": "a", "id": 10}, "b", null]'
+    for content in [*(whole[:cut] for cut in range(1, len(whole))), whole + "x", '["a" "b"]', "[" * 50_000]:
+        with pytest.raises(DataError, match=r"a\.json is truncated or is not valid JSON"):
+            read(save("a.json", content))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '\ufeffID;Text\r\n007;a, b\r\n;\r\n;;;\r\n\r\n8;"c\nd"\r\n',
+        'sep=;\r\nid;text\r\n007;a, b\r\n8;"c\nd"',
+        'Corpus, 2024;\n;\nid;text\n007;a, b\n8;"c\nd"\n',
+        'Text\nid,text\n007,"a, b"\n8,"c\nd"\n',
+        'Saved,today\n\n"id","text"\n"007","a, b"\n"",""\n"8","c\nd"\n',
+        'id\ttext\r007\ta, b\r8\t"c\nd"\r',
+    ],
+)
+def test_csv_as_people_save_it(save, content):
+    assert pairs(save("a.csv", content)) == [("007", "a, b"), ("8", "c\nd")]
+
+
+def test_a_data_row_is_not_taken_for_the_header(save):
+    with pytest.raises(DataError, match="'kind', 'body'"):
+        read(save("a.csv", "kind,body\ntext,hello\ntext,again\n"))
+
+
+def test_one_column_has_no_delimiter(save):
+    rows = read(save("a.csv", 'text\na, b; c\n\n"d, ""e"""\n""\n'))
+    assert [row.text for row in rows] == ["a, b; c", 'd, "e"', ""]
+
+
+@pytest.mark.parametrize("last", [b"3,c", b'3,"c"'])
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b"2,b,c", "found 3 cells, expected 2"),
+        (b"2", "found 1 cells"),
+        (b"2,caf\xe9", "not valid UTF-8"),
+        (b'2,"open', "a quote is not closed"),
+        (b'2,"a" b', "a quote is not closed"),
+    ],
+)
+def test_a_bad_csv_line_spoils_only_its_row(save, line, cause, last):
+    first, (id, error), *rest = pairs(save("a.csv", b'id,text\n1,"a\n"\n' + line + b"\n9,z\n" + last))
+    assert (first, id, rest) == (("1", "a\n"), "2", [("9", "z"), ("3", "c")])
+    assert error.startswith(f"line 4: {cause}")
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hi," she said', '"Whole"'],
+        ['"Open', "plain"],
+        ['"Open', 'a 5" disk', '"Go', 'on"'],
+        ['a "b"', '"c"'],
+    ],
+)
+def test_bare_quotes_in_a_tsv_are_text(save, texts):
+    content = "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)
+    assert pairs(save("a.tsv", content)) == [("1", text) for text in texts]
+
+
+def test_a_quoted_tsv_cell_may_outrun_the_sample(save):
+    text = 'say "hi"\n' * 40_000
+    assert pairs(save("a.tsv", encode([{"id": "1", "text": text}], "tsv"))) == [("1", text)]
+
+
+def test_text_files(save):
+    content = "\ufeff a\u2028b\x0cc\rd \r\n\r\ne\n"
+    assert pairs(save("a.txt", content)) == [(None, content[1:])]
+    assert [(r.row, r.text) for r in read(save("a.txt", content, lines=True))] == [
+        (0, " a\u2028b\x0cc\rd "),
+        (1, "e"),
+    ]
+    assert [row.text for row in read(save("a.txt", b"a\n\xff\nb", lines=True))] == ["a", None, "b"]
+    assert pairs(save("a.txt", b"\xff")) == [(None, formats.NOT_UTF8)]
+    with pytest.raises(DataError, match="no field 'c'"):
+        read(save("a.txt", "a"), context="c")
+
+
+def test_empty_files(save):
+    assert pairs(save("a.txt", "")) == [(None, "")]
+    for name, content in [("a.jsonl", ""), ("a.json", "[ ]"), ("a.csv", "\n"), ("a.csv", "id,text")]:
+        assert read(save(name, content)) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_encodings_are_named(save, encoding):
+    with pytest.raises(DataError, match="UTF-16 or UTF-32"):
+        read(save("a.csv", "id,text\n1,a\n".encode(encoding)))
+
+
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_compressed_files_are_read_whole_or_refused(save, suffix):
+    records = numbered(500)
+    first, second = (COMPRESS[suffix](encode(part, "jsonl")) for part in (records[:200], records[200:]))
+    whole = first + second
+    for name in (f"a.jsonl.{suffix}", "unmarked.jsonl"):
+        assert pairs(save(name, whole)) == [tuple(record.values()) for record in records]
+    cuts = [0, 1, 5, 100, len(first) - 1, len(first) + 1, len(first) + 9, len(first) + 99, -4, -1]
+    for content in [*(whole[:cut] for cut in cuts), whole + b"junk and more", b"not compressed"]:
+        with pytest.raises(DataError, match=rf"a\.jsonl\.{suffix} is "):
+            read(save(f"a.jsonl.{suffix}", content))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("a.jsonl.gz", b'"', b"a"),
+        ("a.json.gz", b'["', "é".encode()),
+        ("a.csv.gz", b'id,text\n1,"', b"abcdefghijklmnopqrstuvwxyz" * 4 + b"\n"),
+        ("a.txt.gz", b"", b"a\n"),
+    ],
+    ids=["jsonl", "json", "csv", "txt"],
+)
+def test_an_endless_row_is_refused_without_being_held(save, monkeypatch, name, start, filler):
+    monkeypatch.setattr(formats, "ROW_LIMIT", 1 << 20)
+    source = save(name, gzip.compress(start) + gzip.compress(filler * ((1 << 20) // len(filler))) * 100)
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataError, match="more than 1 MiB"):
+            read(source)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@every_table
+def test_the_limit_is_on_a_row_and_not_on_the_file(save, monkeypatch, format):
+    monkeypatch.setattr(formats, "ROW_LIMIT", 1 << 20)
+    records = [{"text": letter * 1_000_000} for letter in "abc"]
+    assert [row.text for row in read(save(f"a.{format}", encode(records, format)))] == [
+        record["text"] for record in records
+    ]
+    with pytest.raises(DataError, match="more than 1 MiB"):
+        read(save(f"a.{format}", encode([{"text": "é" * 600_000}], format)))
+
+
+@pytest.mark.parametrize("count", [100, 20_000])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv.gz", "a.jsonl.zst", "a.parquet"])
+def test_done_follows_the_rows(save, name, count):
+    _, format, *suffix = name.split(".")
+    content = encode(numbered(count), format)
+    done = [row.done for row in read(save(name, COMPRESS[suffix[0]](content) if suffix else content))]
+    assert done == sorted(done)
+    assert max(abs(share - (i + 1) / count) for i, share in enumerate(done)) < 0.2
+    assert 0.98 < done[-1] <= 1
+
+
+def test_parquet_values(save):
+    raw = pa.array([b"a", b"\xff", None])
+    source = save("a.parquet", parquet(pa.table({"id": [1, 2, 3], "text": raw, "a.b": [[1], [], [2, 3]]})))
+    assert pairs(source) == [(1, "a"), (2, formats.NOT_UTF8), (3, "field 'text' is missing or null")]
+    assert [row.text for row in read(source, text="a.b")] == [[1], [], [2, 3]]
+
+
+def test_a_damaged_parquet_file_is_refused(save):
+    whole = parquet(pa.Table.from_pylist(numbered(500)), write_page_checksum=True)
+    for content in (b"", whole[:-9], whole[:500] + bytes(8) + whole[508:]):
+        with pytest.raises(DataError, match=r"a\.parquet is truncated, corrupt"):
+            read(save("a.parquet", content))
+
+
+def test_a_parquet_row_group_is_not_held_whole(save):
+    table = pa.table({"text": [f"{i:03}" * 100_000 for i in range(200)]})
+    source = save("a.parquet", parquet(table, compression="none", use_dictionary=False, write_batch_size=1))
+    before = pa.total_allocated_bytes()
+    peak = max(pa.total_allocated_bytes() - before for _ in read_rows(source, Fields()))
+    assert peak < table.nbytes / 2
+
+
+@pytest.mark.parametrize("format", ["parquet", "csv"])
+def test_tables_on_standard_input(monkeypatch, format):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(encode(numbered(2), format))))
+    assert pairs(find_sources(["-"], format=format)[0]) == [("0", "text 0"), ("1", "text 7919")]
+
+
+def test_lambada(data):
+    path = data / "text" / "lambada_test.jsonl"
+    expected = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
+    assert [row.text for row in read(find_sources([path])[0])] == expected

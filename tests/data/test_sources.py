@@ -1,0 +1,143 @@
+import io
+import os
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import fsspec
+import pytest
+import xxhash
+
+from rwkv_jax.data.rows import Fields, check_fields, read_rows
+from rwkv_jax.data.sources import digest, find_sources, spool
+from rwkv_jax.errors import DataError
+
+LINE = b'{"text": "a"}\n'
+TREE = ["b.jsonl", "a é.CSV", "sub/c.ndjson.gz", "notes.md", ".x.jsonl", "_y.jsonl", "_tmp/z.jsonl"]
+
+
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in TREE:
+        path = Path("corpus", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(LINE)
+    return tmp_path / "corpus"
+
+
+@pytest.fixture
+def bucket():
+    memory = fsspec.filesystem("memory")
+    memory.pipe({f"/bucket/{name}": LINE for name in TREE})
+    yield "memory://bucket"
+    memory.rm("/bucket", recursive=True)
+
+
+def names(*inputs, **options):
+    return [source.name for source in find_sources(inputs, **options)]
+
+
+def texts(source):
+    return [row.text for row in read_rows(source, Fields())]
+
+
+def test_a_folder_gives_its_known_files_sorted_and_as_spelled(corpus):
+    assert [(s.name, s.format, s.compression, s.size, s.local_path) for s in find_sources(["./corpus/"])] == [
+        ("./corpus/a é.CSV", "csv", None, 14, corpus / "a é.CSV"),
+        ("./corpus/b.jsonl", "jsonl", None, 14, corpus / "b.jsonl"),
+        ("./corpus/sub/c.ndjson.gz", "jsonl", "gzip", 14, corpus / "sub/c.ndjson.gz"),
+    ]
+
+
+def test_arguments_keep_their_order_and_a_literal_path_beats_a_glob(corpus):
+    Path("a1.jsonl").touch()
+    assert names("a[1].jsonl") == ["a1.jsonl"]
+    Path("a[1].jsonl").touch()
+    found = names("corpus/**/*.gz", "a[1].jsonl", Path("corpus/_y.jsonl"))
+    assert found == ["corpus/sub/c.ndjson.gz", "a[1].jsonl", "corpus/_y.jsonl"]
+
+
+def test_skip_applies_to_members_only(corpus):
+    def skip(path):
+        return path == corpus / "b.jsonl"
+
+    assert names("corpus", skip=skip) == ["corpus/a é.CSV", "corpus/sub/c.ndjson.gz"]
+    assert names("corpus/[ab]*", skip=skip) == ["corpus/a é.CSV"]
+    assert names("corpus/b.jsonl", skip=skip) == ["corpus/b.jsonl"]
+
+
+def test_linked_folders_are_followed_but_not_round_a_loop(corpus):
+    Path("links").mkdir()
+    Path("links/more").symlink_to(corpus / "sub")
+    Path("links/loop").symlink_to(".")
+    assert names("links") == ["links/more/c.ndjson.gz"]
+
+
+def test_format_and_lines_override_the_suffix(corpus):
+    Path("a.txt").touch()
+    assert [s.format for s in find_sources(["a.txt", "corpus/b.jsonl"], lines=True)] == ["lines", "jsonl"]
+    assert [s.format for s in find_sources(["corpus/notes.md", "-"], format="txt")] == ["txt", "txt"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        (["gone.jsonl"], {}, "no file or folder gone.jsonl"),
+        (["memory://gone.jsonl"], {}, "no file or folder memory://gone.jsonl"),
+        (["*.parquet"], {}, r"No input files match \*.parquet"),
+        (["corpus/*"], {}, "format of corpus/notes.md"),
+        (["nosuch://a.jsonl"], {}, "Protocol not known: nosuch"),
+        (["-", "-"], {}, "only once"),
+        ([""], {}, "name is empty"),
+        (["corpus"], {"format": "xml"}, "no input format 'xml'"),
+    ],
+)
+def test_unusable_inputs_are_named(corpus, inputs, options, message):
+    with pytest.raises(DataError, match=message):
+        find_sources(inputs, **options)
+
+
+@pytest.mark.parametrize("scheme", ["memory", "file"])
+def test_urls_expand_like_paths(corpus, bucket, scheme):
+    url = bucket if scheme == "memory" else f"file://{corpus}"
+    assert names(url + "/") == [f"{url}/a é.CSV", f"{url}/b.jsonl", f"{url}/sub/c.ndjson.gz"]
+    assert names(f"{url}/s*/*.gz") == [f"{url}/sub/c.ndjson.gz"]
+    [source] = find_sources([f"{url}/b.jsonl"])
+    assert (source.name, source.size, texts(source)) == (f"{url}/b.jsonl", 14, ["a"])
+    assert source.local_path == (None if scheme == "memory" else corpus / "b.jsonl")
+    assert digest(source) == xxhash.xxh3_128_hexdigest(LINE)
+
+
+def test_opening_depends_on_neither_the_name_nor_the_working_folder(corpus, monkeypatch):
+    [source] = find_sources(["corpus/b.jsonl"])
+    monkeypatch.chdir(corpus)
+    assert texts(replace(source, name="-")) == ["a"]
+
+
+def test_standard_input_is_spooled(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(LINE)))
+    [stream] = find_sources(["-"])
+    assert (stream.size, stream.local_path, stream.format) == (None, None, "jsonl")
+    check_fields(stream, Fields())
+    with pytest.raises(FileNotFoundError):
+        spool(stream, tmp_path / "absent" / "copy")
+    copy = spool(stream, tmp_path / "copy")
+    assert (copy.name, copy.size, copy.local_path, texts(copy)) == ("-", 14, tmp_path / "copy", ["a"])
+    assert digest(copy) == xxhash.xxh3_128_hexdigest(LINE)
+
+
+def test_pipes_and_descriptors_are_streams(corpus):
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_bytes, args=[LINE], daemon=True).start()
+    with (corpus / "b.jsonl").open("rb") as file:
+        for source in find_sources(["pipe", f"/dev/fd/{file.fileno()}"]):
+            assert source.size is None
+            assert [(row.text, row.done) for row in read_rows(source, Fields())] == [("a", 0.0)]
+
+
+def test_reading_does_not_import_jax():
+    code = "import sys, rwkv_jax.data.rows; print('jax' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2]) == b"False\n"
