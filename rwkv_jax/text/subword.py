@@ -1,0 +1,86 @@
+"""Tokenizers that other libraries run: sentencepiece models and `tokenizer.json` files."""
+
+import base64
+import json
+from functools import partial
+from typing import Any
+
+from rwkv_jax.errors import TokenizerError
+from rwkv_jax.text.tokenizer import Tokenizer, digest
+
+_NO_EFFECT_ON_IDS = ("version", "truncation", "padding", "post_processor", "decoder")
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, name: str, model: bytes) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self._processor = SentencePieceProcessor()
+        try:
+            self._processor.LoadFromSerializedProto(model)
+        except (RuntimeError, ValueError, OSError) as error:
+            raise TokenizerError(
+                f"{name} is not a sentencepiece model ({error}). Other tokenizers end in .txt or .json."
+            ) from error
+        self.name = name
+        self.vocab_size = self._processor.vocab_size()
+        # A model without one of these gives -1.
+        self.start_id = max(self._processor.bos_id(), 0)
+        self.end_ids = (max(self._processor.eos_id(), 0),)
+        self.fingerprint = digest("sentencepiece", model)
+        self._model = model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SentencePieceTokenizer, (self.name, self._model)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._processor.encode(text)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._processor.decode(ids)
+
+    def _definition(self) -> dict[str, Any]:
+        return {"sentencepiece": base64.b64encode(self._model).decode()}
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, name: str, config: dict[str, Any]) -> None:
+        self.name = name
+        self._config = config
+        try:
+            self._engine, self._run = _start_engine(config)
+            self.vocab_size = max(self._engine.get_vocab().values()) + 1
+        except Exception as error:  # The library raises the base class.
+            raise TokenizerError(f"{name} is not a usable tokenizer.json: {error}") from error
+        decisive = {key: value for key, value in config.items() if value and key not in _NO_EFFECT_ON_IDS}
+        self.fingerprint = digest("tokenizers", json.dumps(decisive, sort_keys=True).encode())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HuggingFaceTokenizer, (self.name, self._config)
+
+    def _encode(self, text: str) -> list[int]:
+        try:
+            return list(self._run(text, add_special_tokens=False).ids)
+        except Exception as error:
+            raise TokenizerError(f"{self.name} cannot encode the text: {error}") from error
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._engine.decode(ids, skip_special_tokens=True)
+
+    def _definition(self) -> dict[str, Any]:
+        return {"tokenizers": self._config}
+
+
+def _start_engine(config: dict[str, Any]) -> tuple[Any, Any]:
+    """The library's tokenizer, and its function that encodes the spellings of special tokens as text."""
+    import tokenizers
+
+    config = config | {"truncation": None, "padding": None}
+    if config["model"].get("dropout"):  # It would make the ids random.
+        config["model"] = config["model"] | {"dropout": None}
+    engine: Any = tokenizers.Tokenizer.from_str(json.dumps(config))
+    if hasattr(engine, "compile"):  # From version 1.0.
+        engine = engine.compile()
+        return engine, partial(engine.encode, encode_special_tokens=True)
+    engine.encode_special_tokens = True
+    return engine, engine.encode
