@@ -1,1 +1,55 @@
+"""RWKV language models in JAX. The names here are the whole public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rwkv_jax.errors import RWKVError
+
+if TYPE_CHECKING:
+    from rwkv_jax import ops
+    from rwkv_jax.checkpoints.files import load_model, save_model
+    from rwkv_jax.checkpoints.sources import list_models
+    from rwkv_jax.lm import LanguageModel, load
+    from rwkv_jax.model.config import Config
+    from rwkv_jax.model.forward import forward, head, hidden_states, resolve_mode
+    from rwkv_jax.model.init import init_model
+    from rwkv_jax.model.logprobs import token_logprobs
+    from rwkv_jax.model.model import Model
+    from rwkv_jax.model.state import State, export_state, import_state, init_state
+    from rwkv_jax.scoring.scores import Scores
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Config", "LanguageModel", "Model", "RWKVError", "Scores", "State", "export_state", "forward", "head",
+    "hidden_states", "import_state", "init_model", "init_state", "list_models", "load", "load_model", "ops",
+    "resolve_mode", "save_model", "token_logprobs",
+]  # fmt: skip
+
+# Each name loads on first use, so that `rwkv-jax --help` need not import JAX.
+_HOMES = {
+    "checkpoints.files": ("load_model", "save_model"),
+    "checkpoints.sources": ("list_models",),
+    "lm": ("LanguageModel", "load"),
+    "model.config": ("Config",),
+    "model.forward": ("forward", "head", "hidden_states", "resolve_mode"),
+    "model.init": ("init_model",),
+    "model.logprobs": ("token_logprobs",),
+    "model.model": ("Model",),
+    "model.state": ("State", "export_state", "import_state", "init_state"),
+    "scoring.scores": ("Scores",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module(f"{__name__}.ops")
+    for module, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -49,6 +49,10 @@ class Tokenizer(ABC):
         # A model's vocabulary is often padded beyond its tokenizer's.
         return self._decode(array[array < self.vocab_size].tolist())
 
+    def count_bytes(self, ids: np.ndarray) -> int:
+        """The length in UTF-8 of the text of `ids`."""
+        return len(self.decode(ids).encode())
+
     def serialize(self) -> str:
         """A JSON string from which `deserialize_tokenizer` rebuilds this tokenizer, with no other file."""
         return json.dumps({"name": self.name, **self._definition()}, separators=(",", ":"))
@@ -77,6 +81,9 @@ class ByteTokenizer(Tokenizer):
     name = "bytes"
     vocab_size = 256
     fingerprint = digest("bytes", b"")
+
+    def count_bytes(self, ids: np.ndarray) -> int:
+        return int((ids < self.vocab_size).sum())
 
     def _encode(self, text: str) -> list[int]:
         return list(text.encode())

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyrwkv_tokenizer
 
 from rwkv_jax.text.tokenizer import Tokenizer, digest
@@ -27,6 +28,9 @@ class WorldTokenizer(Tokenizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WorldTokenizer, (self.name, self._table)
+
+    def count_bytes(self, ids: np.ndarray) -> int:
+        return sum(len(self._table[id_]) for id_ in ids[ids < self.vocab_size].tolist())
 
     def _encode(self, text: str) -> list[int]:
         # The trie takes about 250 MB, so it is built once, and only for those who encode.

@@ -1,0 +1,107 @@
+"""Loading, saving and converting models."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from rwkv_jax.checkpoints.containers import Container, open_container, write_safetensors
+from rwkv_jax.checkpoints.official import official_name, official_tensors, read_config
+from rwkv_jax.checkpoints.sources import locate
+from rwkv_jax.display.progress import bytes_bar
+from rwkv_jax.errors import CheckpointError, UsageError
+from rwkv_jax.model.dtypes import resolve_dtypes
+from rwkv_jax.model.model import Model, check_model, count_weights, map_weights, outline
+from rwkv_jax.text import Tokenizer, deserialize_tokenizer, open_tokenizer
+
+Source = str | os.PathLike[str]
+
+_VERSION_KEY, _VERSION = "rwkv_jax.version", "1"
+_TOKENIZER_KEY = "rwkv_jax.tokenizer"
+_OTHER_SUFFIXES = (".pth", ".pt", ".st", ".bin", ".gguf", ".onnx", ".npz")
+
+
+def load_model(
+    source: Source, *, dtype: DTypeLike | None = None, param_dtype: DTypeLike | None = None
+) -> Model:
+    """Load a file, a folder, a Hugging Face `repo[:filename][@revision]` or an alias from `list_models`.
+
+    `dtype` is that of the arithmetic: by default bfloat16 on an accelerator and float32 on a CPU.
+    `param_dtype` is that of the weights, and by default the same.
+    """
+    dtypes = resolve_dtypes(dtype, param_dtype)
+    return read_model(open_checkpoint(source), *dtypes)
+
+
+def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | None = None) -> None:
+    """Write a `.safetensors` file in the official layout. Any other path is a folder to hold one."""
+    check_model(model)
+    _write(path, official_tensors(model), None if tokenizer is None else as_tokenizer(tokenizer))
+
+
+def convert(
+    source: Source, path: Source, *, dtype: DTypeLike | None = None, tokenizer: Source | None = None
+) -> Path:
+    """Check a checkpoint and write it as safetensors. Without `dtype`, no tensor changes."""
+    container = open_checkpoint(source)
+    read_config(container)
+    stored = None if dtype is None else resolve_dtypes(dtype, None)[0]
+    chosen = saved_tokenizer(container) if tokenizer is None else open_tokenizer(tokenizer)
+    _target(path)
+    tensors = {name: np.asarray(tensor.read(), stored) for name, tensor in container.tensors.items()}
+    return _write(path, tensors, chosen)
+
+
+def open_checkpoint(source: Source) -> Container:
+    container = open_container(locate(source))
+    if (version := container.metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
+        raise CheckpointError(
+            f"{container.path} has format version {version}, and this release reads {_VERSION}. Upgrade rwkv-jax."
+        )
+    return container
+
+
+def read_model(container: Container, dtype: np.dtype, param_dtype: np.dtype) -> Model:
+    empty = outline(read_config(container), dtype)
+    with bytes_bar("Loading", count_weights(empty) * param_dtype.itemsize) as bar:
+
+        def read(name: str, like: Array) -> Array:
+            values = container.tensors[official_name(name)].read().astype(param_dtype, copy=False)
+            bar.update(values.nbytes)
+            # Waiting keeps one tensor on the host at a time.
+            return jax.device_put(values.reshape(like.shape)).block_until_ready()
+
+        return map_weights(read, empty)
+
+
+def saved_tokenizer(container: Container) -> Tokenizer | None:
+    text = container.metadata.get(_TOKENIZER_KEY)
+    return None if text is None else deserialize_tokenizer(text)
+
+
+def as_tokenizer(tokenizer: Tokenizer | Source) -> Tokenizer:
+    return tokenizer if isinstance(tokenizer, Tokenizer) else open_tokenizer(tokenizer)
+
+
+def _target(path: Source) -> Path:
+    target = Path(path).expanduser()
+    if target.suffix.lower() in _OTHER_SUFFIXES:
+        raise UsageError(f"Cannot write a {target.suffix} file. Name a .safetensors file or a folder.")
+    return target if target.suffix.lower() == ".safetensors" else target / "model.safetensors"
+
+
+def _write(path: Source, tensors: Mapping[str, np.ndarray], tokenizer: Tokenizer | None) -> Path:
+    target = _target(path)
+    metadata = {"format": "pt", _VERSION_KEY: _VERSION}
+    if tokenizer is not None:
+        metadata[_TOKENIZER_KEY] = tokenizer.serialize()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CheckpointError(f"Cannot make the folder {target.parent}: {error.strerror}.") from error
+    write_safetensors(target, tensors, metadata)
+    return target

@@ -1,0 +1,31 @@
+"""Progress bars. They show in a terminal or a notebook, once the work has taken a second."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def bytes_bar(label: str, total: int) -> tqdm:
+    return _bar(desc=label, total=total, unit="B", unit_scale=True)
+
+
+class TokenBar:
+    """Tokens a second and, where the share that is done is known, the time left."""
+
+    def __init__(self, label: str, *, done: float | None = 0.0) -> None:
+        share = "" if done is None else "{percentage:3.0f}%|{bar}| {remaining} left, "
+        layout = "{desc}: " + share + "{elapsed} so far{postfix}"
+        self._bar = _bar(desc=label, total=1.0, initial=done or 0.0, bar_format=layout, miniters=0)
+
+    def show(self, done: float, tokens_per_second: float) -> None:
+        self._bar.set_postfix_str(f"{tokens_per_second:,.0f} tokens/s", refresh=False)
+        self._bar.update(min(done, 1.0) - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _bar(**settings: Any) -> tqdm:
+    watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    return tqdm(disable=not watched, delay=1, leave=False, dynamic_ncols=True, **settings)

@@ -1,0 +1,130 @@
+"""Tokens in, hidden states and logits out."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from rwkv_jax.errors import UsageError
+from rwkv_jax.model.ids import device_ids, lookup
+from rwkv_jax.model.layers import stored
+from rwkv_jax.model.model import Model, check_model
+from rwkv_jax.model.state import State, check_state, init_state
+from rwkv_jax.ops.span import Span, as_array, check_span
+from rwkv_jax.ops.wkv7.modes import choose_mode
+
+
+def forward(
+    model: Model,
+    tokens: ArrayLike,
+    state: State | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    starts: ArrayLike | None = None,
+    mode: str = "auto",
+) -> tuple[Float[Array, "B T V"], State]:
+    """Read `tokens` [B, T], adding none, and return float32 logits and the state after them.
+
+    Positions from `lengths` [B] on are padding: they leave the state alone, and their logits mean nothing.
+    Where `starts` [B, T] is true, the state is emptied just before that token.
+    """
+    hidden, state = hidden_states(model, tokens, state, lengths=lengths, starts=starts, mode=mode)
+    return head(model, hidden), state
+
+
+def hidden_states(
+    model: Model,
+    tokens: ArrayLike,
+    state: State | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    starts: ArrayLike | None = None,
+    mode: str = "auto",
+    remat: bool = False,
+) -> tuple[Float[Array, "B T D"], State]:
+    """`forward` without the head. With `remat`, gradients recompute each layer and so need less memory."""
+    check_model(model)
+    ids = as_array("tokens", tokens)
+    if ids.ndim != 2:
+        raise UsageError(f"`tokens` must have shape [B, T]; found {ids.shape}. For one text, pass [ids].")
+    span = check_span(*ids.shape, lengths, starts)
+    if state is not None:
+        check_state(model, state, len(ids))
+    resolve_mode(model, mode)
+    return _hidden_states(
+        model, device_ids(ids, model.config.vocab_size, span.valid), state, span, mode, remat
+    )
+
+
+def head(model: Model, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
+    """The float32 logits of hidden states."""
+    return _head(model.head, check_hidden(model, hidden))
+
+
+def resolve_mode(model: Model, mode: str = "auto", *, length: int = 4096) -> str:
+    """The mode that reads `length` tokens a row with this model here: "rnn", "parallel" or "pallas"."""
+    check_model(model)
+    return choose_mode(mode, model.dtype, model.config.head_size, length, beside=model.embedding)
+
+
+def check_hidden(model: Model, hidden: Any) -> Float[Array, "... D"]:
+    check_model(model)
+    if getattr(hidden, "shape", ())[-1:] != (model.config.width,):
+        found = getattr(hidden, "shape", f"a {type(hidden).__name__}")
+        raise UsageError(
+            f"Expected hidden states of shape [..., {model.config.width}], "
+            f"the first result of `hidden_states`; found {found}."
+        )
+    return jnp.asarray(hidden, model.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("mode", "remat"))
+def _hidden_states(
+    model: Model, tokens: Int[Array, "B T"], state: State | None, span: Span, mode: str, remat: bool
+) -> tuple[Float[Array, "B T D"], State]:
+    state = init_state(model, len(tokens)) if state is None else state
+    x = embed(model, tokens)
+    if not tokens.size:
+        return x, state
+    x, _, after = run_layers(model.layers, x, None, state.layers, span, mode, remat=remat)
+    return model.last_norm(x), State(after)
+
+
+def embed(model: Model, tokens: Int[Array, "B T"]) -> Float[Array, "B T D"]:
+    return model.first_norm(lookup(model.embedding, tokens).astype(model.dtype))
+
+
+def run_layers(
+    layers: tuple[Any, ...],
+    x: Array,
+    shared: Any,
+    states: tuple[Any, ...],
+    span: Span,
+    mode: str,
+    *,
+    remat: bool = False,
+) -> tuple[Array, Any, tuple[Any, ...]]:
+    """Pass `x` through `layers`. `shared` is what the first hands to the rest: in RWKV-7, its values."""
+    run = jax.checkpoint(_block, static_argnums=5) if remat else _block
+    after = []
+    for layer, before in zip(layers, states, strict=True):
+        x, shared, state = run(layer, x, shared, before, span, mode)
+        after.append(state)
+    return x, shared, tuple(after)
+
+
+# Its own jit lets like layers share one trace and one lowering, which is most of the compile time.
+@functools.partial(jax.jit, static_argnums=5)
+def _block(layer: Any, x: Array, shared: Any, state: Any, span: Span, mode: str) -> tuple[Array, Any, Any]:
+    x, shared, state = layer(x, shared, state, span, mode)
+    # XLA would otherwise take the new states last of all, and keep every layer's input until then.
+    x, state = stored((x, state))
+    return x, shared, state
+
+
+@jax.jit
+def _head(projection: Any, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
+    return projection(hidden, jnp.float32)

@@ -1,0 +1,59 @@
+"""Pieces that RWKV architectures share."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Float
+
+from rwkv_jax.ops.span import Span
+
+T = TypeVar("T")
+
+
+class Norm(struct.PyTreeNode):
+    weight: Float[Array, " D"]
+    bias: Float[Array, " D"]
+
+    def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        return stored((standardize(x, 1e-5) * self.weight + self.bias).astype(x.dtype))
+
+
+def stored(x: T) -> T:
+    """`x`, computed here and once. Left alone, XLA fuses reductions into their neighbours, at half the speed."""
+    return lax.optimization_barrier(x)
+
+
+def standardize(x: Float[Array, "... D"], epsilon: float) -> Float[Array, "... D"]:
+    """Zero mean and unit variance along the last axis, in float32."""
+    x = x.astype(jnp.float32)
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
+
+
+def token_shift(
+    x: Float[Array, "B T D"], last: Float[Array, "B D"], span: Span
+) -> tuple[Float[Array, "B T D"], Float[Array, "B D"]]:
+    """Each token's predecessor in its document, and the token to carry into the next call."""
+    # A pad fuses into whatever reads it, where a concatenation would be copied.
+    previous = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (1, -1, 0), (0, 0, 0)])
+    previous = jnp.where(jnp.arange(x.shape[1])[:, None] == 0, last[:, None].astype(x.dtype), previous)
+    if span.starts is not None:
+        previous = jnp.where(span.starts[..., None], 0, previous)
+    if (lengths := span.lengths) is None:
+        return previous, x[:, -1].astype(jnp.float32)
+    newest = jnp.take_along_axis(x, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)[:, 0]
+    return previous, jnp.where(lengths[:, None] > 0, newest.astype(jnp.float32), last)
+
+
+def blend(x: Float[Array, "... D"], other: Float[Array, "... D"], share: Array) -> Float[Array, "... D"]:
+    """Move `x` toward `other`, rounding once."""
+    wide = x.astype(jnp.float32)
+    return (wide + (other - wide) * share).astype(x.dtype)
+
+
+def weight_of(*shape: int) -> Array:
+    """A stand-in that has a weight's shape and no values."""
+    return jax.ShapeDtypeStruct(shape, jnp.float32)  # type: ignore[return-value]

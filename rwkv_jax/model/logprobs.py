@@ -1,0 +1,60 @@
+"""Log-probabilities of chosen tokens, a block of positions at a time."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from rwkv_jax import devices
+from rwkv_jax.errors import UsageError
+from rwkv_jax.model.forward import check_hidden
+from rwkv_jax.model.ids import device_ids
+from rwkv_jax.model.model import Model
+from rwkv_jax.model.projections import Projection
+from rwkv_jax.ops.span import as_array
+
+# Logits held at once: enough to keep the product, and not the reading of the head, as the cost.
+_LOGITS_ON_CPU, _LOGITS_ON_ACCELERATOR = 2**24, 2**27
+_MOST_POSITIONS = 2048
+
+
+def token_logprobs(model: Model, hidden: Float[Array, "... D"], targets: ArrayLike) -> Float[Array, "..."]:
+    """The natural log of each target's probability, given the hidden state at the same position.
+
+    Neither this nor its gradient holds all the logits at once.
+    """
+    return judge_targets(model, hidden, targets)[0]
+
+
+def judge_targets(
+    model: Model, hidden: Float[Array, "... D"], targets: ArrayLike
+) -> tuple[Float[Array, "..."], Bool[Array, "..."]]:
+    """Each target's log-probability, and whether no token is more likely."""
+    hidden, ids = check_hidden(model, hidden), as_array("targets", targets)
+    if ids.shape != hidden.shape[:-1]:
+        raise UsageError(f"`targets` has shape {ids.shape}; these hidden states need {hidden.shape[:-1]}.")
+    vocab_size = model.config.vocab_size
+    budget = _LOGITS_ON_CPU if devices.on_cpu() else _LOGITS_ON_ACCELERATOR
+    block = max(1, min(_MOST_POSITIONS, budget // vocab_size, ids.size))
+    return _judge(model.head, hidden, device_ids(ids, vocab_size), block)
+
+
+@functools.partial(jax.jit, static_argnames="block")
+def _judge(head: Projection, hidden: Array, targets: Int[Array, "..."], block: int) -> tuple[Array, Array]:
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one_block(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits = head(pair[0], jnp.float32)
+        best = lax.stop_gradient(logits.max(-1))
+        chosen = logits.at[jnp.arange(block), pair[1]].get(
+            mode="fill", fill_value=jnp.nan, wrap_negative_indices=False
+        )
+        return chosen - best - jnp.log(jnp.exp(logits - best[:, None]).sum(-1)), chosen == best
+
+    count, width = targets.size, hidden.shape[-1]
+    extra = -count % block
+    rows = jnp.pad(hidden.reshape(count, width), [(0, extra), (0, 0)]).reshape(-1, block, width)
+    logprobs, greedy = lax.map(one_block, (rows, jnp.pad(targets.ravel(), (0, extra)).reshape(-1, block)))
+    return logprobs.ravel()[:count].reshape(targets.shape), greedy.ravel()[:count].reshape(targets.shape)

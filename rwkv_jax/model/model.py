@@ -1,0 +1,75 @@
+"""The tree of a model's weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float
+
+from rwkv_jax.errors import UsageError
+from rwkv_jax.model.config import Config
+from rwkv_jax.model.layers import Norm, weight_of
+from rwkv_jax.model.projections import Dense, Projection
+from rwkv_jax.model.rwkv7 import Block, block_outline
+
+
+class Model(struct.PyTreeNode):
+    """Weights, as a pytree. `config` and `dtype`, that of the arithmetic, are static."""
+
+    embedding: Float[Array, "V D"]
+    first_norm: Norm
+    layers: tuple[Block, ...]
+    last_norm: Norm
+    head: Projection
+    config: Config = struct.field(pytree_node=False)
+    dtype: np.dtype = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        c = self.config
+        return (
+            f"Model({c.architecture}, {c.layers} layers, width {c.width}, {c.heads} heads of {c.head_size}, "
+            f"vocabulary {c.vocab_size}, {self.dtype})"
+        )
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise UsageError(
+            f"Expected a model, and found a {type(model).__name__}. "
+            "Pass the result of `load_model` or `init_model`, or a LanguageModel's `.model`."
+        )
+
+
+def outline(config: Config, dtype: np.dtype) -> Model:
+    """A model whose weights have shapes and no values; `map_weights` fills it."""
+    table = weight_of(config.vocab_size, config.width)
+    norm = Norm(weight_of(config.width), weight_of(config.width))
+    layers = tuple(block_outline(config, index) for index in range(config.layers))
+    return Model(table, norm, layers, norm, Dense(table), config, dtype)
+
+
+def map_weights(change: Callable[[str, Array], Any], model: Model) -> Model:
+    """Replace each weight, given its name (such as "layers.3.att.key.weight") and itself."""
+    return jax.tree.map_with_path(lambda path, weight: change(_name(path), weight), model)
+
+
+def named_weights(model: Model) -> dict[str, Array]:
+    return {_name(path): weight for path, weight in jax.tree.leaves_with_path(model)}
+
+
+def count_weights(model: Model) -> int:
+    return sum(weight.size for weight in jax.tree.leaves(model))
+
+
+def split_name(name: str) -> tuple[int | None, str]:
+    """A weight's layer, if it is in one, and its name within that layer."""
+    if not name.startswith("layers."):
+        return None, name
+    _, index, rest = name.split(".", 2)
+    return int(index), rest
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

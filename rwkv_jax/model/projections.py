@@ -1,0 +1,38 @@
+"""Linear maps. Layers call one without asking its kind."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from rwkv_jax.ops.matmul import einsum
+
+
+class Projection(Protocol):
+    def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
+        """Multiply in `x`'s dtype, which is also the result's unless `out` says otherwise."""
+
+
+class Dense(struct.PyTreeNode):
+    weight: Float[Array, "Out In"]
+
+    def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
+        return einsum("...i,oi->...o", x, self.weight, out=out or x.dtype)
+
+
+class LowRank(struct.PyTreeNode):
+    """A narrow two-step map, whose float32 result feeds a gate or a decay."""
+
+    down: Float[Array, "D R"]
+    up: Float[Array, "R D"]
+    bias: Float[Array, " D"] | None
+
+    def __call__(
+        self, x: Float[Array, "... D"], between: Callable[[Array], Array] = lambda x: x
+    ) -> Float[Array, "... D"]:
+        narrow = between(einsum("...i,ir->...r", x, self.down)).astype(x.dtype)
+        wide = einsum("...r,ro->...o", narrow, self.up, out=x.dtype).astype(jnp.float32)
+        return wide if self.bias is None else wide + self.bias

@@ -1,0 +1,41 @@
+"""What every WKV-7 implementation takes, and the chunk arithmetic that they share."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+CHUNK = 64
+
+Vectors = Float[Array, "B T H N"]
+Matrix = Float[Array, "B H N N"]
+Starts = Bool[Array, "B T"]
+
+
+class Inputs(NamedTuple):
+    """One dtype throughout, except that `log_w` may be wider."""
+
+    r: Vectors
+    log_w: Vectors
+    k: Vectors
+    v: Vectors
+    a: Vectors
+    b: Vectors
+
+
+def skip_padding(x: Inputs, valid: Bool[Array, "B T"]) -> Inputs:
+    # No decay, write or erase: the state passes through. `v` and `a` go too, since 0 * NaN is NaN.
+    return Inputs(x.r, *(jnp.where(valid[:, :, None, None], t, 0) for t in x[1:]))
+
+
+def pad_time(x: Inputs, starts: Starts, multiple: int) -> tuple[Inputs, Starts]:
+    """Append tokens of zeros, which leave the state alone."""
+    widths = [(0, 0), (0, -starts.shape[1] % multiple)]
+    return Inputs(*(jnp.pad(t, [*widths, (0, 0), (0, 0)]) for t in x)), jnp.pad(starts, widths)
+
+
+def document_begins(starts: Starts) -> Int[Array, "B chunks C"]:
+    """Where in its chunk each token's document begins, or -1 if it began in an earlier chunk."""
+    starts = starts.reshape(len(starts), -1, CHUNK)
+    return lax.cummax(jnp.where(starts, jnp.arange(CHUNK, dtype=jnp.int32), -1), axis=2)

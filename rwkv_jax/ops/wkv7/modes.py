@@ -1,0 +1,65 @@
+"""Which implementation runs. This is decided in Python, before anything is traced."""
+
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from rwkv_jax import devices
+from rwkv_jax.errors import UsageError
+
+MODES = ("auto", "rnn", "parallel", "pallas")
+
+_KERNEL_JAX = (0, 11, 2)
+# Below these lengths, a step for each token beats padding to a whole chunk.
+_SHORTEST = {"pallas": 2, "parallel": 32}
+
+
+def choose_mode(
+    mode: str, dtype: DTypeLike, head_size: int, length: int, *, beside: Array | None = None
+) -> str:
+    """The mode that will run. One asked for by name is returned, or refused with the reason.
+
+    `beside` is one of the arrays involved, whose placement may rule out the kernel.
+    """
+    if mode not in MODES:
+        raise UsageError(f"There is no mode {mode!r}; choose from {', '.join(MODES)}.")
+    if mode in ("rnn", "parallel"):
+        return mode
+    obstacle = kernel_obstacle(dtype, head_size, beside=beside)
+    if mode == "pallas":
+        if obstacle:
+            raise UsageError(f'Mode "pallas" cannot run: {obstacle}. Use mode "auto".')
+        return mode
+    if obstacle and devices.on_cpu():
+        return "rnn"
+    best = "parallel" if obstacle else "pallas"
+    return best if length >= _SHORTEST[best] else "rnn"
+
+
+def kernel_obstacle(dtype: DTypeLike, head_size: int, *, beside: Array | None = None) -> str | None:
+    """Why the Pallas kernel cannot run here, or None if it can."""
+    device = devices.default_device()
+    if not (devices.is_hopper(device) or interpreting()):
+        return f"the kernel needs a Hopper GPU (H100, H200), and the device is {device.device_kind}"
+    if jax.__version_info__ < _KERNEL_JAX:
+        return (
+            f"the kernel needs JAX {'.'.join(map(str, _KERNEL_JAX))} or newer, and this is {jax.__version__}"
+        )
+    if importlib.util.find_spec("absl") is None:
+        return "the kernel needs absl-py, which the `cuda` extra installs"
+    if jnp.dtype(dtype) != jnp.bfloat16:
+        return f"the kernel needs bfloat16, and the dtype is {jnp.dtype(dtype)}"
+    if head_size != 64:
+        return f"the kernel needs heads of 64, and these are of {head_size}"
+    if beside is not None and devices.is_partitioned(beside):
+        return "under a mesh, the kernel must be called inside `shard_map`"
+    return None
+
+
+def interpreting() -> bool:
+    """Whether we are inside Pallas's `force_gpu_interpret_mode`, which has no public getter."""
+    setting = getattr(jax._src.config, "pallas_tpu_interpret_mode_context_manager", None)
+    return type(getattr(setting, "value", None)).__name__ == "InterpretGPUParams"
