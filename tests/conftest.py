@@ -9,7 +9,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
+DATA = Path(os.environ.get("RWKV_JAX_DATA", Path(__file__).parents[2] / "shared" / "data")).absolute()
 
 
 @pytest.fixture(scope="session")

@@ -60,7 +60,8 @@ def open_checkpoint(source: Source) -> Container:
     container = open_container(locate(source))
     if (version := container.metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
         raise CheckpointError(
-            f"{container.path} has format version {version}, and this release reads {_VERSION}. Upgrade rwkv-jax."
+            f"{container.path} has format version {version}, and this release reads {_VERSION}. "
+            "Upgrade rwkv-jax."
         )
     return container
 

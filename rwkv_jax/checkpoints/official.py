@@ -84,7 +84,8 @@ def _refuse_other_kinds(names: Collection[str]) -> None:
     for pattern, kind in _OTHER_KINDS.items():
         if found := [name for name in names if re.search(pattern, name)]:
             raise CheckpointError(
-                f"it is {kind} (it has {_some(found)}). This version runs plain RWKV-7 in the official layout."
+                f"it is {kind} (it has {_some(found)}). "
+                "This version runs plain RWKV-7 in the official layout."
             )
 
 

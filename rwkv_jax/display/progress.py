@@ -1,6 +1,7 @@
 """Progress bars. They show in a terminal or a notebook, once the work has taken a second."""
 
 import sys
+import time
 from typing import Any
 
 from tqdm import tqdm
@@ -17,13 +18,23 @@ class TokenBar:
         share = "" if done is None else "{percentage:3.0f}%|{bar}| {remaining} left, "
         layout = "{desc}: " + share + "{elapsed} so far{postfix}"
         self._bar = _bar(desc=label, total=1.0, initial=done or 0.0, bar_format=layout, miniters=0)
+        self._first: tuple[float, int] | None = None
 
-    def show(self, done: float, tokens_per_second: float) -> None:
-        self._bar.set_postfix_str(f"{tokens_per_second:,.0f} tokens/s", refresh=False)
-        self._bar.update(min(done, 1.0) - self._bar.n)
+    def __enter__(self) -> "TokenBar":
+        return self
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._bar.close()
+
+    def show(self, done: float, tokens: int) -> None:
+        """`tokens` is the count so far. The rate is taken from the first of them, so without compiling."""
+        now = time.monotonic()
+        if self._first is not None and now > self._first[0]:
+            rate = (tokens - self._first[1]) / (now - self._first[0])
+            self._bar.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
+        elif tokens:
+            self._first = now, tokens
+        self._bar.update(min(done, 1.0) - self._bar.n)
 
 
 def _bar(**settings: Any) -> tqdm:

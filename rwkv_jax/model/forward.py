@@ -50,7 +50,7 @@ def hidden_states(
     ids = as_array("tokens", tokens)
     if ids.ndim != 2:
         raise UsageError(f"`tokens` must have shape [B, T]; found {ids.shape}. For one text, pass [ids].")
-    span = check_span(*ids.shape, lengths, starts)
+    span = check_span(ids.shape[0], ids.shape[1], lengths, starts)
     if state is not None:
         check_state(model, state, len(ids))
     resolve_mode(model, mode)

@@ -22,7 +22,8 @@ def check_ids(ids: np.ndarray, vocab_size: int) -> Int[np.ndarray, "..."]:
         good &= ids == np.floor(ids)
     if not good.all():
         raise UsageError(
-            f"Found the token id {ids[~good][0]}; this model's ids are whole numbers from 0 to {vocab_size - 1}."
+            f"Found the token id {ids[~good][0]}; "
+            f"this model's ids are whole numbers from 0 to {vocab_size - 1}."
         )
     return ids.astype(np.int32)
 

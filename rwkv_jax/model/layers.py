@@ -22,7 +22,7 @@ class Norm(struct.PyTreeNode):
 
 
 def stored(x: T) -> T:
-    """`x`, computed here and once. Left alone, XLA fuses reductions into their neighbours, at half the speed."""
+    """`x`, computed here and once. On a GPU, XLA would fuse it with its neighbours at great cost."""
     return lax.optimization_barrier(x)
 
 

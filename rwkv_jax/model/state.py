@@ -20,9 +20,13 @@ class State(struct.PyTreeNode):
 
     layers: tuple[BlockState, ...]
 
+    @property
+    def batch(self) -> int:
+        return jax.tree.leaves(self.layers[0])[0].shape[0]
+
     def __repr__(self) -> str:
-        first = next(iter(jax.tree.leaves(self)), None)
-        return f"State({len(self.layers)} layers, batch {getattr(first, 'shape', '?')[0]})"
+        shapes = jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), self.layers[0])
+        return f"State({len(self.layers)} layers, the first {shapes})"
 
 
 def init_state(model: Model, batch: int) -> State:

@@ -45,7 +45,8 @@ def score_step(
             mode,
         )
         shared, after = shared if made is None else made, after + states
-    return *x, State(after)
+    logprobs, greedy = x
+    return logprobs, greedy, State(after)
 
 
 @functools.partial(jax.jit, static_argnames="mode", compiler_options=_COMPILER_OPTIONS)

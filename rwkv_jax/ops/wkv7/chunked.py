@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from rwkv_jax import devices
 from rwkv_jax.ops.matmul import matmul
 from rwkv_jax.ops.wkv7.inputs import CHUNK, Inputs, Matrix, Starts, Vectors, document_begins, pad_time
 
-# Chunks of one head handled at once. Each needs about twenty 64 x 64 temporaries.
-_CHUNKS_AT_ONCE = 4096
+# Chunks of one head handled at once. Each needs about twenty 64 x 64 temporaries, which on a CPU
+# should stay in its cache.
+_CHUNKS_ON_CPU, _CHUNKS_ON_ACCELERATOR = 48, 4096
 
 Square = Float[Array, "... C C"]
 Affine = tuple[Array, Array]
@@ -23,7 +25,8 @@ Affine = tuple[Array, Array]
 def wkv7_chunked(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
     batch, length, heads, size = x.r.shape
     chunks = -(-length // CHUNK)
-    groups = -(-chunks // max(1, _CHUNKS_AT_ONCE // (batch * heads)))
+    at_once = _CHUNKS_ON_CPU if devices.on_cpu() else _CHUNKS_ON_ACCELERATOR
+    groups = -(-chunks // max(1, at_once // (batch * heads)))
     group = -(-chunks // groups)
     x, starts = pad_time(x, starts, groups * group * CHUNK)
 

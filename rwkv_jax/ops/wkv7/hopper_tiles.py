@@ -1,24 +1,25 @@
 """Tiles of 64 rows on a Hopper GPU: their products, their copies in shared memory, and masks for them."""
 
-import jax
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
 ROWS = 64
 TILE = plgpu.Layout.WGMMA
 BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
 
-Ref = jax.Ref
+Ref = Any  # Pallas has no public type that covers references and their slices.
 
 
 def shared_tiles(*shape: int) -> pl.MemoryRef:
     """Shared memory in the layout that the tensor cores and the copy engine both read."""
-    return plgpu.SMEM(
-        shape, jnp.bfloat16, transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-    )
+    layout = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, jnp.bfloat16, transforms=layout)
 
 
 def read(ref: Ref) -> Array:
@@ -68,7 +69,7 @@ def down(by_column: Array) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(by_column, (ROWS, len(by_column)), (1,)), TILE)
 
 
-def number(x: Int[Array, "..."] | Bool[Array, "..."], dtype: type = jnp.bfloat16) -> Array:
+def number(x: Int[Array, "..."] | Bool[Array, "..."], dtype: DTypeLike = jnp.bfloat16) -> Array:
     return x.astype(jnp.int32).astype(jnp.float32).astype(dtype)
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from rwkv_jax.ops.matmul import einsum
+from rwkv_jax.ops.matmul import matmul
 from rwkv_jax.ops.wkv7.inputs import Inputs, Matrix, Starts, Vectors
 
 
@@ -23,7 +23,7 @@ def wkv7_scan(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix
 
 def _apply(s: Matrix, key: Array) -> Array:
     # On a CPU a product is several times faster than the equal multiply-and-sum.
-    return einsum("bhvk,bhk->bhv", s, key)
+    return matmul(s, key[..., None])[..., 0]
 
 
 def _outer(value: Array, key: Array) -> Matrix:

@@ -1,0 +1,101 @@
+"""Time rwkv-jax, fla and the `rwkv` package in one run, on the same inputs and weights.
+
+    python benchmarks/compare.py [--config configs/rwkv7-1.5b.toml] [--input CORPUS]...
+
+It needs an NVIDIA GPU, and torch, flash-linear-attention and rwkv beside this package.
+"""
+
+import argparse
+import json
+import os
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave torch some memory.
+
+import jax
+import numpy as np
+import peer_fla
+import peer_rwkv
+import torch
+
+import rwkv_jax as rj
+from rwkv_jax.bench.score import bench_score, random_lm
+from rwkv_jax.bench.timing import seconds_per_call
+from rwkv_jax.bench.wkv7 import bench_wkv7, relative_error, typical_inputs
+from rwkv_jax.checkpoints.official import official_tensors
+
+BATCH, LENGTH, HEADS = 8, 4096, 32
+
+
+def to_torch(x: Any, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.from_numpy(np.array(x, np.float32)).to("cuda", dtype)
+
+
+def torch_seconds(call: Callable[[], Any]) -> float:
+    return seconds_per_call(call, lambda _: torch.cuda.synchronize())
+
+
+def report(name: str, figures: dict[str, Any]) -> None:
+    print(name, json.dumps(figures), flush=True)
+
+
+def compare_wkv7() -> None:
+    """Ours has document starts. fla has none, which is its fastest case."""
+    ours = bench_wkv7(BATCH, LENGTH, HEADS)
+    report("wkv7 rwkv-jax", ours)
+    x, state, _ = typical_inputs(BATCH, LENGTH, HEADS, "bfloat16")
+    inputs, start = [to_torch(t) for t in x], to_torch(state.mT, torch.float32).contiguous()
+    milliseconds = 1e3 * torch_seconds(lambda: peer_fla.wkv7(inputs, start))
+    gap = relative_error(peer_fla.wkv7(inputs, start).float().cpu().numpy(), rj.ops.wkv7(*x, state)[0])
+    ratio = round(milliseconds / ours["milliseconds"], 2)
+    report("wkv7 fla", {"milliseconds": round(milliseconds, 3), "ours_is_faster_by": ratio, "y_gap": gap})
+
+
+def compare_scoring(config: Path, inputs: list[str]) -> None:
+    lm = random_lm(config)
+    ours = bench_score(lm, BATCH, LENGTH, inputs)
+    report("score rwkv-jax", ours)
+
+    ids = np.random.default_rng(0).integers(lm.model.config.vocab_size, size=(BATCH, LENGTH + 1))
+    logprobs = lm.score(ids, start_token=False, batch_size=BATCH, step_tokens=LENGTH).token_logprobs
+    exact = rj.LanguageModel(lm.model.replace(dtype=np.dtype("float32")), lm.tokenizer)
+    wanted = exact.score(ids[0], start_token=False, batch_size=1, step_tokens=LENGTH).token_logprobs[0]
+
+    def error(got: np.ndarray) -> float:
+        return round(float(np.abs(got - wanted).mean()), 4)
+
+    report("score rwkv-jax", {"mean_error_against_float32": error(logprobs[0])})
+    tensors = {name: to_torch(tensor) for name, tensor in official_tensors(lm.model).items()}
+    tokens, targets = (torch.tensor(part, device="cuda") for part in (ids[:, :-1], ids[:, 1:]))
+
+    def peer(name: str, score: Callable[..., torch.Tensor], rows: int) -> None:
+        rate = rows * LENGTH / torch_seconds(lambda: score(tokens[:rows], targets[:rows]))
+        figures = {
+            "tokens_per_second": round(rate),
+            "ours_is_faster_by": round(ours["tokens_per_second"] / rate, 2),
+            "mean_error_against_float32": error(score(tokens[:rows], targets[:rows])[0].cpu().numpy()),
+        }
+        report(f"score {name}", figures)
+
+    peer("fla", peer_fla.scorer(lm.model.config, tensors), BATCH)
+    peer("rwkv", peer_rwkv.scorer(tensors), 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--config", type=Path, default=Path(__file__).parents[1] / "configs/rwkv7-1.5b.toml")
+    parser.add_argument("--input", action="append", default=[], help="a corpus to time from file to file")
+    arguments = parser.parse_args()
+    report("versions", {name: version(name) for name in ("jax", "torch", "triton", "fla-core", "rwkv")})
+    jax.config.update("jax_enable_compilation_cache", False)
+    with torch.no_grad():
+        # Scoring goes first, so that its compile time is from cold and its memory peak is its own.
+        compare_scoring(arguments.config, arguments.input)
+        compare_wkv7()
+
+
+if __name__ == "__main__":
+    main()

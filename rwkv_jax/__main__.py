@@ -1,0 +1,3 @@
+from rwkv_jax.cli import main
+
+main()

@@ -1,0 +1,92 @@
+"""The scorer: its step on the device, and whole jobs."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from rwkv_jax import devices
+from rwkv_jax.bench.timing import machine, seconds_per_call
+from rwkv_jax.bench.wkv7 import DOCUMENT_TOKENS
+from rwkv_jax.lm import LanguageModel
+from rwkv_jax.model.config import Config
+from rwkv_jax.model.init import random_model
+from rwkv_jax.model.model import count_weights
+from rwkv_jax.model.state import init_state
+from rwkv_jax.runtime.shapes import Shape, step_shape
+from rwkv_jax.runtime.step import score_step
+
+# Two of the shapes in configs/, which an installed package does not have.
+SMALL = Config(
+    layers=12, width=768, vocab_size=65536, decay_rank=64, rate_rank=64, value_rank=32, gate_rank=128
+)
+LARGE = Config(
+    layers=24, width=2048, vocab_size=65536, decay_rank=96, rate_rank=96, value_rank=64, gate_rank=256
+)
+
+
+def random_lm(
+    path: Path | None, *, tokenizer: str | None = None, dtype: DTypeLike | None = None, mode: str = "auto"
+) -> LanguageModel:
+    config = Config.from_toml(path) if path else SMALL if devices.on_cpu() else LARGE
+    return LanguageModel(random_model(config, jax.random.key(0), dtype=dtype), tokenizer, mode=mode)
+
+
+def bench_score(
+    lm: LanguageModel, lanes: int | None, length: int | None, inputs: Sequence[str]
+) -> dict[str, Any]:
+    model, shape = lm.model, step_shape(lm.model, lanes, length)
+    figures = machine() | {"mode": lm.mode, "dtype": model.dtype.name, "parameters": count_weights(model)}
+    first, seconds = _time_step(lm, shape)
+    rate = shape.tokens / seconds
+    figures |= {
+        "shape": list(shape),
+        "compile_seconds": round(first - seconds, 1),
+        "tokens_per_second": round(rate),
+    }
+    if inputs:
+        _time_step(lm, Shape(1, shape.tokens))  # Jobs are timed after compiling, and their ends use this too.
+        figures["jobs"] = [_time_job(lm, name, shape, rate) for name in inputs]
+    if memory := devices.default_device().memory_stats():
+        weights = sum(weight.nbytes for weight in jax.tree.leaves(model))
+        figures["device_gb_beyond_weights"] = round((memory["peak_bytes_in_use"] - weights) / 1e9, 2)
+    return figures
+
+
+def _time_step(lm: LanguageModel, shape: Shape) -> tuple[float, float]:
+    """The seconds that the first step takes, and that a later one does."""
+    random = np.random.default_rng(0)
+    tokens, targets = random.integers(lm.model.config.vocab_size, size=(2, *shape), dtype=np.int32)
+    starts, mode = random.random(shape) < 1 / DOCUMENT_TOKENS, lm.mode
+    state = jax.block_until_ready(init_state(lm.model, shape.lanes))
+
+    def step() -> Any:
+        nonlocal state
+        logprobs, _, state = score_step(lm.model, state, tokens, targets, starts, mode)
+        return logprobs
+
+    began = time.perf_counter()
+    jax.block_until_ready(step())
+    return time.perf_counter() - began, seconds_per_call(step)
+
+
+def _time_job(lm: LanguageModel, name: str, shape: Shape, device_rate: float) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        out = Path(folder, "scores.parquet")
+        summary = lm.score_files(name, out, batch_size=shape.lanes, step_tokens=shape.length)
+        seconds = time.perf_counter() - began
+    rate = summary.n_tokens / seconds
+    return {
+        "input": name,
+        "rows": summary.rows,
+        "tokens": summary.n_tokens,
+        "seconds": round(seconds, 1),
+        "tokens_per_second": round(rate),
+        "share_of_device_rate": round(rate / device_rate, 3),
+    }

@@ -1,0 +1,31 @@
+"""Timing work that a device does asynchronously."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from rwkv_jax import devices
+
+_ROUND_SECONDS, _ROUNDS = 0.3, 5
+
+
+def seconds_per_call(call: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready) -> float:
+    """The median over rounds of calls sent back to back, after a first call that may compile."""
+
+    def timed(count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            result = call()
+        wait(result)
+        return (time.perf_counter() - began) / count
+
+    timed(1)
+    count = min(int(_ROUND_SECONDS / timed(1)) + 1, 200)
+    return statistics.median(timed(count) for _ in range(_ROUNDS))
+
+
+def machine() -> dict[str, str]:
+    return {"device": devices.default_device().device_kind, "jax": jax.__version__}

@@ -1,0 +1,59 @@
+"""`rwkv-jax bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from rwkv_jax.cli.options import BatchSize, Dtype, Mode, StepTokens, TokenizerName
+
+app = typer.Typer(no_args_is_help=True, help="Measure speed on this machine. Each prints a JSON object.")
+
+
+@app.command()
+def wkv7(
+    batch_size: Annotated[int | None, Option(min=1, help="[default: 8, or 2 on a CPU]")] = None,
+    length: Annotated[int | None, Option(min=1, help="[default: 4096, or 512 on a CPU]")] = None,
+    heads: Annotated[int | None, Option(min=1, help="[default: 32, or 4 on a CPU]")] = None,
+    dtype: Dtype = None,
+    mode: Mode = "auto",
+) -> None:
+    """Time the recurrence alone, with document starts, and check it against the scan."""
+    from rwkv_jax.bench.wkv7 import bench_wkv7
+
+    _report(bench_wkv7(batch_size, length, heads, dtype=dtype, mode=mode))
+
+
+@app.command()
+def score(
+    config: Annotated[
+        Path | None,
+        Option(help="A shape from configs/, to fill with random weights. [default: 1.5B, or 0.1B on a CPU]"),
+    ] = None,
+    model: Annotated[
+        str | None, Option("-m", "--model", "-w", "--weights", help="A model to use instead.")
+    ] = None,
+    inputs: Annotated[
+        list[str] | None, Option("--input", help="A corpus to time from file to file too. May be repeated.")
+    ] = None,
+    tokenizer: TokenizerName = None,
+    dtype: Dtype = None,
+    mode: Mode = "auto",
+    batch_size: BatchSize = None,
+    step_tokens: StepTokens = None,
+) -> None:
+    """Time the scorer: compiling it from cold, its rate on the device, its memory, and whole jobs."""
+    from rwkv_jax.bench.score import bench_score, random_lm
+    from rwkv_jax.lm import load
+
+    if model is not None and config is not None:
+        raise typer.BadParameter("give --model or --config, not both")
+    settings: dict[str, Any] = {"tokenizer": tokenizer, "dtype": dtype, "mode": mode}
+    lm = random_lm(config, **settings) if model is None else load(model, **settings)
+    _report(bench_score(lm, batch_size, step_tokens, inputs or []))
+
+
+def _report(figures: dict[str, Any]) -> None:
+    print(json.dumps(figures, indent=2))

@@ -1,0 +1,78 @@
+"""`rwkv-jax info`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Argument, Option
+
+import rwkv_jax
+from rwkv_jax.cli.options import Dtype, Mode, TokenizerName
+
+
+def info(
+    source: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    model: Annotated[
+        str | None, Option("-m", "--model", "-w", "--weights", help="A model to describe.")
+    ] = None,
+    tokenizer: TokenizerName = None,
+    dtype: Dtype = None,
+    mode: Mode = "auto",
+) -> None:
+    """Describe the devices and a model, or list the models that have an alias."""
+    import jax
+
+    kinds = Counter(device.device_kind for device in jax.devices())
+    lines = [
+        ("versions", f"rwkv-jax {rwkv_jax.__version__}, JAX {jax.__version__}"),
+        ("devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())),
+    ]
+    if name := model or source:
+        lines += _describe(name, tokenizer, dtype, mode)
+    else:
+        lines += [*_how_it_runs(dtype, 64, mode), ("aliases", ", ".join(rwkv_jax.list_models()))]
+    for label, text in lines:
+        print(f"{label:13}{text}")
+
+
+def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) -> Iterator[tuple[str, str]]:
+    import jax
+    import numpy as np
+
+    from rwkv_jax.checkpoints.files import open_checkpoint, saved_tokenizer
+    from rwkv_jax.checkpoints.official import read_config
+    from rwkv_jax.model.model import count_weights, outline
+    from rwkv_jax.model.state import init_state
+    from rwkv_jax.text import default_tokenizer_name
+
+    container = open_checkpoint(name)
+    c = read_config(container)
+    empty = outline(c, np.dtype("float32"))
+    state = jax.eval_shape(lambda: init_state(empty, 1))
+    stored = " and ".join(sorted({tensor.dtype.name for tensor in container.tensors.values()}))
+    saved = getattr(saved_tokenizer(container), "name", None)
+    yield "file", f"{container.path} ({container.path.stat().st_size / 1e6:,.1f} MB, {stored})"
+    yield "architecture", "RWKV-7"
+    yield "parameters", f"{count_weights(empty):,}"
+    yield (
+        "shape",
+        f"{c.layers} layers, width {c.width}, {c.heads} heads of {c.head_size}, feed-forward {c.ffn_width}",
+    )
+    yield "ranks", f"decay {c.decay_rank}, rate {c.rate_rank}, value {c.value_rank}, gate {c.gate_rank}"
+    yield "vocabulary", str(c.vocab_size)
+    yield (
+        "tokenizer",
+        tokenizer or saved or default_tokenizer_name(c.vocab_size) or "none; only ids can be scored",
+    )
+    yield "state", f"{sum(4 * leaf.size for leaf in jax.tree.leaves(state)) / 1e6:,.2f} MB a sequence"
+    yield from _how_it_runs(dtype, c.head_size, mode)
+
+
+def _how_it_runs(dtype: str | None, head_size: int, mode: str) -> Iterator[tuple[str, str]]:
+    from rwkv_jax.model.dtypes import resolve_dtypes
+    from rwkv_jax.ops.wkv7.modes import choose_mode, kernel_obstacle
+
+    compute, _ = resolve_dtypes(dtype, None)
+    obstacle = kernel_obstacle(compute, head_size)
+    yield "dtype", compute.name
+    yield "mode", choose_mode(mode, compute, head_size, 4096) + (f" ({obstacle})" if obstacle else "")

@@ -1,0 +1,69 @@
+"""`rwkv-jax score`."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from rwkv_jax.cli.options import (
+    BatchSize,
+    Dtype,
+    Mode,
+    ModelName,
+    StepTokens,
+    TokenizerName,
+    keep_compilations,
+)
+
+
+def score(
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Files, folders, globs, URLs, or - for standard input.")
+    ],
+    out: Annotated[
+        str | None,
+        Option(
+            "-o", "--out", help="A .parquet, .jsonl or .csv file, or a folder. [default: standard output]"
+        ),
+    ] = None,
+    model: ModelName = "demo",
+    tokenizer: TokenizerName = None,
+    dtype: Dtype = None,
+    mode: Mode = "auto",
+    text_field: Annotated[str, Option(help="The field that holds the text, or its token ids.")] = "text",
+    id_field: Annotated[
+        str | None, Option(help="The field to copy to `id`. [default: id, if there is one]")
+    ] = None,
+    context_field: Annotated[str | None, Option(help="A field that is read first, and not scored.")] = None,
+    keep_field: Annotated[
+        list[str] | None, Option(help="A field to copy to the output. May be repeated.")
+    ] = None,
+    token_logprobs: Annotated[bool, Option("--token-logprobs", help="Write each token's score too.")] = False,
+    max_tokens: Annotated[int | None, Option(min=1, help="Score only this many tokens of each text.")] = None,
+    start_token: Annotated[
+        bool, Option(help="Read the start token first, so that every token is scored.")
+    ] = True,
+    format: Annotated[
+        str | None, Option(help="jsonl, json, parquet, csv, tsv or txt. [default: by suffix]")
+    ] = None,
+    lines: Annotated[bool, Option("--lines", help="Make each line of a text file a document.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Start again, whatever the output holds.")] = False,
+    batch_size: BatchSize = None,
+    step_tokens: StepTokens = None,
+) -> None:
+    """Score each document of a corpus. Run the same command again to resume."""
+    from rwkv_jax.data.rows import Fields
+    from rwkv_jax.lm import load
+    from rwkv_jax.scoring.job import Job
+    from rwkv_jax.scoring.record import Options
+
+    fields = Fields(text_field, id_field, context_field, tuple(keep_field or ()))
+    options = Options(fields, start_token, token_logprobs, max_tokens)
+    job = Job(inputs, None if out == "-" else out, options, format=format, lines=lines, overwrite=overwrite)
+    keep_compilations()
+    # The default dtype depends on the device, and a job may move to another.
+    lm = load(model, tokenizer=tokenizer, mode=mode, dtype=dtype or job.earlier_dtype())
+    summary = lm._run_job(job, batch_size, step_tokens)
+    print(summary, file=sys.stderr)
+    if summary.failed:
+        raise Exit(3)

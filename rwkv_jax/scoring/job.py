@@ -1,0 +1,142 @@
+"""Scoring files: finding the inputs, and deciding whether to begin, resume, refuse or do nothing."""
+
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from tqdm import tqdm
+
+from rwkv_jax.data.rows import check_fields
+from rwkv_jax.data.sources import Source, find_sources, spool
+from rwkv_jax.data.writers import Rows, json_lines, table_lines
+from rwkv_jax.errors import JobError, UsageError
+from rwkv_jax.scoring.corpus import Corpus, output_columns
+from rwkv_jax.scoring.documents import Encoder
+from rwkv_jax.scoring.journal import START_AGAIN, Journal
+from rwkv_jax.scoring.outputs import Output, choose_output
+from rwkv_jax.scoring.progress import Progress
+from rwkv_jax.scoring.record import Options, Record, changes, finished_record, make_record
+from rwkv_jax.scoring.scorer import Scorer
+from rwkv_jax.scoring.summary import Summary, Totals
+
+SAVE_EVERY_SECONDS = 10.0
+
+PathLike = str | os.PathLike[str]
+
+
+class Job:
+    """Making one checks all that needs no model, so that a slip is reported before a long load."""
+
+    def __init__(
+        self,
+        inputs: PathLike | Iterable[PathLike],
+        out: PathLike | None,
+        options: Options,
+        *,
+        format: str | None = None,
+        lines: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        self.options, self._overwrite = options, overwrite
+        self._columns = output_columns(options)
+        self._output = None if out is None else choose_output(out, self._columns)
+        names = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Iterable) else list(inputs)
+        if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+            raise UsageError(f"Expected input files, folders, globs or URLs, and found {inputs!r:.80}.")
+        self._sources = find_sources(names, format=format, lines=lines, skip=self._is_own)
+        for source in self._sources:
+            if self._output and source.local_path and self._output.owns(source.local_path.resolve()):
+                raise JobError(f"The output would replace the input {source.name}. Name another output.")
+            check_fields(source, options.fields)
+
+    def earlier_dtype(self) -> str | None:
+        """The dtype that this job began with, if it is to be taken up again."""
+        if self._output is None or self._overwrite:
+            return None
+        record = Journal(self._output).record() or self._output.record()
+        return record["dtype"] if record else None
+
+    def run(self, scorer: Scorer, encoder: Encoder, identify: Callable[[], Record]) -> Summary:
+        began = time.perf_counter()
+        if self._output is None:
+            corpus = Corpus(self._sources, self.options, encoder, scorer)
+            before, after, mode = Totals(), self._print(corpus), scorer.mode
+        else:
+            before, after, mode = self._write(self._output, scorer, encoder, identify)
+        return Summary(
+            **dataclasses.asdict(after),
+            mode=mode,
+            dtype=scorer.model.dtype.name,
+            resumed_rows=before.rows,
+            tokens_read=scorer.read,
+            seconds=time.perf_counter() - began,
+        )
+
+    def _print(self, corpus: Corpus) -> Totals:
+        for_people = sys.stdout.isatty()
+        if for_people:
+            print(table_lines([list(self._columns)]), end="")
+
+        def write(rows: Rows, _: Progress) -> None:
+            if rows:
+                tqdm.write(table_lines(rows) if for_people else json_lines(self._columns, rows), end="")
+                sys.stdout.flush()
+
+        return corpus.score(Progress(), write, interval=0).totals
+
+    def _write(
+        self, output: Output, scorer: Scorer, encoder: Encoder, identify: Callable[[], Record]
+    ) -> tuple[Totals, Totals, str]:
+        """The totals before and after this run, and the mode of the last run that did any work."""
+        journal = Journal(output)
+        with journal.held():
+            sources = [
+                spool(source, journal.stream_copy(index)) if source.size is None else source
+                for index, source in enumerate(self._sources)
+            ]
+            record = make_record(identify(), self.options, sources)
+            if self._overwrite:
+                progress = journal.begin(record)
+            elif earlier := journal.record():
+                record = _unchanged(earlier, record, output)
+                progress = journal.resume(scorer.model)
+            elif earlier := output.record():
+                totals = Totals(**_unchanged(earlier, record, output)["totals"])
+                return totals, totals, earlier["mode"]
+            elif output.files():
+                raise JobError(
+                    f"{output.path} exists, and is not the unaltered output of a scoring job. {START_AGAIN}"
+                )
+            else:
+                progress = journal.begin(record)
+            corpus = Corpus(_named_as(sources, record), self.options, encoder, scorer)
+            totals = corpus.score(progress, journal.commit, SAVE_EVERY_SECONDS).totals
+            journal.finish(finished_record(record, dataclasses.asdict(totals), scorer.mode))
+            return progress.totals, totals, scorer.mode
+
+    def _is_own(self, path: Path) -> bool:
+        """Whether a file found in an input folder is this job's own work, and so no input."""
+        if (output := self._output) is None:
+            return False
+        path = path.resolve()
+        if path.is_relative_to(output.workspace):
+            return True
+        if not output.owns(path):
+            return False
+        return not output.files() or bool(output.record() or Journal(output).record())
+
+
+def _unchanged(earlier: Record, record: Record, output: Output) -> Record:
+    if changed := changes(earlier, record):
+        raise JobError(f"{output.path} belongs to another job. Changed: {'; '.join(changed)}. {START_AGAIN}")
+    return earlier
+
+
+def _named_as(sources: list[Source], record: Record) -> list[Source]:
+    """The inputs under the names that they had at first, so that the `file` column has one spelling."""
+    return [
+        dataclasses.replace(s, name=entry["name"]) for s, entry in zip(sources, record["inputs"], strict=True)
+    ]
