@@ -1,8 +1,14 @@
+import contextlib
 import os
 from pathlib import Path
 
+import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+import rwkv_jax as rj
+from tests import oracle
+from tests.checkpoints.pth_writer import write_pth
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -20,3 +26,48 @@ def data():
             pytest.fail("The reference data is required, but ../shared/data is absent.")
         pytest.skip("needs the reference data in ../shared/data")
     return DATA
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Commands that the tests start share a compilation cache, and leave the user's alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tensors():
+    return oracle.random_tensors()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tensors, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "random.pth"
+    write_pth(path, tensors)
+    return path
+
+
+@pytest.fixture(scope="session")
+def lm(checkpoint):
+    return rj.load(checkpoint, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def model(lm):
+    return lm.model
+
+
+@pytest.fixture
+def kernel():
+    """Lets mode "pallas" run: on a Hopper GPU itself, and elsewhere under the Pallas interpreter."""
+    with contextlib.ExitStack() as stack:
+        if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+            if jax.__version_info__ < (0, 12, 1):
+                if os.environ.get("RWKV_JAX_REQUIRE_KERNEL"):
+                    pytest.fail("The kernel must be tested, but this JAX cannot interpret it.")
+                pytest.skip("needs a Hopper GPU, or the interpreter of JAX 0.12.1")
+            from jax.experimental.pallas import mosaic_gpu as plgpu
+
+            stack.enter_context(plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()))
+        yield

@@ -44,9 +44,8 @@ def bench_wkv7(
     compute, _ = resolve_dtypes(dtype, None)
     mode = choose_mode(mode, compute, 64, length)
     x, state, starts = typical_inputs(batch, length, heads, compute)
-    run = jax.jit(lambda x, state, starts: wkv7(*x, state, starts=starts, mode=mode))
-    wide: Inputs = jax.tree.map(lambda t: t.astype(jnp.float32), x)
-    exact = wkv7(*wide, state, starts=starts, mode="rnn")
+    run, scan = (jax.jit(functools.partial(_call, mode=name)) for name in (mode, "rnn"))
+    exact = scan(jax.tree.map(lambda t: t.astype(jnp.float32), x), state, starts)
     y_error, state_error = map(relative_error, run(x, state, starts), exact)
     return machine() | {
         "mode": mode,
@@ -56,6 +55,10 @@ def bench_wkv7(
         "y_error": y_error,
         "state_error": state_error,
     }
+
+
+def _call(x: Inputs, state: Matrix, starts: Starts, mode: str) -> tuple[Array, Matrix]:
+    return wkv7(x.r, x.log_w, x.k, x.v, x.a, x.b, state, starts=starts, mode=mode)
 
 
 def relative_error(got: Array, wanted: Array) -> float:

@@ -46,6 +46,6 @@ def main() -> None:
     warnings.showwarning = _note
     try:
         app(prog_name="rwkv-jax")
-    except RWKVError as error:
+    except (RWKVError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

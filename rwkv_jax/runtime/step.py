@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from rwkv_jax.model.forward import embed, run_layers
@@ -20,33 +22,53 @@ _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 _LAYERS_IN_ONE_PROGRAM = 4
 
 
-def score_step(
-    model: Model, state: State, tokens: ArrayLike, targets: ArrayLike, starts: ArrayLike, mode: str
-) -> tuple[Float[Array, "B T"], Bool[Array, "B T"], State]:
-    """Each target's log-probability, whether it was the most likely token, and the state. Ids are trusted.
+_compiled: set[Hashable] = set()
 
-    A deep model runs a layer at a time, so it compiles as three programs whatever its depth.
-    """
+
+def score_step(
+    model: Model, state: State, tokens: np.ndarray, targets: np.ndarray, starts: np.ndarray, mode: str
+) -> tuple[Float[Array, "B T"], Bool[Array, "B T"], State]:
+    """Each target's log-probability, whether it was the likeliest token, and the state. Ids are trusted."""
+    arguments: tuple[Any, ...] = model, state, *jax.device_put((tokens, targets, starts)), mode
+    if (kind := (model.config, model.dtype, tokens.shape, mode)) not in _compiled:
+        _compile_stages(arguments)
+        _compiled.add(kind)
+    return _chain(_stage, *arguments)
+
+
+def _chain(
+    stage: Callable[..., Any], model: Model, state: State, x: Any, targets: Array, starts: Array, mode: str
+) -> tuple[Array, Array, State]:
+    """A deep model runs a layer at a time, so it compiles as three programs whatever its depth."""
     count = len(model.layers)
     cuts = [0, count] if count <= _LAYERS_IN_ONE_PROGRAM else [*range(count + 1), count]
     ends = model.replace(layers=())
-    x, targets, starts = jax.device_put((tokens, targets, starts))
     shared, after = None, ()
-    for stage, (low, high) in enumerate(itertools.pairwise(cuts)):
-        first, last = stage == 0, stage == len(cuts) - 2
-        x, made, states = _stage(
-            ends if first else None,
-            model.layers[low:high],
-            (ends, targets) if last else None,
-            x,
-            shared,
-            state.layers[low:high],
-            starts,
-            mode,
+    for index, (low, high) in enumerate(itertools.pairwise(cuts)):
+        entry = ends if index == 0 else None
+        finish = (ends, targets) if index == len(cuts) - 2 else None
+        x, made, states = stage(
+            entry, model.layers[low:high], finish, x, shared, state.layers[low:high], starts, mode
         )
         shared, after = shared if made is None else made, after + states
     logprobs, greedy = x
     return logprobs, greedy, State(after)
+
+
+def _compile_stages(arguments: tuple[Any, ...]) -> None:
+    """Compile the programs side by side. Calling them would do it one after another."""
+    compiling = {}
+    with ThreadPoolExecutor() as pool:
+
+        def plan(*stage_arguments: Any) -> Any:
+            traced = _stage.trace(*stage_arguments)
+            if traced.jaxpr not in compiling:
+                compiling[traced.jaxpr] = pool.submit(traced.lower().compile)
+            return traced.out_info
+
+        _chain(plan, *arguments)
+    for future in compiling.values():
+        future.result()
 
 
 @functools.partial(jax.jit, static_argnames="mode", compiler_options=_COMPILER_OPTIONS)
@@ -73,11 +95,12 @@ def _stage(
     return x, made if shared is None else None, states
 
 
-@jax.jit
-def take_row(state: State, row: int) -> State:
-    return jax.tree.map(lambda leaf: leaf[row][None], state)
+def copy_row(source: State, row: int, target: State, target_row: int) -> State:
+    """`target`, with one row replaced by a row of `source`."""
+    pairs = zip(source.layers, target.layers, strict=True)
+    return State(tuple(_copy_row(old, row, new, target_row) for old, new in pairs))
 
 
 @jax.jit
-def put_row(state: State, row: int, single: State) -> State:
-    return jax.tree.map(lambda leaf, new: leaf.at[row].set(new[0]), state, single)
+def _copy_row(source: Any, row: int, target: Any, target_row: int) -> Any:
+    return jax.tree.map(lambda old, new: new.at[target_row].set(old[row]), source, target)

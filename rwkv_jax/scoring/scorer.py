@@ -1,5 +1,6 @@
 """The loop that keeps the device fed with documents and adds up what comes back."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State, init_state
 from rwkv_jax.runtime.shapes import Shape, small_shape, step_shape
-from rwkv_jax.runtime.step import put_row, score_step, take_row
+from rwkv_jax.runtime.step import copy_row, score_step
 from rwkv_jax.scoring.documents import NO_IDS, Document, Place, Tally
 from rwkv_jax.scoring.lanes import Attempt, Piece, lay_out
 
@@ -19,6 +20,8 @@ from rwkv_jax.scoring.lanes import Attempt, Piece, lay_out
 WINDOW = 2**16
 # A step with all its tokens in one lane takes about this much longer than the usual one.
 _ONE_LANE_COST = 1.4
+# Steps' worth of documents to look ahead, so that the last of them can be begun longest first.
+_STEPS_AHEAD = 64
 
 NOT_FINITE = "the model's result is not finite"
 
@@ -75,6 +78,7 @@ class Scorer:
         while not self._exhausted and len(self.pending) < WINDOW:
             if (document := next(self._source, None)) is None:
                 self._exhausted = True
+                self._fresh = deque(sorted(self._fresh, key=lambda fresh: -(fresh.left // self.shape.length)))
                 break
             self.pending.append(document)
             if not document.finished:
@@ -92,7 +96,14 @@ class Scorer:
     def _plan(self) -> tuple[Shape, list[Attempt]]:
         """The next step's shape, and the documents that begin its lanes."""
         usual = self.shape
-        ready = sum(min(attempt.left, usual.length) for attempt in (*self._heads, *self._fresh))
+        # The look-ahead grows by a little at each step, so that the first is not held up.
+        ahead = min(self.read + _STEPS_AHEAD * usual.tokens, self.taken + 2 * usual.tokens)
+        while self.read and self.taken < ahead and self._take_in():
+            pass
+        ready = 0
+        for waiting in itertools.chain(self._heads, self._fresh):
+            if (ready := ready + min(waiting.left, usual.length)) >= usual.tokens:
+                break
         while ready < usual.tokens and (attempt := self._take_in()):
             ready += min(attempt.left, usual.length)
         if self._state is None and self._exhausted and self._may_shrink:
@@ -136,7 +147,7 @@ class Scorer:
         for piece in pieces:
             place = piece.attempt.place
             if place is not None and (place.batch is not base or place.lane != piece.lane):
-                state = put_row(state, piece.lane, take_row(place.batch, place.lane))
+                state = copy_row(place.batch, place.lane, state, piece.lane)
         return state
 
     def _add_up(self, step: _Step) -> None:

@@ -123,4 +123,4 @@ def one_or_many(name: str, texts: Any) -> tuple[list[Any], bool]:
 
 
 def _is_iterable(x: Any) -> bool:
-    return isinstance(x, Iterable) and getattr(x, "ndim", 1) > 0
+    return isinstance(x, str) or (isinstance(x, Iterable) and getattr(x, "ndim", 1) > 0)

@@ -13,8 +13,8 @@ from rwkv_jax.errors import UsageError
 MODES = ("auto", "rnn", "parallel", "pallas")
 
 _KERNEL_JAX = (0, 11, 2)
-# Below these lengths, a step for each token beats padding to a whole chunk.
-_SHORTEST = {"pallas": 2, "parallel": 32}
+# Below these lengths the scan is about as fast as a padded chunk, and it is exact.
+_SHORTEST = {"pallas": 2, "parallel": 8}
 
 
 def choose_mode(

@@ -1,0 +1,15 @@
+import jax
+import numpy as np
+
+
+def assert_equal(got, wanted):
+    """The library's meaning of equal in float32: within 1e-4, relative to the largest value above 1."""
+    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+        assert x.shape == y.shape
+        np.testing.assert_allclose(x, y, rtol=0, atol=1e-4 * np.abs(y).max(initial=1), equal_nan=False)
+
+
+def relative_error(got, wanted):
+    got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)

@@ -1,0 +1,92 @@
+"""The command line, in processes of its own."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+
+import rwkv_jax as rj
+
+
+def run(*arguments, status=0, **options):
+    command = [sys.executable, "-m", "rwkv_jax", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def test_help_and_import_do_not_load_jax():
+    result = run("score", "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "--token-logprobs" in result.stdout
+    assert " jax\n" not in result.stderr
+
+
+def test_every_public_name_exists():
+    assert all(getattr(rj, name) is not None for name in rj.__all__)
+    assert not hasattr(rj, "nothing")
+
+
+def test_score_writes_resumes_and_keeps_its_compilations(tmp_path, lm, checkpoint):
+    (tmp_path / "in.txt").write_text("one\n\ntwo\n")
+    command = "score", tmp_path / "in.txt", "--lines", "-w", checkpoint, "-o", tmp_path / "s.parquet"
+    result = run(*command, "--dtype=bfloat16", env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)})
+    assert result.stdout == ""
+    assert all(part in result.stderr for part in ("2 rows", "6 tokens", "perplexity", "bits a byte", "mode "))
+    logprobs = pq.read_table(tmp_path / "s.parquet")["logprob"].to_pylist()
+    assert logprobs == pytest.approx(lm.score(["one", "two"]).logprob, rel=0.02)
+    assert sys.platform != "linux" or any((tmp_path / "rwkv-jax/jax").iterdir())
+    # Without --dtype a job keeps the one that it began with, as it must on another kind of device.
+    assert "bfloat16; already finished" in run(*command).stderr
+    assert "dtype (was bfloat16, now float32)" in run(*command, "--dtype=float32", status=2).stderr
+
+
+def test_standard_input_and_the_status_of_failed_rows(tmp_path, lm, checkpoint):
+    command, text = ("score", "-", "-m", checkpoint, "--dtype=float32"), '{"text": "one"}\n{oops\n'
+    rows = [json.loads(line) for line in run(*command, input=text, status=3).stdout.splitlines()]
+    assert rows[0]["logprob"] == pytest.approx(lm.score("one").logprob[0], abs=1e-4)
+    assert "line 2" in rows[1]["error"]
+    run(*command, "-o", tmp_path / "s.jsonl", input=text, status=3)
+    assert [json.loads(line) for line in (tmp_path / "s.jsonl").read_text().splitlines()] == rows
+    assert (
+        "content of the input -" in run(*command, "-o", tmp_path / "s.jsonl", input=text * 2, status=2).stderr
+    )
+
+
+def test_a_wrong_field_stops_before_the_model_is_looked_for(tmp_path):
+    (tmp_path / "in.csv").write_text("title,body\na,b\n")
+    result = run("score", tmp_path / "in.csv", "-m", tmp_path / "absent.pth", status=2)
+    assert result.stderr.startswith("Error: ")
+    assert "'title', 'body'" in result.stderr
+
+
+def test_convert_then_info(tmp_path, checkpoint):
+    run("convert", checkpoint, tmp_path / "m.safetensors")
+    lines = dict(
+        line.split(maxsplit=1) for line in run("info", "-m", tmp_path / "m.safetensors").stdout.splitlines()
+    )
+    assert lines["shape"] == "2 layers, width 32, 2 heads of 16, feed-forward 96"
+    assert lines["tokenizer"] == "bytes"
+    assert "the kernel needs" in lines["mode"]
+    assert "rwkv7-world-0.1b" in run("info").stdout
+
+
+def test_bench(tmp_path):
+    figures = json.loads(run("bench", "wkv7", "--length=70", "--mode=parallel", "--dtype=float32").stdout)
+    assert (figures["mode"], figures["shape"][1]) == ("parallel", 70)
+    assert 0 < figures["y_error"] < 1e-5
+    (tmp_path / "c.toml").write_text("[model]\nlayers = 1\nwidth = 64\nvocab_size = 256\n")
+    (tmp_path / "in.txt").write_text("x" * 100)
+    options = (
+        "--config",
+        tmp_path / "c.toml",
+        "--input",
+        tmp_path / "in.txt",
+        "--batch-size=2",
+        "--step-tokens=8",
+    )
+    figures = json.loads(run("bench", "score", *options).stdout)
+    assert (figures["shape"], figures["jobs"][0]["tokens"]) == ([2, 8], 100)

@@ -1,0 +1,51 @@
+"""Against what the official `rwkv` package computes."""
+
+import json
+
+import numpy as np
+import pytest
+
+import rwkv_jax as rj
+from tests import oracle
+from tests.checks import assert_equal
+
+
+def golden(data, name):
+    entry = json.loads((data / "golden/index.json").read_text())[name]
+    return data / entry["model"], np.load(data / f"golden/{name}.npz"), entry
+
+
+@pytest.mark.parametrize("mode", ["rnn", "parallel"])
+@pytest.mark.parametrize("name", ["v7-random", "v7-small", "v7-reverse", "v7-tiny"])
+def test_float32_matches(data, name, mode):
+    path, wanted, _ = golden(data, name)
+    model, tokens = rj.load_model(path, dtype="float32"), wanted["tokens"]
+    hidden, state = rj.hidden_states(model, tokens[None], mode=mode)
+    np.testing.assert_allclose(
+        rj.head(model, hidden[0, wanted["logit_positions"]]), wanted["logits"], 0, 1e-4
+    )
+    np.testing.assert_allclose(
+        rj.token_logprobs(model, hidden[0, :-1], tokens[1:]), wanted["logprobs"], 0, 1e-4
+    )
+    assert_equal(
+        rj.export_state(model, state), [wanted[key] for key in sorted(wanted) if key.startswith("state_")]
+    )
+
+
+@pytest.mark.parametrize("mode", ["rnn", "parallel", "pallas"])
+@pytest.mark.parametrize("name", ["v7-random", "v7-small"])
+def test_bfloat16_errs_no_more_than_the_official_package(request, data, name, mode):
+    if mode == "pallas":
+        request.getfixturevalue("kernel")
+    path, wanted, entry = golden(data, name)
+    logits, _ = rj.forward(rj.load_model(path, dtype="bfloat16"), wanted["tokens"][None], mode=mode)
+    gap = np.abs(logits[0, wanted["logit_positions"]] - wanted["logits"]).max()
+    assert gap <= entry["logit_gap_cpu_bf16"]
+
+
+def test_the_oracle_matches_too(data):
+    from rwkv_jax.checkpoints.containers import open_container
+
+    path, wanted, _ = golden(data, "v7-small")
+    tensors = {name: tensor.read() for name, tensor in open_container(path).tensors.items()}
+    np.testing.assert_allclose(oracle.logprobs(tensors, wanted["tokens"]), wanted["logprobs"], 0, 1e-4)
