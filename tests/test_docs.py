@@ -1,5 +1,6 @@
 """The manual's examples run, with a small model standing in for the released one on a mock hub."""
 
+import os
 import re
 import shlex
 import shutil
@@ -41,7 +42,9 @@ def test_examples_run(page, hub, tmp_path, monkeypatch):
         exec(compile(code, page.name, "exec"), {})
     for command in commands(page):
         result = subprocess.run(
-            [sys.executable, "-m", "rwkv_jax", *command], env=hub.environment, capture_output=True
+            [sys.executable, "-m", "rwkv_jax", *command],
+            env=os.environ | hub.environment,
+            capture_output=True,
         )
         assert result.returncode == 0, result.stderr.decode()
     assert hub.requests

@@ -129,7 +129,7 @@ def test_gradients_match_the_scan(way):
         return jax.grad(loss)(x)
 
     errors = map(relative_error, gradients(mode), gradients("rnn"))
-    assert max(errors) < (1e-5 if dtype == "float32" else 2 * BF16_ERROR)
+    assert max(errors) < (1e-5 if dtype == "float32" else BF16_ERROR)
 
 
 def test_vmap_equals_a_batch(way):

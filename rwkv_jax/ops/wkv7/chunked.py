@@ -22,7 +22,22 @@ Square = Float[Array, "... C C"]
 Affine = tuple[Array, Array]
 
 
+@jax.custom_jvp
 def wkv7_chunked(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
+    return _chunked(x, state, starts)
+
+
+@wkv7_chunked.defjvp
+def _derivative_in_float32(primals: tuple[Inputs, Matrix, Starts], tangents: tuple) -> tuple:
+    # The decay's gradient is a sum of terms that nearly cancel; bfloat16 products leave it 4% wrong.
+    def wide(x: Inputs, state: Matrix) -> tuple[Vectors, Matrix]:
+        y, state = _chunked(jax.tree.map(lambda t: t.astype(jnp.float32), x), state, primals[2])
+        return y.astype(x.r.dtype), state
+
+    return jax.jvp(wide, primals[:2], tangents[:2])
+
+
+def _chunked(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
     batch, length, heads, size = x.r.shape
     chunks = -(-length // CHUNK)
     at_once = _CHUNKS_ON_CPU if devices.on_cpu() else _CHUNKS_ON_ACCELERATOR
