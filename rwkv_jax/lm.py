@@ -40,7 +40,9 @@ def load(
     config = read_config(container)
     choose_mode(mode, dtypes[0], config.head_size, 1)
     chosen = _fitting(saved_tokenizer(container) if tokenizer is None else tokenizer, config.vocab_size)
-    lm = LanguageModel(read_model(container, *dtypes), chosen, mode=mode)
+    model, digests = read_model(container, *dtypes)
+    lm = LanguageModel(model, chosen, mode=mode)
+    lm._digests = digests
     lm._name = os.path.basename(os.path.normpath(source))  # noqa: PTH119
     return lm
 
@@ -55,6 +57,7 @@ class LanguageModel:
         self._model, self._mode = model, mode
         self._tokenizer = _fitting(tokenizer, model.config.vocab_size)
         self._name: str | None = None
+        self._digests: dict[str, str] = {}
 
     @property
     def model(self) -> Model:
@@ -73,7 +76,7 @@ class LanguageModel:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest of the weights, which is the same for any file name, device and dtype."""
-        return fingerprint(self._model)
+        return fingerprint(self._model, self._digests)
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._model}, {self._tokenizer}, mode {self.mode})"

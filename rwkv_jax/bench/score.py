@@ -51,6 +51,7 @@ def bench_score(
     }
     if inputs:
         _time_step(lm, Shape(1, shape.tokens))  # Jobs are timed after compiling, and their ends use this too.
+        figures["fingerprint"] = lm.fingerprint  # A loaded model has it already, so it is no part of a job.
         figures["jobs"] = [_time_job(lm, name, shape, rate) for name in inputs]
     if memory := devices.default_device().memory_stats():
         weights = sum(weight.nbytes for weight in jax.tree.leaves(model))

@@ -15,6 +15,7 @@ from rwkv_jax.checkpoints.sources import locate
 from rwkv_jax.display.progress import bytes_bar
 from rwkv_jax.errors import CheckpointError, UsageError
 from rwkv_jax.model.dtypes import resolve_dtypes
+from rwkv_jax.model.fingerprint import weight_digest
 from rwkv_jax.model.model import Model, check_model, count_weights, map_weights, outline
 from rwkv_jax.text import Tokenizer, deserialize_tokenizer, open_tokenizer
 
@@ -34,7 +35,7 @@ def load_model(
     `param_dtype` is that of the weights, and by default the same.
     """
     dtypes = resolve_dtypes(dtype, param_dtype)
-    return read_model(open_checkpoint(source), *dtypes)
+    return read_model(open_checkpoint(source), *dtypes)[0]
 
 
 def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | None = None) -> None:
@@ -66,17 +67,21 @@ def open_checkpoint(source: Source) -> Container:
     return container
 
 
-def read_model(container: Container, dtype: np.dtype, param_dtype: np.dtype) -> Model:
+def read_model(container: Container, dtype: np.dtype, param_dtype: np.dtype) -> tuple[Model, dict[str, str]]:
+    """The model, and each weight's digest, which costs little while the weight is on the host."""
+    digests = {}
     empty = outline(read_config(container), dtype)
     with bytes_bar("Loading", count_weights(empty) * param_dtype.itemsize) as bar:
 
         def read(name: str, like: Array) -> Array:
-            values = container.tensors[official_name(name)].read().astype(param_dtype, copy=False)
+            values = container.tensors[official_name(name)].read()
+            digests[name] = weight_digest(values)
+            values = values.astype(param_dtype, copy=False)
             bar.update(values.nbytes)
             # Waiting keeps one tensor on the host at a time.
             return jax.device_put(values.reshape(like.shape)).block_until_ready()
 
-        return map_weights(read, empty)
+        return map_weights(read, empty), digests
 
 
 def saved_tokenizer(container: Container) -> Tokenizer | None:

@@ -134,7 +134,7 @@ def _check_tensors(tensors: Mapping[str, Tensor], config: Config) -> None:
         tensor = tensors[name]
         if tensor.shape != shape and not (len(shape) == 1 and tensor.shape == (1, 1, *shape)):
             raise CheckpointError(f"{name} has shape {tensor.shape}, but the other tensors imply {shape}.")
-        if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize < 2:
+        if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize not in (2, 4):
             raise CheckpointError(f"{name} holds {tensor.dtype}; expected bfloat16, float16 or float32.")
 
 

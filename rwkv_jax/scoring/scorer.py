@@ -19,7 +19,7 @@ from rwkv_jax.scoring.lanes import Attempt, Piece, lay_out
 # Results leave in order, so those behind a long document wait. This many may; then no more are begun.
 WINDOW = 2**16
 # A step with all its tokens in one lane takes about this much longer than the usual one.
-_ONE_LANE_COST = 1.4
+_ONE_LANE_COST = 1.3
 # Steps' worth of documents to look ahead, so that the last of them can be begun longest first.
 _STEPS_AHEAD = 64
 

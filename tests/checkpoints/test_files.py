@@ -84,6 +84,7 @@ def test_the_fingerprint_follows_the_weights_alone(tmp_path, lm, checkpoint):
         rj.load(convert(checkpoint, tmp_path / "other", dtype="float32"), dtype="bfloat16").fingerprint
         == lm.fingerprint
     )
+    assert rj.LanguageModel(lm.model).fingerprint == lm.fingerprint
     changed = lm.model.replace(embedding=lm.model.embedding.at[3, 4].add(1))
     assert rj.LanguageModel(changed).fingerprint != lm.fingerprint
 
