@@ -1,0 +1,1 @@
+"""States that know which model made them: saving, storing and comparing."""

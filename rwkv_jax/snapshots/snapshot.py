@@ -1,0 +1,49 @@
+"""What a model has read, as a value."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xxhash
+from jaxtyping import Array, Float, Int
+
+from rwkv_jax.model.state import State
+from rwkv_jax.text import Tokenizer
+
+
+class SamplerState(NamedTuple):
+    """Where a random stream and its penalties had got to."""
+
+    key: tuple[int, int]  # Two 32-bit words.
+    step: int
+    seen: Int[np.ndarray, " K"]  # The ids generated so far, and their counts after decay.
+    counts: Float[np.ndarray, " K"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Snapshot:
+    """A state with a batch of one, and the logits of the next token. Using it never changes it."""
+
+    state: State
+    logits: Float[Array, " V"] | None
+    n_tokens: int
+    fingerprint: str  # The model's.
+    model_name: str | None
+    tokenizer: Tokenizer | None
+    parent: str | None = None
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The last bytes of text that were read, for a character, a stop string or a chat turn that was cut.
+    _tail: bytes = b""
+    _sampler: SamplerState | None = None
+
+    @functools.cached_property
+    def id(self) -> str:
+        """A digest of the numbers and the model. Users' files hold it, so the recipe must not change."""
+        digest = xxhash.xxh3_128(f"{self.fingerprint} {self.n_tokens}".encode())
+        for leaf in jax.tree.leaves((self.state, self.logits)):
+            # JAX keeps the host copy of an array that it has fetched, so fetch a copy that is then dropped.
+            digest.update(np.asarray(jnp.copy(leaf), "<f4").tobytes())
+        return digest.hexdigest()
