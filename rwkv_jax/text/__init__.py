@@ -1,4 +1,4 @@
-"""Tokenizers."""
+"""Tokenizers, text from a stream of tokens, and chat templates."""
 
 from rwkv_jax.text.loading import default_tokenizer_name, deserialize_tokenizer, open_tokenizer
 from rwkv_jax.text.tokenizer import Tokenizer

@@ -2,13 +2,18 @@
 
 import base64
 import json
-from functools import partial
+import re
+from functools import cached_property, partial
 from typing import Any
 
 from rwkv_jax.errors import TokenizerError
 from rwkv_jax.text.tokenizer import Tokenizer, digest
 
 _NO_EFFECT_ON_IDS = ("version", "truncation", "padding", "post_processor", "decoder")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# A byte-level vocabulary spells printable bytes as themselves, and the others in order from U+0100.
+_UNPRINTABLE = (*range(33), *range(127, 161), 173)
+_BYTE_LEVEL = {0x100 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -39,6 +44,14 @@ class SentencePieceTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         return self._processor.decode(ids)
 
+    def _token_bytes(self, id_: int) -> bytes:
+        if self._processor.is_control(id_) or self._processor.is_unknown(id_):
+            return b""
+        piece = self._processor.id_to_piece(id_)
+        return (
+            bytes.fromhex(piece[3:-1]) if self._processor.is_byte(id_) else piece.replace("▁", " ").encode()
+        )
+
     def _definition(self) -> dict[str, Any]:
         return {"sentencepiece": base64.b64encode(self._model).decode()}
 
@@ -66,6 +79,28 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._engine.decode(ids, skip_special_tokens=True)
+
+    def _token_bytes(self, id_: int) -> bytes:
+        # Decoders treat a text's ends apart, so the token is decoded between two plain ones.
+        anchor = self._anchor
+        first, both = self._decode(anchor), self._decode(anchor * 2)
+        text = self._decode([*anchor, id_, *anchor]).removeprefix(first).removesuffix(both[len(first) :])
+        if "\ufffd" in text:
+            # The library returns only text, so part of a character must be read from the token's spelling.
+            spelling = self._engine.id_to_token(id_)
+            if "\ufffd" not in spelling:
+                piece = _BYTE_PIECE.fullmatch(spelling)
+                return bytes.fromhex(piece[1]) if piece else spelling.translate(_BYTE_LEVEL).encode("latin-1")
+        return text.encode()
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        """A token that no decoder rewrites, if there is one."""
+        for id_ in range(self.vocab_size):
+            spelling = self._engine.id_to_token(id_) or ""
+            if spelling.isalnum() and self._decode([id_]) == spelling:
+                return [id_]
+        return []
 
     def _definition(self) -> dict[str, Any]:
         return {"tokenizers": self._config}

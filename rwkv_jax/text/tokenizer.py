@@ -49,6 +49,12 @@ class Tokenizer(ABC):
         # A model's vocabulary is often padded beyond its tokenizer's.
         return self._decode(array[array < self.vocab_size].tolist())
 
+    def token_bytes(self, id_: int) -> bytes:
+        """What a token adds in the middle of a text. Special ids, and those with no token, add nothing."""
+        if id_ < 0:
+            raise TokenizerError(f"Ids cannot be negative, but one is {id_}.")
+        return self._token_bytes(int(id_)) if id_ < self.vocab_size else b""
+
     def count_bytes(self, ids: np.ndarray) -> int:
         """The length in UTF-8 of the text of `ids`."""
         return len(self.decode(ids).encode())
@@ -65,6 +71,9 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _token_bytes(self, id_: int) -> bytes: ...
 
     @abstractmethod
     def _definition(self) -> dict[str, Any]:
@@ -90,6 +99,9 @@ class ByteTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
+
+    def _token_bytes(self, id_: int) -> bytes:
+        return bytes([id_])
 
     def _definition(self) -> dict[str, Any]:
         return {}

@@ -53,6 +53,9 @@ class WorldTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         return b"".join(self._table[id_] for id_ in ids).decode(errors="replace")
 
+    def _token_bytes(self, id_: int) -> bytes:
+        return self._table[id_]
+
     def _definition(self) -> dict[str, Any]:
         return {"world": table_to_json(self._table)}
 

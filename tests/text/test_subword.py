@@ -70,3 +70,52 @@ def test_text_outside_a_closed_vocabulary_is_an_error(bpe_file, bpe_config):
     bpe_file.write_text(json.dumps(bpe_config | {"model": model, "added_tokens": []}))
     with pytest.raises(TokenizerError, match=r"tokenizer\.json"):
         open_tokenizer(bpe_file).encode("b")
+
+
+def test_sentencepiece_tokens_keep_their_leading_space(train_sentencepiece):
+    tokenizer = open_tokenizer(train_sentencepiece())
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode("the 猫"))) == " the 猫".encode()
+    assert tokenizer.token_bytes(0) == b""  # <unk>
+
+
+def test_every_byte_level_token_has_its_byte(bpe_file):
+    tokenizer = open_tokenizer(bpe_file)
+    assert b"".join(map(tokenizer.token_bytes, range(261))) == bytes(range(256)) + b"ththe  "
+
+
+LLAMA = [
+    {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+    {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+]
+
+
+@pytest.mark.parametrize(
+    ("decoder", "tokens"),
+    [
+        (
+            {"type": "Sequence", "decoders": LLAMA},
+            {"▁a": b" a", "▁": b" ", "<0xE7>": b"\xe7", "<0x20>": b" ", "é": b"\xc3\xa9", "a": b"a"},
+        ),
+        (
+            {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True},
+            {"▁a": b" a", "▁▁": b"  ", "a": b"a", "\ufffd": b"\xef\xbf\xbd"},
+        ),
+        ({"type": "WordPiece", "prefix": "##", "cleanup": True}, {"a": b" a", "##s": b"s", ".": b"."}),
+        ({"type": "BPEDecoder", "suffix": "</w>"}, {"e</w>": b"e ", "th": b"th"}),
+        (None, {"a": b" a", "b": b" b"}),
+    ],
+)
+def test_token_bytes_follow_the_decoder(bpe_file, bpe_config, decoder, tokens):
+    # Id 0 is special and id 1 has no token.
+    vocab = {"<|endoftext|>": 0} | {token: id_ for id_, token in enumerate(tokens, start=2)}
+    bpe_config |= {
+        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "<|endoftext|>"},
+        "added_tokens": bpe_config["added_tokens"][:1],
+        "pre_tokenizer": None,
+        "decoder": decoder,
+    }
+    bpe_file.write_text(json.dumps(bpe_config))
+    tokenizer = open_tokenizer(bpe_file)
+    assert [tokenizer.token_bytes(id_) for id_ in range(len(vocab) + 1)] == [b"", b"", *tokens.values()]

@@ -87,3 +87,17 @@ def test_what_users_files_store_does_not_change(name, fingerprint):
     tokenizer = open_tokenizer(name)
     assert tokenizer.fingerprint == fingerprint
     assert tokenizer.serialize() == f'{{"name":"{name}"}}'
+
+
+def test_the_bytes_of_the_tokens_join_to_the_text(tokenizer):
+    text = TEXT + " \ufffd\n\t\x7f\xad\xa0 <0x41>"
+    joined = b"".join(map(tokenizer.token_bytes, np.array(tokenizer.encode(text))))
+    # sentencepiece normalises the text, and begins it with a space.
+    assert joined.removeprefix(b" ").decode() == tokenizer.decode(tokenizer.encode(text))
+
+
+def test_ids_without_text_have_no_bytes(tokenizer):
+    special = [] if tokenizer.name == "bytes" else [tokenizer.start_id, *tokenizer.end_ids]
+    assert {tokenizer.token_bytes(id_) for id_ in [*special, tokenizer.vocab_size, 2**40]} == {b""}
+    with pytest.raises(TokenizerError, match="negative"):
+        tokenizer.token_bytes(-1)
