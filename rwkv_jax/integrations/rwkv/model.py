@@ -1,0 +1,82 @@
+"""`rwkv.model`: one text at a time, with the state as a flat list."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+
+from rwkv_jax.checkpoints.files import load_model
+from rwkv_jax.errors import UsageError
+from rwkv_jax.integrations.rwkv.strategy import read_strategy
+from rwkv_jax.integrations.rwkv.tensor import Tensor, as_numpy, as_tensor
+from rwkv_jax.model.forward import head, hidden_states
+from rwkv_jax.model.ids import check_ids
+from rwkv_jax.model.state import State, export_state, import_state, init_state
+
+# Tokens are read in pieces of these lengths alone, so that a new length of prompt compiles nothing.
+_PIECES = (1, 32, 256)
+
+
+class RWKV:
+    """`model` is a path, with or without ".pth", or any other name that `load_model` takes."""
+
+    def __init__(self, model: str | os.PathLike[str], strategy: str, verbose: bool = True) -> None:
+        self._device, dtype = read_strategy(strategy)
+        with_suffix = Path(f"{model}.pth")
+        with jax.default_device(self._device):
+            self._model = load_model(with_suffix if with_suffix.is_file() else model, dtype=dtype)
+        config = self._model.config
+        self.n_layer, self.n_embd = config.layers, config.width
+        self.n_head, self.head_size = config.heads, config.head_size
+        self.args = SimpleNamespace(
+            MODEL_NAME=model,
+            n_layer=self.n_layer,
+            n_embd=self.n_embd,
+            n_head=self.n_head,
+            head_size=self.head_size,
+            vocab_size=config.vocab_size,
+        )
+
+    def eval(self) -> "RWKV":
+        return self
+
+    def generate_zero_state(self) -> list[Tensor]:
+        with jax.default_device(self._device):
+            return self._as_list(init_state(self._model, 1))
+
+    def forward(
+        self, tokens: int | Sequence[int], state: Sequence[Any] | None, full_output: bool = False
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The logits after the last token, or with `full_output` after each of several, and the new state."""
+        ids = check_ids(np.atleast_1d(tokens), self.args.vocab_size)
+        if ids.ndim != 1 or not ids.size:
+            raise UsageError(f"Expected a flat list of at least one token, but found the shape {ids.shape}.")
+        with jax.default_device(self._device):
+            start = init_state(self._model, 1) if state is None else self._from_list(state)
+            logits, end = self._read(ids, start, full_output and len(ids) > 1)
+        # The package's RWKV-7 returns a new list, and scripts reuse the one that they passed.
+        return as_tensor(logits), self._as_list(end)
+
+    __call__ = forward
+
+    def _read(self, ids: np.ndarray, state: State, every_token: bool) -> tuple[Any, State]:
+        logits = []
+        for begin in range(0, len(ids), _PIECES[-1]):
+            piece = ids[begin : begin + _PIECES[-1]]
+            padded = np.resize(piece, (1, next(size for size in _PIECES if size >= len(piece))))
+            hidden, state = hidden_states(self._model, padded, state, lengths=np.array([len(piece)]))
+            if every_token:
+                logits.append(np.asarray(head(self._model, hidden))[0, : len(piece)])
+        if every_token:
+            return np.concatenate(logits), state
+        return head(self._model, np.asarray(hidden)[0, len(piece) - 1]), state
+
+    def _from_list(self, state: Sequence[Any]) -> State:
+        return import_state(self._model, [as_numpy(entry) for entry in state])
+
+    def _as_list(self, state: State) -> list[Tensor]:
+        return [array.view(Tensor) for array in export_state(self._model, state)]

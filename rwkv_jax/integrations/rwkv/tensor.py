@@ -1,0 +1,44 @@
+"""NumPy arrays that stand in for torch's tensors."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+
+class Tensor(np.ndarray):
+    """A writable float32 array on the host, with the methods by which scripts copy and convert a tensor."""
+
+    def clone(self) -> Self:
+        return self.copy()
+
+    def numpy(self) -> np.ndarray:
+        return self.view(np.ndarray)
+
+    def float(self) -> np.ndarray:
+        return self.astype(np.float32, copy=False)
+
+    def cpu(self) -> Self:
+        return self
+
+    detach = contiguous = cpu
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Lets a script pass these to functions such as `torch.softmax`. Only torch calls it."""
+        share = sys.modules["torch"].from_numpy
+        args, kwargs = jax.tree.map(lambda x: share(x) if isinstance(x, cls) else x, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def as_tensor(array: Any) -> Tensor:
+    return np.array(array, np.float32).view(Tensor)
+
+
+def as_numpy(array: Any) -> np.ndarray:
+    """Float32 on the host, also from a real tensor of any dtype and device."""
+    return np.asarray(array.detach().float().cpu() if hasattr(array, "detach") else array, np.float32)
