@@ -54,10 +54,12 @@ def compare_wkv7() -> None:
     report("wkv7 fla", {"milliseconds": round(milliseconds, 3), "ours_is_faster_by": ratio, "y_gap": gap})
 
 
-def compare_scoring(config: Path, inputs: list[str]) -> None:
+def compare(config: Path, inputs: list[str]) -> None:
+    # Scoring goes first, so that its compile time is from cold and its memory peak is its own.
     lm = random_lm(config)
     ours = bench_score(lm, BATCH, LENGTH, inputs)
     report("score rwkv-jax", ours)
+    compare_wkv7()
 
     ids = np.random.default_rng(0).integers(lm.model.config.vocab_size, size=(BATCH, LENGTH + 1))
     logprobs = lm.score(ids, start_token=False, batch_size=BATCH, step_tokens=LENGTH).token_logprobs
@@ -92,9 +94,7 @@ def main() -> None:
     report("versions", {name: version(name) for name in ("jax", "torch", "triton", "fla-core", "rwkv")})
     jax.config.update("jax_enable_compilation_cache", False)
     with torch.no_grad():
-        # Scoring goes first, so that its compile time is from cold and its memory peak is its own.
-        compare_scoring(arguments.config, arguments.input)
-        compare_wkv7()
+        compare(arguments.config, arguments.input)
 
 
 if __name__ == "__main__":
