@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rwkv_jax.data.writers import Columns, as_text, read_arrow_streams
+from rwkv_jax.data.writers import UNFIT, Columns, as_text, exact_array, read_arrow_streams
 
 _GROUP_BYTES = 8 << 20
 
@@ -40,7 +40,7 @@ def _common_type(streams: Path, name: str) -> pa.DataType:
         if len(kinds) > 1:
             for table in read_arrow_streams(streams):
                 _convert(table[name], common.types[0])
-    except (pa.ArrowException, OverflowError):
+    except UNFIT:
         return pa.string()
     return pa.string() if common.types[0] == pa.null() else common.types[0]
 
@@ -49,7 +49,7 @@ def _convert(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa
     if column.type == kind:
         return column
     values = column.to_pylist()
-    return pa.array(map(as_text, values) if kind == pa.string() else values, kind)
+    return pa.array(map(as_text, values), kind) if kind == pa.string() else exact_array(values, kind)
 
 
 def _row_groups(streams: Path, schema: pa.Schema) -> Iterator[pa.Table]:

@@ -1,15 +1,16 @@
 """Reading any source as a stream of rows."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rwkv_jax.data.fields import Fields
 from rwkv_jax.data.formats import delimited, json_values, parquet, plain
-from rwkv_jax.data.sources import Source
+from rwkv_jax.data.sources import Source, spool
 
-__all__ = ["Fields", "Row", "check_fields", "read_rows"]
+__all__ = ["Fields", "Row", "check_fields", "read_rows", "spool_checked"]
 
 _READERS = {
     "jsonl": json_values.read,
@@ -34,7 +35,7 @@ class Row(NamedTuple):
     done: float  # roughly how much of the source is read, from 0 to 1; always 0 for a stream
 
 
-def read_rows(source: Source, fields: Fields) -> Iterator[Row]:
+def read_rows(source: Source, fields: Fields) -> Generator[Row, None, None]:
     """Yield every row. A bad row has its `error` set; a wrong field name or a broken file is a DataError."""
     nothing = (None,) * (3 + len(fields.keep))
     done = 0.0
@@ -57,8 +58,21 @@ def read_rows(source: Source, fields: Fields) -> Iterator[Row]:
 def check_fields(source: Source, fields: Fields) -> None:
     """Raise the DataError that `read_rows` would before its first row. A stream is left unread."""
     if source.size is not None:
-        with closing(_READERS[source.format](source, fields)) as records:
-            next(records, None)
+        _read_first(source, fields)
+
+
+def spool_checked(source: Source, path: Path, fields: Fields) -> Source:
+    """Like `spool`, but a wrong field stops it before the stream's end, which may be far off."""
+    if source.format != "parquet":
+        return spool(source, path, lambda start: _read_first(start, fields))
+    copy = spool(source, path)  # Parquet names its columns at the end.
+    check_fields(copy, fields)
+    return copy
+
+
+def _read_first(source: Source, fields: Fields) -> None:
+    with closing(_READERS[source.format](source, fields)) as records:
+        next(records, None)
 
 
 def _text_error(value: Any, name: str) -> str | None:

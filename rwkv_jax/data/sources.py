@@ -1,12 +1,13 @@
 """Finding a corpus's files, and reaching their stored bytes."""
 
 import glob
+import io
 import os
 import re
 import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
@@ -49,9 +50,13 @@ def find_sources(
     *,
     format: str | None = None,
     lines: bool = False,
+    otherwise: str | None = None,
     skip: Callable[[Path], bool] = lambda path: False,
 ) -> list[Source]:
-    """Expand files, folders, globs, URLs and "-", in order. `skip` drops local folder and glob members."""
+    """Expand files, folders, globs, URLs and "-", in order. `skip` drops local folder and glob members.
+
+    `otherwise` is the format of an input whose name does not tell.
+    """
     if format is not None and format not in FORMATS:
         raise DataError(f"There is no input format {format!r}; choose from {', '.join(FORMATS)}.")
     spellings = [os.fspath(item) for item in inputs]
@@ -65,7 +70,7 @@ def find_sources(
             raise DataError(f"No input files match {spelling}. In a folder, names must end in {_KNOWN}.")
         for name, size, location, filesystem in found:
             by_suffix, compression = _suffixes(location)
-            chosen = format or by_suffix or ("jsonl" if size is None else None)
+            chosen = format or by_suffix or otherwise or ("jsonl" if size is None else None)
             if chosen is None:
                 raise DataError(
                     f"Cannot tell the format of {name}: expected {_KNOWN}. Rename it or give a format."
@@ -84,10 +89,13 @@ def digest(source: Source) -> str:
     return hasher.hexdigest()
 
 
-def spool(source: Source, path: Path) -> Source:
-    """Copy a stream to `path`, so that it can be read again. A failure to write is an OSError."""
+def spool(source: Source, path: Path, check: Callable[[Source], None] | None = None) -> Source:
+    """Copy a stream to `path`, so that it can be read again. A failure to write is an OSError.
+
+    First `check` may read the stream's beginning, and raise.
+    """
     with path.open("wb") as copy:
-        size = sum(map(copy.write, _chunks(source)))
+        size = sum(map(copy.write, _chunks(source, check)))
     return replace(source, size=size, location=str(path.absolute()), filesystem=None)
 
 
@@ -98,7 +106,7 @@ def open_stored(source: Source) -> Iterator[BinaryIO]:
         if source.filesystem is not None:
             opened = source.filesystem.open(source.location, "rb")
         elif source.location == _STANDARD_INPUT:
-            opened = nullcontext(sys.stdin.buffer)
+            opened = _open_standard_input()
         else:
             opened = Path(source.location).open("rb")  # noqa: SIM115
         with opened as file:
@@ -118,8 +126,34 @@ def reading(name: str) -> Iterator[None]:
         raise DataError(f"Cannot read {name}: {error}") from error
 
 
-def _chunks(source: Source) -> Iterator[bytes]:
+def _open_standard_input() -> AbstractContextManager[BinaryIO]:
+    """With a buffer of its own: Python aborts at exit if a waiting thread holds the lock of sys.stdin's."""
+    try:
+        return open(sys.stdin.fileno(), "rb", closefd=False)
+    except io.UnsupportedOperation:  # It has been replaced by something in memory.
+        return nullcontext(sys.stdin.buffer)
+
+
+class _Tap:
+    """Stands in for the filesystem of a stream that is already open, and keeps what is read."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.taken: list[bytes] = []
+
+    def open(self, *_: str) -> AbstractContextManager["_Tap"]:
+        return nullcontext(self)
+
+    def read(self, size: int) -> bytes:
+        self.taken.append(self._file.read(size))
+        return self.taken[-1]
+
+
+def _chunks(source: Source, check: Callable[[Source], None] | None = None) -> Iterator[bytes]:
     with open_stored(source) as file:
+        if check is not None:
+            check(replace(source, filesystem=(tap := _Tap(file))))
+            yield from tap.taken
         while chunk := file.read(1 << 20):
             yield chunk
 
@@ -144,6 +178,8 @@ def _local(spelling: str, skip: Callable[[Path], bool]) -> Iterator[_Found]:
         return
     if not spelling:
         raise DataError("An input's name is empty. Give a file, a folder, a glob, a URL or '-'.")
+    if not os.path.lexists(spelling):
+        spelling = os.path.expanduser(spelling)  # noqa: PTH111 (pathlib would respell the rest)
     is_glob = glob.has_magic(spelling) and not os.path.lexists(spelling)
     is_file = not is_glob and not Path(spelling).is_dir()
     matches = glob.glob(spelling, recursive=True) if is_glob else [spelling]  # noqa: PTH207

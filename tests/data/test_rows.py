@@ -8,12 +8,12 @@ import tracemalloc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from rwkv_jax.data import formats
 from rwkv_jax.data.formats import json_values
-from rwkv_jax.data.rows import Fields, check_fields, read_rows
+from rwkv_jax.data.rows import Fields, check_fields, read_rows, spool_checked
 from rwkv_jax.data.sources import find_sources
 from rwkv_jax.errors import DataError
 
@@ -86,6 +86,9 @@ def test_every_field_is_read_as_stored(save, format):
 @pytest.mark.parametrize("format", ["jsonl", "json", "csv", "tsv"])
 @given(texts=st.lists(st.text('ab ",;\t\r\n\\é'), min_size=1, max_size=5))
 def test_what_a_library_writes_is_read_back(save, format, texts):
+    for text in texts if format == "tsv" else ():  # Lines that look like rows have a test of their own.
+        lines = [line for line in f'1\t"{text}"'.splitlines() if line.strip()]
+        assume(len(lines) == 1 or any(line.count("\t") != 1 for line in lines))
     records = [{"id": str(i), "text": text} for i, text in enumerate(texts)]
     assert pairs(save(f"a.{format}", encode(records, format))) == [tuple(r.values()) for r in records]
 
@@ -161,8 +164,33 @@ def test_the_content_says_how_json_is_laid_out(save, suffix, content):
     assert pairs(save(f"a.{suffix}", content)) == [(1.5, "a"), (None, "b")]
 
 
-def test_a_list_on_the_first_line_is_one_bad_row(save):
-    assert [row.text for row in read(save("a.jsonl", '[1]\n"a"\n'))] == [None, "a"]
+@pytest.mark.parametrize("count", [2, 100_000])
+@pytest.mark.parametrize(
+    "line",
+    ["[1]", "[INFO] started", "[2024-01-02] go", "[1] done", "[", '["a",', '[{"text": "cut', "[" * 50_000],
+    ids=lambda line: line[:16],
+)
+def test_a_first_line_that_begins_like_an_array_is_one_bad_row(save, line, count):
+    first, *rest = read(save("a.jsonl", line + "\n" + '"a"\n' * count))
+    assert first.error.startswith("line 1: ")
+    assert [row.text for row in rest] == ["a"] * count
+
+
+def test_a_log_line_alone_is_one_bad_row(save):
+    assert pairs(save("a.jsonl", "[INFO] started")) == [
+        (None, "line 1: bad JSON at column 2 (Expecting value)")
+    ]
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"indent": 2}, {"separators": ("\n,", ":")}, {"separators": (",\r\n", ":")}]
+)
+@pytest.mark.parametrize("text", ["a", "é" * 100_000], ids=["short", "long"])
+def test_an_array_saved_as_json_lines_is_read(save, layout, text):
+    content = json.dumps([{"text": text}] * 4, **layout)
+    assert pairs(save("a.jsonl", content)) == [(None, text)] * 4
+    with pytest.raises(DataError, match="truncated"):
+        read(save("a.jsonl", content[:-1]))
 
 
 @pytest.mark.parametrize("piece", [1, 3, 7, 1 << 16])
@@ -240,6 +268,15 @@ def test_a_bad_csv_line_spoils_only_its_row(save, line, cause, last):
 def test_bare_quotes_in_a_tsv_are_text(save, texts):
     content = "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)
     assert pairs(save("a.tsv", content)) == [("1", text) for text in texts]
+
+
+@pytest.mark.parametrize("before", ["", '0\t"say ""hi"""\n' * 30_000], ids=["alone", "quoted"])
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_two_stray_quotes_in_a_tsv_do_not_swallow_rows(save, before, gap):
+    content = f'id\ttext\n{before}1\t"Hello\n{gap}2\tplain\n3\tsize 5"\n4\tx\n'
+    (id, error), *rest = pairs(save("a.tsv", content))[-4:]
+    assert (id, rest) == ("1", [("2", "plain"), ("3", 'size 5"'), ("4", "x")])
+    assert "each looks like a whole row" in error
 
 
 def test_a_quoted_tsv_cell_may_outrun_the_sample(save):
@@ -355,6 +392,18 @@ def test_a_parquet_row_group_is_not_held_whole(save):
 def test_tables_on_standard_input(monkeypatch, format):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(encode(numbered(2), format))))
     assert pairs(find_sources(["-"], format=format)[0]) == [("0", "text 0"), ("1", "text 7919")]
+
+
+@every_table
+def test_a_stream_is_checked_as_it_is_copied(monkeypatch, tmp_path, format):
+    content = encode(numbered(50_000), format)
+    [stream] = find_sources(["-"], format=format)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+    with pytest.raises(DataError, match="no field 'x'"):
+        spool_checked(stream, tmp_path / "copy", Fields(text="x"))
+    assert format == "parquet" or sys.stdin.buffer.tell() < len(content) / 2
+    sys.stdin.buffer.seek(0)
+    assert spool_checked(stream, tmp_path / "copy", Fields()).local_path.read_bytes() == content
 
 
 def test_lambada(data):

@@ -60,6 +60,14 @@ def test_arguments_keep_their_order_and_a_literal_path_beats_a_glob(corpus):
     assert found == ["corpus/sub/c.ndjson.gz", "a[1].jsonl", "corpus/_y.jsonl"]
 
 
+def test_the_home_folder_is_expanded_unless_the_name_exists(corpus, monkeypatch):
+    monkeypatch.setenv("HOME", str(corpus))
+    assert names("~/b.jsonl", "~/b*") == [str(corpus / "b.jsonl")] * 2
+    Path("~").mkdir()
+    Path("~/b.jsonl").touch()
+    assert names("~/b.jsonl") == ["~/b.jsonl"]
+
+
 def test_skip_applies_to_members_only(corpus):
     def skip(path):
         return path == corpus / "b.jsonl"

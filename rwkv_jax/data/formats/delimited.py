@@ -22,6 +22,7 @@ class _Entry(NamedTuple):
     raw: str
     lines: int
     cells: list[str] | None  # None if its quotes are broken
+    error: str | None = None
 
     @property
     def filled(self) -> int:
@@ -50,8 +51,9 @@ def read(source: Source, fields: Fields) -> Records:
         tabbed = header.delimiter == "\t"
         quoted = not (tabbed and _has_bare_quotes(islice(_split(stream.head), header.end, None), delimiter))
         number = header.end + 1
-        for raw, lines, cells in _entries(stream.text, delimiter, quoted):
-            error = stream.consume(raw)
+        entries = _entries(stream.text, delimiter, quoted)
+        for raw, lines, cells, doubt in _unmerged(entries, width) if delimiter == "\t" else entries:
+            error = stream.consume(raw) or doubt
             first, number = number, number + lines
             if cells is None and tabbed:
                 cells = raw.rstrip("\r\n").split(delimiter)
@@ -107,11 +109,27 @@ def _entries(lines: Iterator[str], delimiter: str, quoted: bool = True) -> Itera
         yield _Entry(line + rest, count, cells)
 
 
+def _unmerged(entries: Iterator[_Entry], width: int) -> Iterator[_Entry]:
+    """Two stray quotes in a TSV look like one cell that holds the rows between them. Keep those rows."""
+    for entry in entries:
+        if entry.lines == 1 or any(
+            line.count("\t") != width - 1 for line in _split(entry.raw) if line.strip()
+        ):
+            yield entry
+            continue
+        doubt = (
+            "a quote opens a cell of several lines, but each looks like a whole row, and is read as one; "
+            "quote this cell and double its quotes, or use CSV if it does span lines"
+        )
+        for index, line in enumerate(_split(entry.raw)):
+            yield _Entry(line, 1, None, None if index else doubt)
+
+
 def _has_bare_quotes(sample: Iterator[str], delimiter: str) -> bool:
     """Whether a TSV's quotes are plain text. A writer that quotes cells doubles every quote in them."""
     closer = '"'  # for a cell that the sample's end cuts short
     doubled = bare = 0
-    for raw, _, cells in _entries(chain(sample, [closer]), delimiter):
+    for raw, _, cells, _ in _entries(chain(sample, [closer]), delimiter):
         bare += cells is None and raw != closer
         for cell in cells or ():
             if '"' in cell:

@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, or indented objects in a row. The content says which, whatever the suffix."""
+"""JSON Lines, a JSON array, or indented objects in a row. The content says which."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from rwkv_jax.data import formats
 from rwkv_jax.data.fields import Fields
 from rwkv_jax.data.formats import Records
-from rwkv_jax.data.formats.stream import TextStream, open_text
+from rwkv_jax.data.formats.stream import HEAD_BYTES, TextStream, open_text
 from rwkv_jax.data.sources import Source
 from rwkv_jax.errors import DataError
 
@@ -30,7 +30,7 @@ def read(source: Source, fields: Fields) -> Records:
         return [None if place is None else names[place] for place in fields.locate(names)]
 
     with open_text(source) as stream:
-        items = _items(stream, source.name)
+        items = _items(stream, source)
         for value, error, line, done in chain(_check(items, stream, fields, source.name), items):
             values = None
             if isinstance(value, str):
@@ -66,15 +66,29 @@ def _check(items: Iterator[_Item], stream: TextStream, fields: Fields, file: str
     return iter(held)
 
 
-def _items(stream: TextStream, file: str) -> Iterator[_Item]:
+def _items(stream: TextStream, source: Source) -> Iterator[_Item]:
     head = stream.head.strip()
     first, _, rest = head.partition("\n")
     # A whole array with more after it is a bad first row of JSON Lines.
-    if head.startswith("[") and not (rest and _parse(first)[1] is None):
-        return _Document(stream, file).array()
+    may_be_array = head.startswith("[") and not (rest and _parse(first)[1] is None)
+    if may_be_array and (source.format == "json" or _begins_as_one_value(stream)):
+        return _Document(stream, source.name).array()
     if _INDENTED_OBJECT.match(head):
-        return _Document(stream, file).sequence()
+        return _Document(stream, source.name).sequence()
     return _lines(stream)
+
+
+def _begins_as_one_value(stream: TextStream) -> bool:
+    """Three lines tell: whatever the first leaves open, the next two rows have no comma between them."""
+    lines = re.split(r"[\r\n]", stream.head)
+    if stream.held >= HEAD_BYTES:
+        lines.pop()  # The head's end cut it short.
+    start = "\n".join([line for line in lines if line.strip()][:3]) + "\n"
+    try:
+        _DECODER.decode(start)
+    except (ValueError, RecursionError) as error:
+        return isinstance(error, json.JSONDecodeError) and error.pos == len(start)
+    return True
 
 
 def _lines(stream: TextStream) -> Iterator[_Item]:

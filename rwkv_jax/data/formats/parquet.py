@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -37,6 +37,21 @@ def read(source: Source, fields: Fields) -> Records:
             raise DataError(
                 f"{source.name} is truncated, corrupt or not Parquet ({error}). {advice}"
             ) from error
+
+
+def shared_types(sources: Sequence[Source], fields: Fields) -> list[pa.DataType | None]:
+    """The type of the id and of each kept field, where all inputs are Parquet and agree on it."""
+    found: list[set[pa.DataType]] = [set() for _ in range(1 + len(fields.keep))]
+    for source in sources if all(source.format == "parquet" for source in sources) else ():
+        with open_stored(source) as file:
+            schema = pq.read_schema(file)
+        _, id, _, *kept = fields.require(schema.names, source.name)
+        for kinds, place in zip(found, (id, *kept), strict=True):
+            if place is not None:
+                # Categories are not carried over, and so neither is their order.
+                kind = schema.types[place]
+                kinds.add(kind.value_type if pa.types.is_dictionary(kind) else kind)
+    return [kinds.pop() if len(kinds) == 1 else None for kinds in found]
 
 
 def _records(table: pq.ParquetFile, source: Source, fields: Fields) -> Records:
@@ -78,14 +93,27 @@ def _to_python(column: pa.Array, errors: list[str | None], *, is_text: bool) -> 
         # Some writers do not mark their strings as such.
         column = column.view(pa.string() if pa.types.is_binary(column.type) else pa.large_string())
     try:
-        return column.to_pylist()
+        return list(map(_exact, column)) if "[ns" in str(column.type) else column.to_pylist()
     except (ValueError, OverflowError):
         values = [None] * len(column)
     for index, scalar in enumerate(column):
         try:
-            values[index] = scalar.as_py()
+            values[index] = _exact(scalar)
         except (ValueError, OverflowError) as error:
             errors[index] = (
                 NOT_UTF8 if isinstance(error, UnicodeDecodeError) else f"unreadable value: {error}"
             )
     return values
+
+
+def _exact(scalar: pa.Scalar) -> Any:
+    """Like `as_py`, but nanoseconds stay Arrow scalars, since Python's times end at microseconds."""
+    if not scalar.is_valid:
+        return None
+    if isinstance(scalar, pa.StructScalar):
+        return {name: _exact(item) for name, item in scalar.items()}
+    if isinstance(scalar, pa.MapScalar):
+        return [(_exact(pair[0]), _exact(pair[1])) for pair in scalar.values]
+    if isinstance(scalar, pa.ListScalar):
+        return list(map(_exact, scalar.values))
+    return scalar if getattr(scalar.type, "unit", None) == "ns" else scalar.as_py()
