@@ -21,5 +21,9 @@ class DataError(RWKVError):
     """An input that cannot be read as a whole, as opposed to one bad row."""
 
 
+class SnapshotError(RWKVError):
+    """A snapshot or store that cannot be read, written, or used with this model."""
+
+
 class JobError(RWKVError):
     """A job that cannot start, resume or write its output."""

@@ -13,3 +13,17 @@ def assert_equal(got, wanted):
 def relative_error(got, wanted):
     got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
     return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+
+def assert_identical(got, wanted):
+    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        assert np.asarray(x).tobytes() == np.asarray(y).tobytes()
+
+
+def numbers(snapshot):
+    return snapshot.state, snapshot.logits
+
+
+def random_ids(lengths, seed=0):
+    random = np.random.default_rng(seed)
+    return [random.integers(1, 256, size=n).tolist() for n in lengths]

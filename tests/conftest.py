@@ -5,8 +5,10 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from typer.testing import CliRunner
 
 import rwkv_jax as rj
+from rwkv_jax import cli
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 
@@ -56,6 +58,30 @@ def lm(checkpoint):
 @pytest.fixture(scope="session")
 def model(lm):
     return lm.model
+
+
+@pytest.fixture(scope="session")
+def other_lm(tmp_path_factory):
+    """Another model of the same shape."""
+    path = tmp_path_factory.mktemp("model") / "other.pth"
+    write_pth(path, oracle.random_tensors(seed=1))
+    return rj.load(path, dtype="float32")
+
+
+@pytest.fixture
+def command(checkpoint, monkeypatch, tmp_path):
+    """Runs a command in this process, in a new folder, with the small model unless another is named."""
+    monkeypatch.chdir(tmp_path)
+    for module in (cli.chat, cli.generate, cli.read, cli.score):
+        monkeypatch.setattr(module, "keep_compilations", lambda: None)
+
+    def run(name, *arguments, status=0, input=None, model=checkpoint):
+        words = [name, "--dtype=float32", *(["-m", model] if model else []), *arguments]
+        result = CliRunner().invoke(cli.app, list(map(str, words)), input=input, catch_exceptions=False)
+        assert result.exit_code == status, result.stderr
+        return result
+
+    return run
 
 
 @pytest.fixture

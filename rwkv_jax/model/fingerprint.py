@@ -1,4 +1,4 @@
-"""A model's identity: a digest of its weights rounded to bfloat16, so the same for any file, device and dtype.
+"""A model's identity: a digest of its weights rounded to bfloat16, whatever the file, device and dtype.
 
 Users' files hold it, so neither this recipe nor the weights' names may change.
 """

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import reprlib
 from typing import Any, NamedTuple
 
 import jax
@@ -47,3 +49,27 @@ class Snapshot:
             # JAX keeps the host copy of an array that it has fetched, so fetch a copy that is then dropped.
             digest.update(np.asarray(jnp.copy(leaf), "<f4").tobytes())
         return digest.hexdigest()
+
+    def __repr__(self) -> str:
+        model = " ".join(filter(None, (self.model_name, self.fingerprint[:8])))
+        metadata = f", metadata {reprlib.repr(self.metadata)}" if self.metadata else ""
+        return f"Snapshot({self.n_tokens:,} tokens, model {model!r}{metadata})"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder, or replace in one step the snapshot that is there. The metadata must be JSON."""
+        from rwkv_jax.snapshots.folder import save_snapshot
+
+        save_snapshot(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Snapshot":
+        """Read what `save` wrote onto the default device. It needs no model; `lm.restore` checks one."""
+        from rwkv_jax.snapshots.folder import load_snapshot
+
+        return load_snapshot(path)
+
+    def save_tuned(self, path: str | os.PathLike[str]) -> None:
+        """Write a tuned-state `.pth`. That has the matrices only, so it continues a text less exactly."""
+        from rwkv_jax.snapshots.tuned import write_tuned
+
+        write_tuned(self.state, path)

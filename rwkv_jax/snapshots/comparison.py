@@ -1,0 +1,136 @@
+"""How two states differ, and what that does to the next token."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from rwkv_jax.errors import SnapshotError, UsageError
+from rwkv_jax.model.state import State, alike
+from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.text import Tokenizer
+
+
+class TokenChange(NamedTuple):
+    """A token's probability of coming next, after the first state and after the second."""
+
+    id: int
+    text: str | None
+    before: float
+    after: float
+
+    def __str__(self) -> str:
+        # repr escapes control characters. Part of a character has no text that tells it from another.
+        name = repr(self.text) if self.text and "\ufffd" not in self.text else f"id {self.id}"
+        return f"{name} {self.before:.3g} -> {self.after:.3g}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Comparison:
+    """Row i of each array is the layer `layers[i]`. Without logits on both sides, `kl` is None."""
+
+    layers: tuple[int, ...]
+    distance: Float[np.ndarray, "L H"]  # |a - b| for each head's matrix, in the Frobenius norm.
+    relative: Float[np.ndarray, "L H"]  # That over the larger of |a| and |b|, so from 0 to 2.
+    cosine: Float[np.ndarray, "L H"]  # 1 if both are zero, and 0 if only one is.
+    shift_distance: Float[np.ndarray, "L 2"]  # For `att_shift` and `ffn_shift`.
+    shift_relative: Float[np.ndarray, "L 2"]
+    kl: float | None  # KL(a || b) between the next-token distributions, in nats.
+    rose: tuple[TokenChange, ...]  # Those that gained most probability, the largest gain first.
+    fell: tuple[TokenChange, ...]
+
+    def __repr__(self) -> str:
+        lines = ["layer   distance  relative  furthest head  att shift  ffn shift"]
+        for layer, distance, relative, (att, ffn) in zip(
+            self.layers, self.distance, self.relative, self.shift_relative, strict=True
+        ):
+            head = f"{relative.argmax()} ({relative.max():.3f})"
+            lines.append(
+                f"{layer:5}  {np.linalg.norm(distance):9.4g}  {relative.mean():8.3f}  {head:>13}  "
+                f"{att:9.3f}  {ffn:9.3f}"
+            )
+        if self.kl is not None:
+            lines.append(f"next token: KL {self.kl:.4g} nats")
+        for label, changes in (("rose", self.rose), ("fell", self.fell)):
+            lines += [f"{label}: {', '.join(map(str, changes))}"] if changes else []
+        return "\n".join(lines)
+
+
+def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bool = False) -> Comparison:
+    """Compare snapshots or one-row states, in the layers that both have, naming `top` tokens each way.
+
+    Snapshots of different models are refused, unless `force` is set and their shapes agree.
+    """
+    if not isinstance(top, int | np.integer) or top < 0:
+        raise UsageError(f"top is {top!r}; it must be a number of tokens.")
+    layers, first, second = _shared_layers(_state(a), _state(b))
+    kl, rose, fell = None, (), ()
+    if isinstance(a, Snapshot) and isinstance(b, Snapshot):
+        if a.fingerprint != b.fingerprint and not force:
+            raise SnapshotError(
+                f"The snapshots are of different models: {a} and {b}. "
+                "Pass force=True (--force) to compare them anyway."
+            )
+        if a.logits is not None and b.logits is not None:
+            kl, rose, fell = _predictions(a.logits, b.logits, a.tokenizer or b.tokenizer, top)
+    distance, relative, cosine = _measure(*([layer.wkv[0] for layer in side] for side in (first, second)))
+    shifts = ([(layer.att_shift[0], layer.ffn_shift[0]) for layer in side] for side in (first, second))
+    shift_distance, shift_relative, _ = _measure(*shifts)
+    return Comparison(
+        layers=layers,
+        distance=distance,
+        relative=relative,
+        cosine=cosine,
+        shift_distance=shift_distance,
+        shift_relative=shift_relative,
+        kl=kl,
+        rose=rose,
+        fell=fell,
+    )
+
+
+def _state(item: Any) -> State:
+    state = item.state if isinstance(item, Snapshot) else item
+    if not isinstance(state, State):
+        raise UsageError(f"Expected snapshots or states to compare, and found a {type(item).__name__}.")
+    if state.batch != 1:
+        raise UsageError(f"Cannot compare a batch of {state.batch}; choose one row with `state[row]`.")
+    return state
+
+
+def _shared_layers(a: State, b: State) -> tuple[tuple[int, ...], Any, Any]:
+    pairs = enumerate(zip(a.layers, b.layers, strict=False))
+    layers = tuple(index for index, (x, y) in pairs if x is not None and y is not None)
+    if not layers or len(a.layers) != len(b.layers):
+        raise UsageError(f"Cannot compare states that differ in their layers: {a} and {b}.")
+    first, second = alike([State(tuple(state.layers[i] for i in layers)) for state in (a, b)], "compare")
+    return layers, jax.device_get(first.layers), jax.device_get(second.layers)
+
+
+def _measure(first: Any, second: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distance, relative distance and cosine, over all axes but the first two."""
+    a, b = (np.array(side, np.float64).reshape(len(side), len(side[0]), -1) for side in (first, second))
+    distance, size_a, size_b = (np.linalg.norm(x, axis=-1) for x in (a - b, a, b))
+    tiny = np.finfo(np.float64).tiny
+    cosine = np.where(distance == 0, 1, (a * b).sum(-1) / np.maximum(size_a * size_b, tiny))
+    return distance, distance / np.maximum(np.maximum(size_a, size_b), tiny), cosine.clip(-1, 1)
+
+
+def _predictions(a: Any, b: Any, tokenizer: Tokenizer | None, top: int) -> tuple[float, Any, Any]:
+    if a.shape != b.shape:
+        raise UsageError(f"Cannot compare predictions over vocabularies of {len(a)} and {len(b)} tokens.")
+    log_p, log_q = (
+        x - np.logaddexp.reduce(x) for x in (np.asarray(a, np.float64), np.asarray(b, np.float64))
+    )
+    p, q = np.exp(log_p), np.exp(log_q)
+
+    def largest(gain: np.ndarray) -> tuple[TokenChange, ...]:
+        ids = [int(i) for i in np.argsort(-gain, kind="stable")[:top] if gain[i] > 0]
+        texts = [None if tokenizer is None else tokenizer.decode([i]) for i in ids]
+        return tuple(map(TokenChange, ids, texts, p[ids].tolist(), q[ids].tolist()))
+
+    possible = p != 0  # A banned token's logit is -inf, and its term is 0.
+    kl = np.maximum(p[possible] @ (log_p[possible] - log_q[possible]), 0)
+    return float(kl), largest(q - p), largest(p - q)

@@ -1,0 +1,191 @@
+"""A snapshot as plain data: a JSON header, and named arrays on the host. Every stored format holds these."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import xxhash
+
+from rwkv_jax.errors import SnapshotError, UsageError
+from rwkv_jax.model.rwkv7 import BlockState
+from rwkv_jax.model.state import State
+from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
+from rwkv_jax.text import Tokenizer, deserialize_tokenizer
+
+Header = dict[str, Any]
+
+# Stored formats hold these names, and those of each class's fields.
+_KINDS: dict[str, Any] = {"rwkv7": BlockState}
+_KIND_NAMES: dict[type, str | None] = {type(None): None} | {kind: name for name, kind in _KINDS.items()}
+LOGITS = "logits"
+
+
+class Packed(NamedTuple):
+    """The arrays have no batch axis. The header has the checksum of each."""
+
+    header: Header
+    tokenizer: str | None
+    arrays: dict[str, np.ndarray]
+
+
+def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
+    if not isinstance(snapshot, Snapshot):
+        raise UsageError(
+            f"Expected a snapshot, and found a {type(snapshot).__name__}. `lm.snapshot(state)` wraps a state."
+        )
+    if (batch := snapshot.state.batch) != 1:
+        raise UsageError(f"The snapshot's state has a batch of {batch}; choose one row with `state[row]`.")
+    if not isinstance(snapshot.metadata, dict):
+        raise SnapshotError(f"The metadata is a {type(snapshot.metadata).__name__}; it must be a dict.")
+    try:
+        metadata = _plain(snapshot.metadata, "metadata")
+    except RecursionError:
+        raise SnapshotError("The metadata contains itself, or is nested too deep to be JSON.") from None
+    kinds = [_KIND_NAMES[type(layer)] for layer in snapshot.state.layers]
+    if layers is not None:
+        kept = choose_layers(layers, kinds)
+        kinds = [kind if index in kept else None for index, kind in enumerate(kinds)]
+    leaves = {
+        name: getattr(snapshot.state.layers[index], field)
+        for index, kind in enumerate(kinds)
+        for field, name in leaf_names(index, kind).items()
+    }
+    on_host, logits = jax.device_get((list(leaves.values()), snapshot.logits))
+    # Copies, since a caller's NumPy arrays may change, or be views of larger ones, while a batch fills.
+    arrays = {name: np.array(leaf[0], order="C") for name, leaf in zip(leaves, on_host, strict=True)}
+    if logits is not None:
+        arrays[LOGITS] = np.array(logits)
+    sampler = snapshot._sampler
+    header = {
+        "n_tokens": int(snapshot.n_tokens),
+        "fingerprint": snapshot.fingerprint,
+        "model_name": snapshot.model_name,
+        "parent": snapshot.parent,
+        "metadata": metadata,
+        "tail": snapshot._tail.hex(),
+        "sampler": None if sampler is None else _pack_sampler(sampler),
+        "layers": kinds,
+        "arrays": {name: _describe(array) for name, array in arrays.items()},
+    }
+    return Packed(header, None if snapshot.tokenizer is None else _serialized(snapshot.tokenizer), arrays)
+
+
+def unpack(packed: Packed) -> Snapshot:
+    header, tokenizer, arrays = packed
+    rows = {name: array if name == LOGITS else array[None] for name, array in arrays.items()}
+    leaves = jax.device_put(rows)
+    return Snapshot(
+        state=build_state(header["layers"], leaves),
+        logits=leaves.get(LOGITS),
+        n_tokens=header["n_tokens"],
+        fingerprint=header["fingerprint"],
+        model_name=header["model_name"],
+        tokenizer=None if tokenizer is None else _deserialized(tokenizer),
+        parent=header["parent"],
+        metadata=header["metadata"],
+        _tail=bytes.fromhex(header["tail"]),
+        _sampler=None if header["sampler"] is None else _unpack_sampler(**header["sampler"]),
+    )
+
+
+def build_state(kinds: list[str | None], leaves: Mapping[str, Any]) -> State:
+    layers: list[Any] = [None] * len(kinds)
+    for index, kind in enumerate(kinds):
+        if kind is not None:
+            names = leaf_names(index, kind)
+            layers[index] = _KINDS[kind](**{field: leaves[name] for field, name in names.items()})
+    return State(tuple(layers))
+
+
+def leaf_names(index: int, kind: str | None) -> dict[str, str]:
+    """The stored name of each field of a layer."""
+    if kind is None:
+        return {}
+    if kind not in _KINDS:
+        raise SnapshotError(f"Layer {index} is of the kind {kind!r}, which is not known. Upgrade rwkv-jax.")
+    return {field.name: f"layers.{index}.{field.name}" for field in dataclasses.fields(_KINDS[kind])}
+
+
+def choose_layers(layers: Collection[int], kinds: list[str | None]) -> set[int]:
+    """Check that a snapshot has `layers`, and count them from the first."""
+    for layer in layers:
+        if not -len(kinds) <= layer < len(kinds) or kinds[layer] is None:
+            held = ", ".join(str(index) for index, kind in enumerate(kinds) if kind)
+            raise UsageError(f"The snapshot has no layer {layer}; choose from {held}.")
+    return {layer % len(kinds) for layer in layers}
+
+
+def check_arrays(header: Header, arrays: Mapping[str, np.ndarray]) -> None:
+    """Orbax keeps no checksum of the numbers. Like any other failure to read, a mismatch is an OSError."""
+    for name, array in arrays.items():
+        if _describe(array) != header["arrays"][name]:
+            raise OSError(f"{name} does not match its checksum")
+
+
+def checksum(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
+
+
+def as_folder(path: str | os.PathLike[str]) -> Path:
+    """An absolute path, which orbax needs and a later change of directory leaves alone."""
+    if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
+        raise UsageError(f"Expected a path, and found {path!r:.60}.")
+    if "://" in name:
+        raise UsageError(f"{name} is a URL, but snapshots are kept in local folders. Mount or copy it.")
+    return Path(os.path.realpath(Path(name).expanduser()))
+
+
+def _describe(array: np.ndarray) -> list[Any]:
+    return [_dtype_name(array.dtype), list(array.shape), xxhash.xxh3_64_hexdigest(array.tobytes())]
+
+
+@functools.cache
+def _dtype_name(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy works it out each time, more slowly than a small array is hashed.
+
+
+def _plain(value: Any, place: str) -> Any:
+    """A copy that JSON gives back equal."""
+    if isinstance(value, np.integer | np.floating | np.bool_):
+        value = value.item()
+    if isinstance(value, dict):
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise SnapshotError(
+                f"{place} has the key {odd[0]!r:.40}, but JSON's keys are strings. Convert it."
+            )
+        return {key: _plain(item, f"{place}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, f"{place}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise SnapshotError(
+        f"{place} is the {type(value).__name__} {value!r:.40}, which JSON would not give back. "
+        "Use strings, finite numbers, booleans, None, lists and dicts."
+    )
+
+
+def _pack_sampler(sampler: SamplerState) -> Header:
+    tables = {"seen": np.asarray(sampler.seen), "counts": np.asarray(sampler.counts)}
+    return {"key": [int(word) for word in sampler.key], "step": int(sampler.step)} | {
+        name: [table.dtype.name, table.tolist()] for name, table in tables.items()
+    }
+
+
+def _unpack_sampler(key: list[int], step: int, seen: list[Any], counts: list[Any]) -> SamplerState:
+    return SamplerState((key[0], key[1]), step, np.array(seen[1], seen[0]), np.array(counts[1], counts[0]))
+
+
+# A tokenizer can be megabytes of JSON, and many snapshots share one.
+@functools.lru_cache(maxsize=4)
+def _serialized(tokenizer: Tokenizer) -> str:
+    return tokenizer.serialize()
+
+
+_deserialized = functools.lru_cache(maxsize=4)(deserialize_tokenizer)

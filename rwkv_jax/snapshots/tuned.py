@@ -1,0 +1,50 @@
+"""Tuned-state files, which hold a state's matrices and nothing about its model."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from rwkv_jax.checkpoints.containers import open_container
+from rwkv_jax.checkpoints.pth_writer import write_pth
+from rwkv_jax.errors import CheckpointError, SnapshotError, UsageError
+from rwkv_jax.model.model import Model
+from rwkv_jax.model.state import TUNED_SUFFIX, State, import_state, tuned_tensors
+
+
+def read_tuned(path: str | os.PathLike[str], model: Model) -> State:
+    try:
+        return import_state(model, _matrices(Path(path).expanduser()), layout="tuned")
+    except (CheckpointError, UsageError) as error:
+        raise SnapshotError(f"Cannot use {path} as a tuned state: {error}") from error
+
+
+def write_tuned(state: State, path: str | os.PathLike[str]) -> None:
+    if not isinstance(path, str | os.PathLike) or (file := Path(path).expanduser()).suffix.lower() != ".pth":
+        raise UsageError(f"A tuned state is a .pth file, and {str(path)!r:.200} is not the name of one.")
+    if any(layer is None for layer in state.layers):
+        raise UsageError(f"A tuned state needs every layer, and this is a {state}.")
+    if file.exists() and not _is_tuned_state(file):
+        raise SnapshotError(
+            f"{file} exists and is not a tuned state, so it is left alone. Name another file."
+        )
+    write_pth(file, tuned_tensors(state))
+
+
+def _is_tuned_state(file: Path) -> bool:
+    """Models have the same suffix, and a slip should not cost one."""
+    try:
+        return not file.stat().st_size or all(n.endswith(TUNED_SUFFIX) for n in open_container(file).tensors)
+    except CheckpointError:
+        return False
+
+
+def _matrices(path: Path) -> dict[str, np.ndarray]:
+    tensors = open_container(path).tensors
+    matrices = {name: tensor for name, tensor in tensors.items() if name.endswith(TUNED_SUFFIX)}
+    if not matrices:
+        raise CheckpointError(f"it has no tensor blocks.0{TUNED_SUFFIX}. If it is a model, load it as one.")
+    # The matrices are square, so only the file's name and type show that its axes are swapped.
+    if path.suffix.lower() in (".st", ".state") and all(t.dtype == np.float16 for t in matrices.values()):
+        raise CheckpointError("it was transposed for web-rwkv. Use the .pth that it was made from.")
+    return {name: tensor.read() for name, tensor in matrices.items()}
