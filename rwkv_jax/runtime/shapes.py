@@ -1,5 +1,6 @@
 """The few shapes that text of any length flows through."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rwkv_jax import devices
@@ -39,6 +40,34 @@ def small_shape(tokens: int, usual: Shape) -> Shape:
         Shape(1, length) for length in _SMALL_LENGTHS if tokens <= 4 * length and length < usual.tokens
     )
     return next(fitting, usual)
+
+
+class RowShapes:
+    """Shapes for texts that each need a row of their own, because each begins or ends in its own state."""
+
+    def __init__(self, model: Model) -> None:
+        # A step costs `_overhead` tokens more than it holds. A CPU pays for all padding, so there a text
+        # takes up to `_steps` short steps before it takes a longer one.
+        if devices.on_cpu():
+            self._overhead, self._steps, shapes = 16, 4, (Shape(16, 16), Shape(4, 128), Shape(1, 1024))
+        else:
+            self._overhead, self._steps, shapes = 1024, 1, (Shape(32, 64), Shape(16, 512), Shape(1, 4096))
+        most = step_shape(model).tokens
+        self._shapes = [Shape(min(b, most // t), t) for b, t in shapes if t <= most]
+
+    def plan(self, lengths: Iterable[int]) -> tuple[Shape, list[int]]:
+        """A shape for the first of `lengths`, and the indices of those that share the step with it."""
+        fitting = [self._fitting(length) for length in lengths]
+        shape = fitting[0]
+        chosen = [index for index, other in enumerate(fitting) if other == shape][: shape.lanes]
+        if len(chosen) * (shape.length + self._overhead) <= shape.tokens + self._overhead:
+            return Shape(1, shape.length), [0]
+        return shape, chosen
+
+    def _fitting(self, length: int) -> Shape:
+        return next(
+            (shape for shape in self._shapes if length <= self._steps * shape.length), self._shapes[-1]
+        )
 
 
 def _power_of_two(at_most: int) -> int:

@@ -1,4 +1,4 @@
-"""The compiled scoring step, and moving rows between batches of state."""
+"""The compiled steps that read many tokens at once."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from rwkv_jax.model.state import State
 from rwkv_jax.ops.span import Span
 
 # Trying Triton's matrix products doubles the compile time, and at these sizes cuBLAS wins.
-_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 _LAYERS_IN_ONE_PROGRAM = 4
 
 
@@ -29,16 +29,36 @@ def score_step(
     model: Model, state: State, tokens: np.ndarray, targets: np.ndarray, starts: np.ndarray, mode: str
 ) -> tuple[Float[Array, "B T"], Bool[Array, "B T"], State]:
     """Each target's log-probability, whether it was the likeliest token, and the state. Ids are trusted."""
-    arguments: tuple[Any, ...] = model, state, *jax.device_put((tokens, targets, starts)), mode
-    if (kind := (model.config, model.dtype, tokens.shape, mode)) not in _compiled:
+    (logprobs, greedy), state = _run(model, state, tokens, targets, (None, starts), mode)
+    return logprobs, greedy, state
+
+
+def read_step(
+    model: Model, state: State, tokens: np.ndarray, lengths: np.ndarray, mode: str
+) -> tuple[Float[Array, "B V"], State]:
+    """The logits and the state after each row's first `lengths` tokens. Ids are trusted."""
+    return _run(model, state, tokens, None, (np.arange(tokens.shape[1]) < lengths[:, None], None), mode)
+
+
+def _run(
+    model: Model, state: State, tokens: np.ndarray, targets: np.ndarray | None, masks: Any, mode: str
+) -> tuple[Any, State]:
+    arguments: tuple[Any, ...] = model, state, *jax.device_put((tokens, targets, Span(*masks))), mode
+    if (kind := (model.config, model.dtype, tokens.shape, targets is None, mode)) not in _compiled:
         _compile_stages(arguments)
         _compiled.add(kind)
     return _chain(_stage, *arguments)
 
 
 def _chain(
-    stage: Callable[..., Any], model: Model, state: State, x: Any, targets: Array, starts: Array, mode: str
-) -> tuple[Array, Array, State]:
+    stage: Callable[..., Any],
+    model: Model,
+    state: State,
+    x: Any,
+    targets: Array | None,
+    span: Span,
+    mode: str,
+) -> tuple[Any, State]:
     """A deep model runs a layer at a time, so it compiles as three programs whatever its depth."""
     count = len(model.layers)
     cuts = [0, count] if count <= _LAYERS_IN_ONE_PROGRAM else [*range(count + 1), count]
@@ -48,11 +68,10 @@ def _chain(
         entry = ends if index == 0 else None
         finish = (ends, targets) if index == len(cuts) - 2 else None
         x, made, states = stage(
-            entry, model.layers[low:high], finish, x, shared, state.layers[low:high], starts, mode
+            entry, model.layers[low:high], finish, x, shared, state.layers[low:high], span, mode
         )
         shared, after = shared if made is None else made, after + states
-    logprobs, greedy = x
-    return logprobs, greedy, State(after)
+    return x, State(after)
 
 
 def _compile_stages(arguments: tuple[Any, ...]) -> None:
@@ -71,36 +90,30 @@ def _compile_stages(arguments: tuple[Any, ...]) -> None:
         future.result()
 
 
-@functools.partial(jax.jit, static_argnames="mode", compiler_options=_COMPILER_OPTIONS)
+@functools.partial(jax.jit, static_argnames="mode", compiler_options=COMPILER_OPTIONS)
 def _stage(
     entry: Model | None,
     layers: tuple[Any, ...],
-    finish: tuple[Model, Array] | None,
+    finish: tuple[Model, Array | None] | None,
     x: Array,
     shared: Any,
     states: tuple[Any, ...],
-    starts: Bool[Array, "B T"],
+    span: Span,
     mode: str,
 ) -> tuple[Any, Any, tuple[Any, ...]]:
-    def cleared(leaf: Array) -> Array:
-        return jnp.where(starts[:, 0].reshape(-1, *[1] * (leaf.ndim - 1)), 0, leaf)
-
     if entry is not None:
         x = embed(entry, x)
-    # The chunked modes empty a state by multiplying, which would let a NaN live on in its lane.
-    x, made, states = run_layers(layers, x, shared, jax.tree.map(cleared, states), Span(None, starts), mode)
-    if finish is not None:
-        model, targets = finish
+    if span.starts is not None:
+        # The chunked modes empty a state by multiplying, which would let a NaN live on in its lane.
+        fresh = span.starts[:, 0]
+        states = jax.tree.map(
+            lambda leaf: jnp.where(fresh.reshape(-1, *[1] * (leaf.ndim - 1)), 0, leaf), states
+        )
+    x, made, states = run_layers(layers, x, shared, states, span, mode)
+    if finish is None:
+        return x, made if shared is None else None, states
+    model, targets = finish
+    if targets is not None:
         return judge_targets(model, model.last_norm(x), targets), None, states
-    return x, made if shared is None else None, states
-
-
-def copy_row(source: State, row: int, target: State, target_row: int) -> State:
-    """`target`, with one row replaced by a row of `source`."""
-    pairs = zip(source.layers, target.layers, strict=True)
-    return State(tuple(_copy_row(old, row, new, target_row) for old, new in pairs))
-
-
-@jax.jit
-def _copy_row(source: Any, row: int, target: Any, target_row: int) -> Any:
-    return jax.tree.map(lambda old, new: new.at[target_row].set(old[row]), source, target)
+    last = x[jnp.arange(len(x)), -1 if (lengths := span.lengths) is None else lengths - 1]
+    return model.head(model.last_norm(last), jnp.float32), None, states

@@ -16,7 +16,8 @@ from rwkv_jax.data.sources import Source
 from rwkv_jax.data.writers import Columns, Rows
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import TokenizerError, UsageError
-from rwkv_jax.scoring.documents import NO_IDS, Document, Encoder
+from rwkv_jax.runtime.texts import NO_IDS
+from rwkv_jax.scoring.documents import Document, Encoder
 from rwkv_jax.scoring.progress import Progress, RowKey
 from rwkv_jax.scoring.record import Options
 from rwkv_jax.scoring.scorer import Scorer
@@ -120,9 +121,8 @@ class Corpus:
         if row.error is not None:
             return Document(error=row.error)
         try:
-            return self.encoder.document(
-                row.text, NO_IDS if row.context is None else self.encoder.ids(row.context)
-            )
+            context = NO_IDS if row.context is None else self.encoder.ids(row.context)
+            return self.encoder.document(self.encoder.text(row.text), context, self.encoder.start)
         except (UsageError, TokenizerError) as error:
             if self.encoder.tokenizer is None and str in (type(row.text), type(row.context)):
                 raise  # The fault is the job's, not the row's.
@@ -142,9 +142,7 @@ class Corpus:
             tally = document.tally
             # A state is large, and not worth saving for less than a step's work.
             if tally.read and (tally.place is None or tally.read >= self.scorer.shape.length):
-                tallies[document.origin.key] = dataclasses.replace(
-                    tally, token_logprobs=list(tally.token_logprobs)
-                )
+                tallies[document.origin.key] = tally.copy()
         return dataclasses.replace(progress, tallies=tallies)
 
     def _row(self, document: Document) -> list[Any]:

@@ -1,18 +1,39 @@
 """A text on its way through the scorer."""
 
 import dataclasses
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float
 
-from rwkv_jax.errors import UsageError
-from rwkv_jax.model.ids import check_ids
 from rwkv_jax.model.state import State
+from rwkv_jax.runtime.texts import NO_IDS, Ids, as_ids
 from rwkv_jax.text import Tokenizer
 
-Ids = Int[np.ndarray, " T"]
-NO_IDS = np.zeros(0, np.int32)
+NOT_FINITE = "the model's result is not finite"
+
+
+class Text(NamedTuple):
+    ids: Ids
+    n_bytes: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Start:
+    """A state that documents follow, and the logits of their first token if it has any."""
+
+    state: State
+    logits: Any
+
+    @functools.cached_property
+    def logprobs(self) -> Float[np.ndarray, " V"] | None:
+        if self.logits is None:
+            return None
+        logits = np.array(self.logits, np.float64)
+        with np.errstate(invalid="ignore"):
+            logits -= logits.max()
+        return logits - np.log(np.exp(logits).sum())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +54,9 @@ class Tally:
     token_logprobs: list[np.ndarray] = dataclasses.field(default_factory=list)
     place: Place | None = None
 
+    def copy(self) -> "Tally":
+        return dataclasses.replace(self, token_logprobs=list(self.token_logprobs))
+
 
 @dataclasses.dataclass(eq=False)
 class Document:
@@ -44,11 +68,16 @@ class Document:
     n_bytes: int = 0
     error: str | None = None
     origin: Any = None  # The caller's own note of where it came from.
+    first: Tally | None = None  # Its tally before any position is read, until it is finished.
     tally: Tally = dataclasses.field(default_factory=Tally)
 
     @property
     def finished(self) -> bool:
         return self.error is not None or self.tally.read == self.length
+
+    @property
+    def follows_a_state(self) -> bool:
+        return self.first is not None and self.first.place is not None
 
     @property
     def token_logprobs(self) -> np.ndarray:
@@ -63,34 +92,37 @@ class Encoder:
     vocab_size: int
     start_token: bool = True
     max_tokens: int | None = None
+    start: Start | None = None  # What all the documents of a job follow.
 
     @property
     def start_id(self) -> int:
         return 0 if self.tokenizer is None else self.tokenizer.start_id
 
     def ids(self, text: Any) -> Ids:
-        if isinstance(text, str):
-            if self.tokenizer is None:
-                raise UsageError(
-                    f"No tokenizer is known for a vocabulary of {self.vocab_size}. "
-                    "Name one, or pass token ids."
-                )
-            return check_ids(np.array(self.tokenizer.encode(text), np.int64), self.vocab_size)
-        # NumPy would turn a stray True into 1.
-        is_list = isinstance(text, list | tuple)
-        if is_list and (wrong := [i for i in text if isinstance(i, bool | str | list | tuple | None)]):
-            raise UsageError(f"Token ids must be integers; found {wrong[0]!r:.40}.")
-        if (ids := np.asarray(text)).ndim != 1:
-            raise UsageError(f"A text must be a string or a flat sequence of ids; found {text!r:.60}.")
-        return check_ids(ids, self.vocab_size)
+        return as_ids(text, self.tokenizer, self.vocab_size)
 
-    def document(self, text: Any, context: Ids = NO_IDS) -> Document:
+    def text(self, text: Any) -> Text:
         whole = self.ids(text)
         own = whole[: self.max_tokens]
         if isinstance(text, str) and len(own) == len(whole):
-            n_bytes = len(text.encode())
-        else:
-            n_bytes = 0 if self.tokenizer is None else self.tokenizer.count_bytes(own)
-        ids = np.concatenate([np.array([self.start_id] * self.start_token, np.int32), context, own])
-        n_tokens = min(len(own), max(len(ids) - 1, 0))
-        return Document(ids, len(ids) - 1, n_tokens, n_bytes) if n_tokens else Document(n_bytes=n_bytes)
+            return Text(own, len(text.encode()))
+        return Text(own, 0 if self.tokenizer is None else self.tokenizer.count_bytes(own))
+
+    def document(self, text: Text, context: Ids = NO_IDS, start: Start | None = None) -> Document:
+        predicted = None if start is None else start.logprobs
+        opening = [self.start_id] if self.start_token and predicted is None else []
+        ids = np.concatenate([np.array(opening, np.int32), context, text.ids])
+        # With nothing before it, the first token is scored by the snapshot's logits, or else not at all.
+        n_tokens = len(text.ids) - (len(ids) == len(text.ids) and predicted is None)
+        if n_tokens <= 0:
+            return Document(n_bytes=text.n_bytes)
+        first = Tally(place=None if start is None else Place(start.state, 0))
+        if predicted is not None and len(ids) == n_tokens:
+            logprob = predicted[ids[0]]
+            if not np.isfinite(logprob):
+                return Document(n_tokens=n_tokens, n_bytes=text.n_bytes, error=NOT_FINITE)
+            first.logprob, first.greedy = float(logprob), bool(logprob == predicted.max())
+            first.token_logprobs.append(np.array([logprob], np.float32))
+        if len(ids) == 1:
+            return Document(n_tokens=1, n_bytes=text.n_bytes, tally=dataclasses.replace(first, place=None))
+        return Document(ids, len(ids) - 1, n_tokens, text.n_bytes, first=first, tally=first.copy())

@@ -2,27 +2,45 @@
 
 import dataclasses
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from rwkv_jax.data.rows import check_fields
-from rwkv_jax.data.sources import Source, find_sources, spool
-from rwkv_jax.data.writers import Rows, json_lines, table_lines
+from rwkv_jax.data.formats.parquet import shared_types
+from rwkv_jax.data.rows import check_fields, spool_checked
+from rwkv_jax.data.sources import find_sources
+from rwkv_jax.data.writers import Rows, json_lines, table_row
 from rwkv_jax.errors import JobError, UsageError
 from rwkv_jax.scoring.corpus import Corpus, output_columns
 from rwkv_jax.scoring.documents import Encoder
-from rwkv_jax.scoring.journal import START_AGAIN, Journal
+from rwkv_jax.scoring.journal import Journal
 from rwkv_jax.scoring.outputs import Output, choose_output
 from rwkv_jax.scoring.progress import Progress
-from rwkv_jax.scoring.record import Options, Record, changes, finished_record, make_record
+from rwkv_jax.scoring.record import (
+    START_AGAIN,
+    Options,
+    Record,
+    finished_record,
+    make_record,
+    named_as,
+    unchanged,
+)
 from rwkv_jax.scoring.scorer import Scorer
 from rwkv_jax.scoring.summary import Summary, Totals
 
 SAVE_EVERY_SECONDS = 10.0
+# A terminal's columns, and their headings.
+_SHOWN = {
+    "n_tokens": "tokens",
+    "logprob": "logprob",
+    "perplexity": "perplexity",
+    "bits_per_byte": "bits/byte",
+}
 
 PathLike = str | os.PathLike[str]
 
@@ -76,13 +94,20 @@ class Job:
         )
 
     def _print(self, corpus: Corpus) -> Totals:
-        for_people = sys.stdout.isatty()
+        for_people, width = sys.stdout.isatty(), shutil.get_terminal_size().columns
         if for_people:
-            print(table_lines([list(self._columns)]), end="")
+            print(table_row("id or row", list(_SHOWN.values()), {}, width), end="")
+
+        def shown(row: dict[str, Any]) -> str:
+            place = f"{row['file']}:{row['row']}" if len(self._sources) > 1 else row["row"]
+            notes = {name: row.get(name) for name in ("error", *self.options.fields.keep, "token_logprobs")}
+            label = place if row["id"] is None else row["id"]
+            return table_row(label, [row[name] for name in _SHOWN], notes, width)
 
         def write(rows: Rows, _: Progress) -> None:
             if rows:
-                tqdm.write(table_lines(rows) if for_people else json_lines(self._columns, rows), end="")
+                table = (shown(dict(zip(self._columns, row, strict=True))) for row in rows)
+                tqdm.write("".join(table) if for_people else json_lines(self._columns, rows), end="")
                 sys.stdout.flush()
 
         return corpus.score(Progress(), write, interval=0).totals
@@ -91,28 +116,29 @@ class Job:
         self, output: Output, scorer: Scorer, encoder: Encoder, identify: Callable[[], Record]
     ) -> tuple[Totals, Totals, str]:
         """The totals before and after this run, and the mode of the last run that did any work."""
-        journal = Journal(output)
+        journal, fields = Journal(output), self.options.fields
         with journal.held():
             sources = [
-                spool(source, journal.stream_copy(index)) if source.size is None else source
+                spool_checked(source, journal.stream_copy(index), fields) if source.size is None else source
                 for index, source in enumerate(self._sources)
             ]
             record = make_record(identify(), self.options, sources)
             if self._overwrite:
                 progress = journal.begin(record)
             elif earlier := journal.record():
-                record = _unchanged(earlier, record, output)
+                record = unchanged(earlier, record, output.path)
                 progress = journal.resume(scorer.model)
             elif earlier := output.record():
-                totals = Totals(**_unchanged(earlier, record, output)["totals"])
+                totals = Totals(**unchanged(earlier, record, output.path)["totals"])
                 return totals, totals, earlier["mode"]
-            elif output.files():
+            elif files := output.files():
                 raise JobError(
-                    f"{output.path} exists, and is not the unaltered output of a scoring job. {START_AGAIN}"
+                    f"{files[0]} exists, and is not the unaltered output of a scoring job. {START_AGAIN}"
                 )
             else:
                 progress = journal.begin(record)
-            corpus = Corpus(_named_as(sources, record), self.options, encoder, scorer)
+            output.stored_types = dict(zip(("id", *fields.keep), shared_types(sources, fields), strict=True))
+            corpus = Corpus(named_as(sources, record), self.options, encoder, scorer)
             totals = corpus.score(progress, journal.commit, SAVE_EVERY_SECONDS).totals
             journal.finish(finished_record(record, dataclasses.asdict(totals), scorer.mode))
             return progress.totals, totals, scorer.mode
@@ -127,16 +153,3 @@ class Job:
         if not output.owns(path):
             return False
         return not output.files() or bool(output.record() or Journal(output).record())
-
-
-def _unchanged(earlier: Record, record: Record, output: Output) -> Record:
-    if changed := changes(earlier, record):
-        raise JobError(f"{output.path} belongs to another job. Changed: {'; '.join(changed)}. {START_AGAIN}")
-    return earlier
-
-
-def _named_as(sources: list[Source], record: Record) -> list[Source]:
-    """The inputs under the names that they had at first, so that the `file` column has one spelling."""
-    return [
-        dataclasses.replace(s, name=entry["name"]) for s, entry in zip(sources, record["inputs"], strict=True)
-    ]

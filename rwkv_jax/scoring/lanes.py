@@ -53,7 +53,7 @@ def lay_out(shape: Shape, heads: list[Attempt], take_fresh: Callable[[], Attempt
             ids = attempt.document.ids[begin : begin + count + 1]
             layout.tokens[lane, offset : offset + count] = ids[:-1]
             layout.targets[lane, offset : offset + count] = ids[1:]
-            layout.starts[lane, offset] = begin == 0
+            layout.starts[lane, offset] = begin == 0 and attempt.place is None
             layout.pieces.append(Piece(attempt, lane, offset, begin, begin + count))
             attempt.sent += count
             offset += count

@@ -1,5 +1,6 @@
 """The forms that finished scores take on disk. Each appears whole or not at all, with its record."""
 
+import hashlib
 import json
 import os
 import re
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from rwkv_jax.data.parquet_parts import write_parquet
 from rwkv_jax.data.writers import Columns, Rows, arrow_stream, csv_lines, json_lines
 from rwkv_jax.errors import UsageError
-from rwkv_jax.scoring.record import Record, parse_record
+from rwkv_jax.scoring.record import FORMAT, Record, parse_record
 
 _METADATA_KEY = "rwkv_jax"
 _ROWS_PER_PART = 2**20
@@ -21,12 +23,19 @@ _PART = re.compile(r"part-\d{5,}\.parquet")
 
 
 def choose_output(out: str | os.PathLike[str], columns: Columns) -> "Output":
-    spelling = os.fspath(out)
-    if not spelling or "://" in spelling:
-        raise UsageError(f"The output is {spelling!r}; it must be a local file or folder.")
-    path = Path(spelling).expanduser().resolve()
+    spelling = os.fspath(out) if isinstance(out, os.PathLike) else out
+    if not isinstance(spelling, str) or not spelling or "://" in spelling:
+        raise UsageError(f"The output is {spelling!r:.200}; it must be a local file or folder.")
+    path = Path(os.path.expanduser(spelling)).resolve()  # noqa: PTH111 (pathlib raises for "~notes.csv")
     suffix = Path(spelling).suffix.lower()
-    if path.is_dir() or spelling.endswith(("/", os.sep)) or not suffix[1:].isalpha():
+    is_folder = path.is_dir() or spelling.endswith(("/", os.sep)) or not suffix[1:].isalpha()
+    taken = path if path.exists() else Path(spelling)  # /dev/stdout may resolve to nothing.
+    if taken.exists() and not (taken.is_dir() if is_folder else taken.is_file()):
+        raise UsageError(
+            f"The output {spelling} exists, and is neither a folder nor a regular file that ends in "
+            f"{', '.join(_FILES)}. Name one of those, or no output to print the rows."
+        )
+    if is_folder:
         return PartsFolder(path, columns)
     if suffix not in _FILES:
         raise UsageError(
@@ -41,13 +50,14 @@ class Output(ABC):
 
     def __init__(self, path: Path, columns: Columns) -> None:
         self.path, self.columns = path, columns
+        self.stored_types: Columns = {}  # The input's own, for columns that are copied from it.
 
     @property
     def workspace(self) -> Path:
         return self.path.with_name(self.path.name + ".partial")
 
     def files(self) -> list[Path]:
-        """The files that `publish` would replace."""
+        """The files that finishing would replace."""
         return [self.path] if self.path.exists() else []
 
     def owns(self, path: Path) -> bool:
@@ -60,8 +70,8 @@ class Output(ABC):
     def encode(self, rows: Rows) -> bytes: ...
 
     @abstractmethod
-    def publish(self, rows: Path, record: Record) -> None:
-        """Make the output from the appended rows. If this is cut short it can be run again."""
+    def draft(self, rows: Path, record: Record) -> dict[Path, Path]:
+        """Make the output in `workspace`, from the appended rows. Gives each file's draft, in order."""
 
     @abstractmethod
     def record(self) -> Record | None:
@@ -70,25 +80,26 @@ class Output(ABC):
 
 class ParquetFile(Output):
     def encode(self, rows: Rows) -> bytes:
-        return arrow_stream(self.columns, rows)
+        return arrow_stream(self.columns, rows, self.stored_types)
 
-    def publish(self, rows: Path, record: Record) -> None:
+    def draft(self, rows: Path, record: Record) -> dict[Path, Path]:
         targets = self._targets(record["totals"]["rows"])
         drafts = [self.workspace / f"draft-{index}" for index in range(len(targets))]
-        write_parquet(rows, self.columns, {_METADATA_KEY: json.dumps(record)}, drafts, _ROWS_PER_PART)
-        for stale in set(self.files()) - set(targets):
-            stale.unlink()
-        for draft, target in zip(drafts, targets, strict=True):
-            replace_durably(draft, target)
+        metadata = {_METADATA_KEY: json.dumps(record | {"columns": list(self.columns)})}
+        write_parquet(rows, self.columns, metadata, drafts, _ROWS_PER_PART)
+        return dict(zip(targets, drafts, strict=True))
 
     def record(self) -> Record | None:
         try:
             footers = [pq.read_metadata(file) for file in self.files()]
+            columns = [footer.schema.to_arrow_schema().names for footer in footers]
         except (pa.ArrowException, OSError):
             return None
         texts = {(footer.metadata or {}).get(_METADATA_KEY.encode(), b"") for footer in footers}
         record = parse_record(texts.pop(), self.path) if len(texts) == 1 else None
-        return record if record and record["totals"]["rows"] == sum(f.num_rows for f in footers) else None
+        if not record or any(names != record.get("columns", names) for names in columns):
+            return None
+        return record if record["totals"]["rows"] == sum(footer.num_rows for footer in footers) else None
 
     def _targets(self, rows: int) -> list[Path]:
         return [self.path]
@@ -116,26 +127,32 @@ class JsonLinesFile(Output):
     def _beside(self) -> Path:
         return self.path.with_name(self.path.name + ".meta.json")
 
+    def files(self) -> list[Path]:
+        # A record is of no use without its output, but another file of that name is someone's.
+        if self._beside.exists() and f'"format": "{FORMAT}"'.encode() not in self._beside.read_bytes():
+            return [*super().files(), self._beside]
+        return super().files()
+
     def owns(self, path: Path) -> bool:
         return path in (self.path, self._beside)
 
     def encode(self, rows: Rows) -> bytes:
         return json_lines(self.columns, rows).encode()
 
-    def publish(self, rows: Path, record: Record) -> None:
-        draft = self.workspace / "draft-0"
-        shutil.copyfile(rows, draft)
-        replace_durably(draft, self.path)
-        draft.write_text(
-            json.dumps(record | {"size": rows.stat().st_size}, indent=1) + "\n", encoding="utf-8"
-        )
-        replace_durably(draft, self._beside)
+    def draft(self, rows: Path, record: Record) -> dict[Path, Path]:
+        text, beside = self.workspace / "draft-0", self.workspace / "draft-1"
+        shutil.copyfile(rows, text)
+        record = record | {"size": text.stat().st_size, "digest": file_digest(text)}
+        beside.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+        return {self.path: text, self._beside: beside}
 
     def record(self) -> Record | None:
         if not (self.path.is_file() and self._beside.is_file()):
             return None
         record = parse_record(self._beside.read_bytes(), self._beside)
-        return record if record and record.get("size") == self.path.stat().st_size else None
+        if not record or record.get("size") != self.path.stat().st_size:
+            return None
+        return record if "digest" not in record or record["digest"] == file_digest(self.path) else None
 
 
 class CsvFile(JsonLinesFile):
@@ -147,6 +164,11 @@ class CsvFile(JsonLinesFile):
 
 
 _FILES: dict[str, type[Output]] = {".parquet": ParquetFile, ".jsonl": JsonLinesFile, ".csv": CsvFile}
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def replace_durably(draft: Path, target: Path) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import numbers
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -11,10 +10,14 @@ import xxhash
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.data.sources import Source, digest
 from rwkv_jax.errors import JobError, UsageError
+from rwkv_jax.runtime.maker import Maker
+from rwkv_jax.runtime.texts import check_count
+from rwkv_jax.snapshots.snapshot import Snapshot
 
 FORMAT, VERSION = "rwkv-jax scores", 1
 # A corpus may have millions of files. A finished output lists this many; a digest covers them all.
 _LISTED_INPUTS = 1000
+START_AGAIN = "Pass --overwrite (overwrite=True) to start again, or name another output."
 
 Record = dict[str, Any]
 
@@ -34,15 +37,18 @@ class Options:
             raise UsageError(f"Field names must be strings; found {self.fields}.")
 
 
-def check_count(name: str, value: Any) -> None:
-    if value is not None and (
-        not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1
-    ):
-        raise UsageError(f"{name} is {value!r}; it must be a positive integer.")
+def identity(maker: Maker, after: Snapshot | None) -> Record:
+    tokenizer = maker.tokenizer
+    return {
+        "model": {"name": maker.name, "fingerprint": maker.fingerprint},
+        "tokenizer": {key: getattr(tokenizer, key, None) for key in ("name", "fingerprint")},
+        "dtype": maker.model.dtype.name,
+        "start_id": 0 if tokenizer is None else tokenizer.start_id,
+        "after": after.id if after else None,
+    }
 
 
 def make_record(identity: Record, options: Options, sources: list[Source]) -> Record:
-    """`identity` holds the model, the tokenizer, the dtype and the start id."""
     inputs = [{"name": source.name, "format": source.format, "digest": digest(source)} for source in sources]
     return {
         "format": FORMAT,
@@ -66,32 +72,50 @@ def finished_record(record: Record, totals: Record, mode: str) -> Record:
     return record | {"inputs": record["inputs"][:_LISTED_INPUTS], "mode": mode, "totals": totals}
 
 
-def parse_record(text: str | bytes, place: object) -> Record | None:
+def parse_record(
+    text: str | bytes, place: object, format: str = FORMAT, version: int = VERSION
+) -> Record | None:
     """The record, or None if `text` is not one."""
     try:
         record = json.loads(text)
     except ValueError:
         return None
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
+    if not isinstance(record, dict) or record.get("format") != format:
         return None
-    if record.get("version") != VERSION:
+    if record.get("version") != version:
         raise JobError(
-            f"{place} has format version {record.get('version')}, and this release reads {VERSION}. "
+            f"{place} has format version {record.get('version')}, and this release reads {version}. "
             "Upgrade rwkv-jax."
         )
     return record
 
 
-def changes(old: Record, new: Record) -> list[str]:
-    """What differs, in words."""
+def unchanged(old: Record, new: Record, place: object, more_options: str = "") -> Record:
+    """`old`, if `new` is the same job."""
+    if changed := _changes(old, new, more_options):
+        raise JobError(f"{place} belongs to another job. Changed: {'; '.join(changed)}. {START_AGAIN}")
+    return old
+
+
+def named_as(sources: list[Source], record: Record) -> list[Source]:
+    """The inputs under the names that they had at first, so that a file has one spelling in the results."""
+    return [
+        dataclasses.replace(s, name=entry["name"]) for s, entry in zip(sources, record["inputs"], strict=True)
+    ]
+
+
+def _changes(old: Record, new: Record, more_options: str) -> list[str]:
     found = []
     for key, noun in (("model", "the model's weights"), ("tokenizer", "the tokenizer")):
         if old[key]["fingerprint"] != new[key]["fingerprint"]:
             found.append(f"{noun} (was {_named(old[key])}, now {_named(new[key])})")
+    if old.get("after") != new.get("after"):
+        was, now = ((record.get("after") or "none")[:8] for record in (old, new))
+        found.append(f"the snapshot that the texts follow (was {was}, now {now})")
     options = "dtype start_token text_field id_field context_field keep_fields token_logprobs max_tokens"
     found += [
         f"{key.replace('_', '-')} (was {old[key]}, now {new[key]})"
-        for key in options.split()
+        for key in f"{options} {more_options}".split()
         if old[key] != new[key]
     ]
     if old["inputs_digest"] != new["inputs_digest"]:

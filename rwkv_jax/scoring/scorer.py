@@ -11,9 +11,11 @@ from jaxtyping import Array
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State, init_state
-from rwkv_jax.runtime.shapes import Shape, small_shape, step_shape
-from rwkv_jax.runtime.step import copy_row, score_step
-from rwkv_jax.scoring.documents import NO_IDS, Document, Place, Tally
+from rwkv_jax.runtime.rows import copy_rows
+from rwkv_jax.runtime.shapes import RowShapes, Shape, small_shape, step_shape
+from rwkv_jax.runtime.step import score_step
+from rwkv_jax.runtime.texts import NO_IDS
+from rwkv_jax.scoring.documents import NOT_FINITE, Document, Place, Tally
 from rwkv_jax.scoring.lanes import Attempt, Piece, lay_out
 
 # Results leave in order, so those behind a long document wait. This many may; then no more are begun.
@@ -22,8 +24,8 @@ WINDOW = 2**16
 _ONE_LANE_COST = 1.3
 # Steps' worth of documents to look ahead, so that the last of them can be begun longest first.
 _STEPS_AHEAD = 64
-
-NOT_FINITE = "the model's result is not finite"
+# Documents that wait with a state, which is enough to find some of like length.
+_MOST_HEADS = 64
 
 
 class _Step(NamedTuple):
@@ -49,6 +51,7 @@ class Scorer:
         self.model = model
         self.shape = step_shape(model, lanes, length)
         self._may_shrink = lanes is None and length is None
+        self._row_shapes = RowShapes(model)
         self.mode = resolve_mode(model, mode, length=self.shape.length)
         self.pending: deque[Document] = deque()  # Taken in and not yet given back, in order.
         self.taken = self.read = 0  # Positions, for progress.
@@ -75,7 +78,8 @@ class Scorer:
 
     def _take_in(self) -> Attempt | None:
         """Read on to the next document that has work left."""
-        while not self._exhausted and len(self.pending) < WINDOW:
+        most_heads = max(_MOST_HEADS, self.shape.lanes)
+        while not self._exhausted and len(self.pending) < WINDOW and len(self._heads) <= most_heads:
             if (document := next(self._source, None)) is None:
                 self._exhausted = True
                 self._fresh = deque(sorted(self._fresh, key=lambda fresh: -(fresh.left // self.shape.length)))
@@ -83,7 +87,7 @@ class Scorer:
             self.pending.append(document)
             if not document.finished:
                 attempt = Attempt(document, document.tally.read, document.tally.place)
-                (self._heads if attempt.sent else self._fresh).append(attempt)
+                (self._heads if attempt.place else self._fresh).append(attempt)
                 self.taken += attempt.left
                 return attempt
         return None
@@ -106,6 +110,10 @@ class Scorer:
                 break
         while ready < usual.tokens and (attempt := self._take_in()):
             ready += min(attempt.left, usual.length)
+        if self._may_shrink and self._heads and self._heads[0].document.follows_a_state:
+            # Such documents cannot share a lane, so they go with others of about their length.
+            shape, chosen = self._row_shapes.plan(attempt.left for attempt in self._heads)
+            return shape, [self._heads[index] for index in chosen]
         if self._state is None and self._exhausted and self._may_shrink:
             usual = self.shape = small_shape(self.taken, usual)
         if ready * _ONE_LANE_COST < usual.tokens and usual.lanes > 1:
@@ -143,12 +151,15 @@ class Scorer:
         base = self._state
         if base is None or base.batch != shape.lanes:
             base = init_state(self.model, shape.lanes)
-        state = base
+        moves: dict[int, tuple[State, np.ndarray]] = {}
         for piece in pieces:
             place = piece.attempt.place
             if place is not None and (place.batch is not base or place.lane != piece.lane):
-                state = copy_row(place.batch, place.lane, state, piece.lane)
-        return state
+                _, rows = moves.setdefault(id(place.batch), (place.batch, np.full(shape.lanes, -1, np.int32)))
+                rows[piece.lane] = place.lane
+        for source, rows in moves.values():
+            base = copy_rows(source, rows, base)
+        return base
 
     def _add_up(self, step: _Step) -> None:
         logprobs, greedy = np.asarray(step.logprobs), np.asarray(step.greedy)
@@ -170,7 +181,7 @@ class Scorer:
                 tally.token_logprobs.append(logprobs[scored].copy())
             tally.place = None if document.finished else Place(step.state, lane)
             if document.finished:
-                document.ids = NO_IDS
+                document.ids, document.first = NO_IDS, None
             self.read += end - begin
 
     def _give_up(self, attempt: Attempt) -> None:
@@ -178,10 +189,10 @@ class Scorer:
         document, attempt.abandoned = attempt.document, True
         if attempt in self._heads:
             self._heads.remove(attempt)
-        if attempt.alone:
-            document.error = NOT_FINITE
+        if attempt.alone or document.first is None:
             self.taken -= document.length - document.tally.read
+            document.error, document.first, document.tally = NOT_FINITE, None, Tally()
         else:
-            self._heads.append(Attempt(document, alone=True))
             self.taken += document.tally.read
-        document.tally = Tally()
+            document.tally = document.first.copy()
+            self._heads.append(Attempt(document, place=document.tally.place, alone=True))

@@ -2,8 +2,10 @@
 
 import csv
 import datetime
+import decimal
 import io
 import json
+import os
 import sys
 
 import numpy as np
@@ -118,7 +120,13 @@ def test_fields_contexts_and_limits(tmp_path, lm):
         ([None, None, 5, 2**53 + 1], None),
         (["007", None, "", "7"], None),
         ([2**64 - 1, 2**63], None),
-        ([1, 2, 2.5], None),
+        ([[], [1, None], None], None),
+        ([{"a": 1, "b": "x"}, {"b": "y", "a": 2}], None),
+        ([1, 2, 2.5], ["1", "2", "2.5"]),
+        ([[1, True], [1.5]], ["[1, true]", "[1.5]"]),
+        ([[1], [2.5]], ["[1]", "[2.5]"]),
+        ([{"a": 1}, {"b": 2}], ['{"a": 1}', '{"b": 2}']),
+        (["ab", ["a", "b"]], ["ab", '["a", "b"]']),
         ([{"a": 1}, {"a": 2}], None),
         ([1, 2, "x", None], ["1", "2", "x", None]),
         ([True, 1], ["true", "1"]),
@@ -133,7 +141,8 @@ def test_ids_keep_their_type_or_become_text(tmp_path, lm, monkeypatch, ids, want
     source = jsonl(tmp_path / "in.jsonl", [{"id": id, "text": "x" * 16} for id in ids])
     for name, expected in (("s.parquet", wanted or ids), ("s.jsonl", ids)):
         lm.score_files(source, tmp_path / name, batch_size=1, step_tokens=16)
-        assert [row["id"] for row in read(tmp_path / name)] == expected
+        found = [row["id"] for row in read(tmp_path / name)]
+        assert json.dumps(found, sort_keys=True) == json.dumps(expected, sort_keys=True)  # 1 is not 1.0.
 
 
 def test_parquet_values_pass_through(tmp_path, lm):
@@ -142,6 +151,58 @@ def test_parquet_values_pass_through(tmp_path, lm):
     for name, wanted in (("s.parquet", (b"\xff", when)), ("s.jsonl", ("ff", "2020-01-02 03:04:00"))):
         lm.score_files(tmp_path / "in.parquet", tmp_path / name, keep_fields="when", **LANES)
         assert [(row["id"], row["when"]) for row in read(tmp_path / name)] == [wanted]
+
+
+NANOSECONDS = 1_577_934_245_000_000_001
+TYPED = {
+    "id": (7, pa.int32()),
+    "single": (0.1, pa.float32()),
+    "infinite": (float("inf"), pa.float64()),
+    "price": (decimal.Decimal("1.50"), pa.decimal128(10, 2)),
+    "when": (NANOSECONDS, pa.timestamp("ns")),
+    "zoned": (NANOSECONDS, pa.timestamp("ns", "Asia/Tokyo")),
+    "coarse": (1, pa.timestamp("ms")),
+    "clock": (1, pa.time64("ns")),
+    "span": (1, pa.duration("ns")),
+    "counts": ([("a", 1)], pa.map_(pa.string(), pa.int8())),
+    "deep": (
+        [{"at": [("a", NANOSECONDS)]}, None],
+        pa.list_(pa.struct({"at": pa.map_(pa.string(), pa.timestamp("ns"))})),
+    ),
+    "large": ("a", pa.large_string()),
+    "uuid": (bytes(range(16)), pa.uuid()),
+    "absent": (None, pa.int16()),
+}
+
+
+@pytest.mark.parametrize("name", ["s.parquet", "parts"])
+def test_parquet_columns_keep_their_type_and_values(tmp_path, lm, monkeypatch, name):
+    monkeypatch.setattr(corpus, "_WRITE_BATCH", 1)
+    table = pa.table({key: pa.array([value, None], kind) for key, (value, kind) in TYPED.items()})
+    pq.write_table(table.append_column("text", [["x" * 48] * 2]), tmp_path / "in.parquet")
+    lm.score_files([tmp_path / "in.parquet"] * 2, tmp_path / name, keep_fields=list(TYPED)[1:], **LANES)
+    assert pq.read_table(tmp_path / name, columns=list(TYPED)).equals(pa.concat_tables([table] * 2))
+    assert (
+        lm.score_files(
+            [tmp_path / "in.parquet"] * 2, tmp_path / name, keep_fields=list(TYPED)[1:]
+        ).tokens_read
+        == 0
+    )
+
+
+def test_inputs_that_disagree_on_a_type_lose_no_value(tmp_path, lm):
+    first = {
+        "id": pa.array([1], pa.int8()),
+        "when": pa.array([NANOSECONDS], pa.timestamp("ns")),
+        "x": [np.nan],
+    }
+    for name, columns in (("a", first), ("b", {"id": [2**40], "when": ["never"], "x": [1]})):
+        pq.write_table(pa.table(columns | {"text": ["a"]}), tmp_path / f"{name}.parquet")
+    lm.score_files(tmp_path / "?.parquet", tmp_path / "out", keep_fields=["when", "x"], **LANES)
+    assert [(row["id"], row["when"], row["x"]) for row in read(tmp_path / "out")] == [
+        (1, "2020-01-02 03:04:05.000000001", "NaN"),
+        (2**40, "never", "1"),
+    ]
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path, lm):
@@ -170,18 +231,42 @@ def test_an_input_without_rows_gives_an_empty_table(tmp_path, lm):
     assert pq.read_table(tmp_path / "s.parquet").shape == (0, len(COLUMNS))
 
 
-@pytest.mark.parametrize("terminal", [False, True])
-def test_without_an_output_rows_are_printed(tmp_path, lm, capsys, monkeypatch, terminal):
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
-    lm.score_files(jsonl(tmp_path / "in.jsonl", [{"id": "\x1b[2J", "text": "abc"}]), None, **LANES)
-    lines = capsys.readouterr().out.splitlines()
-    if terminal:
-        assert lines[0].split() == COLUMNS
-        assert lines[1].split()[1:5] == ["0", "\\x1b[2J", "3", "3"]
-    else:
-        assert [json.loads(line)["logprob"] for line in lines] == pytest.approx(
-            lm.score("abc").logprob, abs=1e-4
-        )
+def test_without_an_output_rows_are_printed(tmp_path, lm, capsys):
+    lm.score_files(jsonl(tmp_path / "in.jsonl", [{"text": "abc"}]), None, **LANES)
+    assert json.loads(capsys.readouterr().out)["logprob"] == pytest.approx(
+        lm.score("abc").logprob[0], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("width", [60, 80, 200])
+def test_the_table_fits_the_terminal(tmp_path, lm, capsys, monkeypatch, width):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", str(width))
+    rows = [{"id": "\x1b[2J", "text": "abc", "tag": "t"}, {"id": "語" * 90 + "end", "text": "a"}, {"text": 5}]
+    (tmp_path / "b.txt").write_text("a")
+    lm.score_files([jsonl(tmp_path / "a.jsonl", rows)], None, keep_fields="tag", **LANES)
+    lines, wanted = capsys.readouterr().out.splitlines(), lm.score("abc")
+    assert max(len(line) + line.count("語") for line in lines) <= width
+    assert lines[0].split()[3:] == ["tokens", "logprob", "perplexity", "bits/byte"]
+    label, *numbers = lines[1].split()
+    assert (label, lines[2]) == ("\\x1b[2J", "  tag: t")
+    assert list(map(float, numbers)) == pytest.approx(
+        [3, wanted.logprob[0], wanted.perplexity[0], wanted.bits_per_byte[0]], rel=1e-4
+    )
+    assert "語end " in lines[3]
+    assert " ".join(" ".join(lines[4:]).split()) == (
+        "2 0 error: line 3: field 'text' is of type int, not text or a list of ids"
+    )
+    lm.score_files(tmp_path, None, **LANES)
+    assert "b.txt:0 " in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.parametrize("out", [5, b"s.csv", os.devnull, "notes", "notes/", "in.jsonl/"])
+def test_an_output_that_cannot_be_one_is_refused_at_once(tmp_path, lm, monkeypatch, out):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(rj.RWKVError, match=r"must be a local file|neither a folder nor a regular file"):
+        lm.score_files(jsonl(tmp_path / "in.jsonl", [{"text": "a"}]), out, overwrite=True)
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.scoring import job, scorer
+from rwkv_jax.scoring import job, journal, outputs, scorer
 from tests.checks import assert_equal
 from tests.scoring.test_files import LANES, jsonl, read
 
@@ -139,6 +140,79 @@ def test_a_file_that_is_not_our_output_is_kept(tmp_path, lm, inputs, name):
     with pytest.raises(rj.RWKVError, match="not the unaltered output"):
         lm.score_files(inputs, tmp_path / name)
     assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["s.parquet", "s.jsonl", "s.csv"])
+def test_an_edited_output_is_not_taken_as_finished(tmp_path, lm, inputs, name):
+    lm.score_files(inputs, out := tmp_path / name, **LANES)
+    if name == "s.parquet":
+        table = pq.read_table(out).drop_columns("logprob")
+        assert b"rwkv_jax" in table.schema.metadata
+        pq.write_table(table, out)
+    else:
+        out.write_bytes(out.read_bytes().replace(b"700", b"701"))
+    with pytest.raises(rj.RWKVError, match="not the unaltered output"):
+        lm.score_files(inputs, out)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("s.csv", "s.csv"),
+        ("s.csv", "s.csv.meta.json"),
+        ("s.parquet", "s.parquet"),
+        ("p", "p/part-00001.parquet"),
+    ],
+)
+def test_resuming_keeps_a_file_that_came_since(tmp_path, lm, inputs, name, other, overwrite):
+    out, other = tmp_path / name, tmp_path / other
+    if overwrite:
+        other.parent.mkdir(exist_ok=True)
+        other.write_text("old")
+    stop_after(4, lm, inputs, out, overwrite=overwrite)
+    other.write_text("new")
+    with pytest.raises(rj.RWKVError, match=f"{other.name} was written by something else"):
+        lm.score_files(inputs, out, **LANES)
+    assert other.read_text() == "new"
+    other.write_text("old") if overwrite else other.unlink()
+    assert lm.score_files(inputs, out, **LANES).resumed_rows > 0
+    assert_whole(out, lm)
+
+
+def test_a_file_that_comes_while_the_job_runs_is_kept(tmp_path, lm, inputs, monkeypatch):
+    out, run = tmp_path / "s.csv", scorer.score_step
+    monkeypatch.setattr(scorer, "score_step", lambda *arguments: out.write_text("mine") and run(*arguments))
+    with pytest.raises(rj.RWKVError, match="written by something else"):
+        lm.score_files(inputs, out, **LANES)
+    assert out.read_text() == "mine"
+    out.unlink()
+    assert lm.score_files(inputs, out, **LANES).tokens_read == 0
+
+
+@pytest.mark.parametrize(("name", "last"), [("s.csv", "s.csv.meta.json"), ("p", "part-00002.parquet")])
+@pytest.mark.parametrize("rows", [0, 12])
+def test_a_half_published_output_is_completed(tmp_path, lm, inputs, monkeypatch, name, last, rows):
+    def replace(draft, target):
+        outputs.replace_durably(draft, target)
+        if target.name in ("s.csv", "part-00000.parquet"):
+            raise Stopped
+
+    monkeypatch.setattr(outputs, "_ROWS_PER_PART", 5)
+    inputs = inputs if rows else jsonl(tmp_path / "none.jsonl", [])
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(journal, "replace_durably", replace)
+        lm.score_files(inputs, tmp_path / name, **LANES)
+    assert not list(tmp_path.rglob(last))
+    assert lm.score_files(inputs, tmp_path / name, **LANES).tokens_read == 0
+    assert len(read(tmp_path / name)) == rows
+
+
+def test_a_job_with_no_work_to_keep_does_not_block_another(tmp_path, lm, inputs, monkeypatch):
+    monkeypatch.setattr(journal.Journal, "_tidy", lambda self: None)  # As after kill -9.
+    stop_after(0, lm, inputs, tmp_path / "s.csv", max_tokens=5)
+    lm.score_files(inputs, tmp_path / "s.csv", **LANES)
+    assert_whole(tmp_path / "s.csv", lm)
 
 
 @pytest.mark.parametrize("part", ["rows", "progress", "job.json"])

@@ -10,7 +10,7 @@ import rwkv_jax as rj
 from rwkv_jax.model.init import random_model
 from rwkv_jax.scoring import scorer
 from tests import oracle
-from tests.checks import assert_equal
+from tests.checks import assert_equal, random_ids
 
 TEXTS = ["Hello", "", "naïve café 你好", "x", "the quick brown fox " * 6]
 LANES = {"batch_size": 3, "step_tokens": 16}
@@ -27,11 +27,6 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(scorer, "score_step", noting)
     return shapes
-
-
-def random_ids(lengths):
-    random = np.random.default_rng(0)
-    return [random.integers(1, 256, size=n).tolist() for n in lengths]
 
 
 @pytest.mark.parametrize("mode", ["rnn", "parallel"])
