@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from rwkv_jax import ops
     from rwkv_jax.checkpoints.files import load_model, save_model
     from rwkv_jax.checkpoints.sources import list_models
+    from rwkv_jax.generation.results import Generation
     from rwkv_jax.lm import LanguageModel, load
     from rwkv_jax.model.config import Config
     from rwkv_jax.model.forward import forward, head, hidden_states, resolve_mode
@@ -16,20 +17,26 @@ if TYPE_CHECKING:
     from rwkv_jax.model.logprobs import token_logprobs
     from rwkv_jax.model.model import Model
     from rwkv_jax.model.state import State, export_state, import_state, init_state
+    from rwkv_jax.runtime.prefix_cache import PrefixCache
     from rwkv_jax.scoring.scores import Scores
+    from rwkv_jax.snapshots.comparison import compare
+    from rwkv_jax.snapshots.snapshot import Snapshot
+    from rwkv_jax.snapshots.store import SnapshotStore
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "Config", "LanguageModel", "Model", "RWKVError", "Scores", "State", "export_state", "forward", "head",
-    "hidden_states", "import_state", "init_model", "init_state", "list_models", "load", "load_model", "ops",
-    "resolve_mode", "save_model", "token_logprobs",
+    "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores", "Snapshot",
+    "SnapshotStore", "State", "compare", "export_state", "forward", "head", "hidden_states", "import_state",
+    "init_model", "init_state", "list_models", "load", "load_model", "ops", "resolve_mode", "save_model",
+    "token_logprobs",
 ]  # fmt: skip
 
 # Each name loads on first use, so that `rwkv-jax --help` need not import JAX.
 _HOMES = {
     "checkpoints.files": ("load_model", "save_model"),
     "checkpoints.sources": ("list_models",),
+    "generation.results": ("Generation",),
     "lm": ("LanguageModel", "load"),
     "model.config": ("Config",),
     "model.forward": ("forward", "head", "hidden_states", "resolve_mode"),
@@ -37,7 +44,11 @@ _HOMES = {
     "model.logprobs": ("token_logprobs",),
     "model.model": ("Model",),
     "model.state": ("State", "export_state", "import_state", "init_state"),
+    "runtime.prefix_cache": ("PrefixCache",),
     "scoring.scores": ("Scores",),
+    "snapshots.comparison": ("compare",),
+    "snapshots.snapshot": ("Snapshot",),
+    "snapshots.store": ("SnapshotStore",),
 }
 
 

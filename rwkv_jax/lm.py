@@ -1,28 +1,38 @@
 """A model and its tokenizer: text in, results out."""
 
-import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from rwkv_jax.checkpoints.files import as_tokenizer, open_checkpoint, read_model, saved_tokenizer
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.errors import UsageError
+from rwkv_jax.generation.chat import chat
+from rwkv_jax.generation.request import Request
+from rwkv_jax.generation.streams import Stream
 from rwkv_jax.model.dtypes import resolve_dtypes
-from rwkv_jax.model.fingerprint import fingerprint
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.model import Model
+from rwkv_jax.model.state import State
 from rwkv_jax.ops.wkv7.modes import choose_mode
-from rwkv_jax.scoring.documents import Encoder
+from rwkv_jax.runtime.maker import Maker, Saved, own_metadata
+from rwkv_jax.runtime.prefix_cache import PrefixCache, check_cache
+from rwkv_jax.runtime.reading import Reader
+from rwkv_jax.runtime.texts import check_count, is_iterable, one_or_many
+from rwkv_jax.scoring.documents import Encoder, Start
+from rwkv_jax.scoring.in_memory import score_choices, score_texts
 from rwkv_jax.scoring.job import Job, PathLike
-from rwkv_jax.scoring.record import Options, Record, check_count
+from rwkv_jax.scoring.record import Options, identity
 from rwkv_jax.scoring.scorer import Scorer
-from rwkv_jax.scoring.scores import Scores, score_texts
+from rwkv_jax.scoring.scores import Scores
 from rwkv_jax.scoring.summary import Summary
+from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.text import Tokenizer, default_tokenizer_name
+
+After = Saved | Iterable[Saved | None] | None
 
 
 def load(
@@ -42,8 +52,8 @@ def load(
     chosen = _fitting(saved_tokenizer(container) if tokenizer is None else tokenizer, config.vocab_size)
     model, digests = read_model(container, *dtypes)
     lm = LanguageModel(model, chosen, mode=mode)
-    lm._digests = digests
-    lm._name = os.path.basename(os.path.normpath(source))  # noqa: PTH119
+    lm._maker.digests = digests
+    lm._maker.name = os.path.basename(os.path.normpath(source))  # noqa: PTH119
     return lm
 
 
@@ -56,8 +66,8 @@ class LanguageModel:
         resolve_mode(model, mode)
         self._model, self._mode = model, mode
         self._tokenizer = _fitting(tokenizer, model.config.vocab_size)
-        self._name: str | None = None
-        self._digests: dict[str, str] = {}
+        self._maker = Maker(model, self._tokenizer)
+        self._reader = Reader(self._maker, mode)
 
     @property
     def model(self) -> Model:
@@ -73,10 +83,10 @@ class LanguageModel:
         """The mode that reads text here: "rnn", "parallel" or "pallas"."""
         return resolve_mode(self._model, self._mode)
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
         """A digest of the weights, which is the same for any file name, device and dtype."""
-        return fingerprint(self._model, self._digests)
+        return self._maker.fingerprint
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._model}, {self._tokenizer}, mode {self.mode})"
@@ -86,17 +96,29 @@ class LanguageModel:
         texts: Any,
         *,
         contexts: Any = None,
+        after: After = None,
         start_token: bool = True,
         batch_size: int | None = None,
         step_tokens: int | None = None,
     ) -> Scores:
         """Score one text or many, each a string or token ids, after one context for all or one a text.
 
-        The start token, then the context, are read and not scored. `batch_size` and `step_tokens`, the lanes
-        in a step and the tokens in each, change only speed and memory.
+        The order is `after` (or else the start token), context, text; only the text is scored. `batch_size`
+        and `step_tokens`, the lanes in a step and the tokens in each, change only speed and memory.
         """
         encoder = Encoder(self._tokenizer, self._model.config.vocab_size, bool(start_token))
-        return score_texts(self._scorer(batch_size, step_tokens, True), encoder, texts, contexts)
+        scorer = self._scorer(batch_size, step_tokens, True)
+        return score_texts(scorer, encoder, self._maker, texts, contexts, after)
+
+    def score_choices(
+        self, contexts: Any, choices: Any, *, after: After = None, start_token: bool = True
+    ) -> Any:
+        """Read each context once, and score its choices: a list of texts for all, or one list a context.
+
+        One context gives a `Scores` with an entry a choice, and a list of contexts gives a list of those.
+        """
+        encoder = Encoder(self._tokenizer, self._model.config.vocab_size, bool(start_token))
+        return score_choices(self._scorer(None, None, True), encoder, self._reader, contexts, choices, after)
 
     def score_files(
         self,
@@ -107,6 +129,7 @@ class LanguageModel:
         id_field: str | None = None,
         context_field: str | None = None,
         keep_fields: str | Iterable[str] = (),
+        after: Saved | None = None,
         token_logprobs: bool = False,
         max_tokens: int | None = None,
         start_token: bool = True,
@@ -117,28 +140,118 @@ class LanguageModel:
         step_tokens: int | None = None,
     ) -> Summary:
         """Write a row of scores for each input row, as `rwkv-jax score` does. Call it again to resume."""
-        keep = (keep_fields,) if isinstance(keep_fields, str) else tuple(keep_fields)
+        is_list = is_iterable(keep_fields) and not isinstance(keep_fields, str)
+        keep: tuple[Any, ...] = tuple(keep_fields) if is_list else (keep_fields,)
         options = Options(
             Fields(text_field, id_field, context_field, keep), start_token, token_logprobs, max_tokens
         )
         job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite)
-        return self._run_job(job, batch_size, step_tokens)
+        return self._run_job(job, after, batch_size, step_tokens)
 
-    def _run_job(self, job: Job, batch_size: int | None, step_tokens: int | None) -> Summary:
-        options = job.options
+    def read(
+        self,
+        text: Any,
+        *,
+        after: After = None,
+        start_token: bool = True,
+        metadata: Mapping[str, Any] | None = None,
+        cache: PrefixCache | None = None,
+    ) -> Any:
+        """Read one text into a `Snapshot`, or many into a list of them. Each gets a copy of `metadata`."""
+        texts, is_one = one_or_many("text", text)
+        check_cache(cache)
+        metadata = own_metadata(metadata)
+        ends = self._reader.ends(self._reader.prompts(texts, after, start_token), cache)
+        snapshots = [self._reader.snapshot(end, metadata=own_metadata(metadata)) for end in ends]
+        return snapshots[0] if is_one else snapshots
+
+    def read_iter(
+        self, texts: Any, *, every: int | None = None, after: After = None, start_token: bool = True
+    ) -> Iterator[tuple[int, Snapshot]]:
+        """Yield (row, snapshot) in order: at the end of each text, and after every `every` of its tokens.
+
+        It takes texts as it needs them and reads them in batches, so memory stays bounded.
+        """
+        check_count("every", every)
+        reached = self._reader.stream(self._reader.lazy_prompts(texts, after, start_token), every)
+        return ((at.row, self._reader.snapshot(at)) for at in reached if at.due)
+
+    def snapshot(
+        self, state: State, *, logits: ArrayLike | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> Snapshot:
+        """Wrap a state with a batch of one. Without `logits` [V], whatever follows reads the start token."""
+        return self._maker.wrap(state, logits, metadata)
+
+    def restore(self, path: Saved, *, force: bool = False) -> Snapshot:
+        """Open a saved snapshot or a tuned-state file, or take a snapshot, and check that it is this model's.
+
+        With `force`, another model's is accepted where its shapes fit, and becomes this one's.
+        """
+        return self._maker.restore(path, force)
+
+    def generate(
+        self,
+        prompt: Any,
+        *,
+        after: After = None,
+        max_tokens: Any = 128,
+        temperature: Any = 1.0,
+        top_p: Any = 1.0,
+        top_k: Any = 0,
+        typical_p: Any = 1.0,
+        presence_penalty: Any = 0.0,
+        frequency_penalty: Any = 0.0,
+        penalty_decay: Any = 1.0,
+        logit_bias: Any = None,
+        banned_tokens: Any = (),
+        stop: Any = (),
+        end_ids: Any = None,
+        seed: Any = None,
+        n: int | None = None,
+        beams: int = 1,
+        start_token: bool = True,
+        keep_state: bool = True,
+        cache: PrefixCache | None = None,
+        batch_size: int | None = None,
+    ) -> Any:
+        """Continue one prompt into a `Generation`, or many into a list. With `n`, each gives a list of `n`.
+
+        The options from `after` to `seed` are one for all, or a list with one a prompt. `temperature` is 0
+        for greedy, and may be a function of the step. `stop` holds strings and ids. An empty prompt after a
+        result's snapshot, with no seed, carries on that result's random stream and penalty counts.
+        """
+        options = dict(locals())
+        texts, is_one = one_or_many("prompt", prompt)
+        results = Request(self._reader, texts, options).run()
+        return results[0] if is_one else results
+
+    def stream(self, prompt: Any, **options: Any) -> Stream:
+        """`generate` for one prompt, as an iterator of strings. Once it ends, `.result` is the result."""
+        return Stream(Request(self._reader, one_or_many("prompt", prompt)[0], _complete(options)).single())
+
+    def chat(
+        self, messages: Any, *, template: str | None = None, stream: bool = False, **options: Any
+    ) -> Any:
+        """Reply to a list of {"role", "content"} messages, or to many such lists, with `generate`'s options.
+
+        `template` is "world", "g1", "g1-think" or "raven"; by default it follows the model. After an earlier
+        reply's snapshot, pass only the new messages. With `stream`, it returns what `stream` does.
+        """
+        return chat(self._reader, messages, template, _complete(options), stream)
+
+    def _run_job(
+        self, job: Job, after: Saved | None, batch_size: int | None, step_tokens: int | None
+    ) -> Summary:
+        options, origin = job.options, self._maker.origin(after)
         encoder = Encoder(
-            self._tokenizer, self._model.config.vocab_size, bool(options.start_token), options.max_tokens
+            self._tokenizer,
+            self._model.config.vocab_size,
+            bool(options.start_token),
+            options.max_tokens,
+            Start(origin.state, origin.logits) if origin else None,
         )
-
-        def identify() -> Record:
-            return {
-                "model": {"name": self._name, "fingerprint": self.fingerprint},
-                "tokenizer": {key: getattr(self._tokenizer, key, None) for key in ("name", "fingerprint")},
-                "dtype": self._model.dtype.name,
-                "start_id": encoder.start_id,
-            }
-
-        return job.run(self._scorer(batch_size, step_tokens, options.token_logprobs), encoder, identify)
+        scorer = self._scorer(batch_size, step_tokens, options.token_logprobs)
+        return job.run(scorer, encoder, lambda: identity(self._maker, origin))
 
     def _scorer(self, batch_size: int | None, step_tokens: int | None, token_logprobs: bool) -> Scorer:
         check_count("batch_size", batch_size)
@@ -146,6 +259,14 @@ class LanguageModel:
         return Scorer(
             self._model, self._mode, lanes=batch_size, length=step_tokens, token_logprobs=token_logprobs
         )
+
+
+def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options`, with `generate`'s defaults for the rest."""
+    defaults = LanguageModel.generate.__kwdefaults__ or {}
+    if unknown := sorted(options.keys() - defaults.keys()):
+        raise UsageError(f"There is no option {unknown[0]!r}. The options are {', '.join(defaults)}.")
+    return {**defaults, **options}
 
 
 def _fitting(tokenizer: Tokenizer | PathLike | None, vocab_size: int) -> Tokenizer | None:

@@ -1,0 +1,44 @@
+"""From conversations to prompts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rwkv_jax.errors import UsageError
+from rwkv_jax.generation.request import Request
+from rwkv_jax.generation.results import Generation
+from rwkv_jax.generation.settings import with_stops
+from rwkv_jax.generation.streams import Stream, cleaned
+from rwkv_jax.runtime.reading import Reader
+from rwkv_jax.runtime.texts import is_iterable
+from rwkv_jax.text.chat import choose_template
+
+
+def chat(
+    reader: Reader, messages: Any, template: str | None, options: Mapping[str, Any], stream: bool
+) -> Any:
+    """`messages` is one conversation or a list of them."""
+    if reader.tokenizer is None:
+        raise UsageError("A chat is text, so it needs a tokenizer. Name one.")
+    chosen = choose_template(template, reader.model.config.vocab_size, reader.maker.name)
+    if is_iterable(messages) and not isinstance(messages, str | Mapping):
+        messages = list(messages)
+    is_many = isinstance(messages, list) and bool(messages) and isinstance(messages[0], list | tuple)
+    conversations = messages if is_many else [messages]
+    origins = reader.maker.origins(options["after"], len(conversations))
+    prompts = [chosen.render(c, o._tail if o else b"") for c, o in zip(conversations, origins, strict=True)]
+    # More of a message that was begun must keep the space that joins it on.
+    cleaners = [str.rstrip if _is_begun(c) else chosen.reply for c in conversations]
+    stop = with_stops(options["stop"], chosen.stops)
+    request = Request(reader, prompts, {**options, "after": origins, "stop": stop})
+    if stream:
+        return Stream(request.single(), cleaners[0])
+    results = list(map(_clean_all, request.run(), cleaners))
+    return results if is_many else results[0]
+
+
+def _is_begun(messages: Any) -> bool:
+    return messages[-1]["role"] == "assistant" and bool(messages[-1]["content"].strip())
+
+
+def _clean_all(result: Generation | list[Generation], clean: Callable[[str], str]) -> Any:
+    return [cleaned(each, clean) for each in result] if isinstance(result, list) else cleaned(result, clean)

@@ -1,0 +1,90 @@
+"""What was generated, while it grows and when it is done."""
+
+import copy
+import dataclasses
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from rwkv_jax.generation.settings import Settings
+from rwkv_jax.runtime.reading import Reached
+from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
+from rwkv_jax.text import Tokenizer
+from rwkv_jax.text.streaming import TextStream
+
+Reason = Literal["length", "stop", "end"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Generation:
+    """An end token is in neither `tokens` nor `text`. A stop string or token is in `tokens` only.
+
+    `logprobs` and `end_logprob` are the model's own, before any setting. `snapshot` has read `tokens`.
+    """
+
+    text: str | None
+    tokens: list[int]
+    logprobs: Float[np.ndarray, " T"]
+    finish_reason: Reason
+    end_logprob: float | None
+    snapshot: Snapshot | None
+
+    def __repr__(self) -> str:
+        shown = self.tokens if self.text is None else self.text
+        return f"Generation({shown!r}, {len(self.tokens)} tokens, finish_reason {self.finish_reason!r})"
+
+
+class Draft:
+    """One sample, on the host. `start` is where its prompt ended."""
+
+    def __init__(
+        self, start: Reached, settings: Settings, sampler: SamplerState, tokenizer: Tokenizer | None
+    ) -> None:
+        self.start, self.settings, self.sampler = start, settings, sampler
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.pieces: list[str] = []
+        self.end_logprob: float | None = None
+        self.reason: Reason | None = None if settings.max_tokens else "length"
+        after = start.prompt.after
+        # Only a generation that goes straight on has a character or a stop string to finish.
+        before = after._tail if after and after._sampler and not start.read else b""
+        self._text = tokenizer and TextStream(tokenizer, settings.stop_strings, before)
+
+    @property
+    def step(self) -> int:
+        """The draws made from its random stream."""
+        return self.sampler.step + len(self.tokens) + (self.end_logprob is not None)
+
+    def add(self, token: int, logprob: float, fed: bool) -> None:
+        if not fed:
+            self.end_logprob = logprob
+            return self.finish("end")
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if token in self.settings.stop_ids:
+            return self.finish("stop")
+        if self._text and (piece := self._text.push(token)):
+            self.pieces.append(piece)
+        if self._text and self._text.stopped:
+            self.finish("stop")
+        elif len(self.tokens) == self.settings.max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: Reason) -> None:
+        self.reason = reason
+        if self._text and (piece := self._text.flush()):
+            self.pieces.append(piece)
+
+    def copy(self) -> "Draft":
+        twin = copy.copy(self)
+        twin.tokens, twin.logprobs, twin.pieces = list(self.tokens), list(self.logprobs), list(self.pieces)
+        twin._text = self._text and self._text.copy()
+        return twin
+
+    def result(self, snapshot: Snapshot | None) -> Generation:
+        assert self.reason is not None
+        text = None if self._text is None else "".join(self.pieces)
+        logprobs = np.array(self.logprobs, np.float32)
+        return Generation(text, self.tokens, logprobs, self.reason, self.end_logprob, snapshot)
