@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import rwkv_jax
-from rwkv_jax.cli import bench, convert, info, score
+from rwkv_jax.cli import bench, chat, convert, generate, info, read, score, state
 from rwkv_jax.errors import RWKVError
 
 app = typer.Typer(
@@ -18,8 +18,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(score.score)
+app.command()(read.read)
+app.command()(generate.generate)
+app.command()(chat.chat)
 app.command()(info.info)
 app.command()(convert.convert)
+app.add_typer(state.app, name="state")
 app.add_typer(bench.app, name="bench")
 
 

@@ -55,5 +55,21 @@ def score(
     _report(bench_score(lm, batch_size, step_tokens, inputs or []))
 
 
+@app.command()
+def store(
+    config: Annotated[
+        Path | None, Option(help="A shape from configs/. [default: 12 layers of width 64]")
+    ] = None,
+    count: Annotated[int, Option(min=1, help="The number of states.")] = 10_000,
+    folder: Annotated[
+        Path | None, Option(help="A folder on the disk to measure. [default: the temporary folder]")
+    ] = None,
+) -> None:
+    """Time a snapshot store: batched and single writes, single reads, one layer of all, and the listing."""
+    from rwkv_jax.bench.store import bench_store
+
+    _report(bench_store(config, count, folder))
+
+
 def _report(figures: dict[str, Any]) -> None:
     print(json.dumps(figures, indent=2))

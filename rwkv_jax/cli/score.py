@@ -3,8 +3,9 @@
 import sys
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
+from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
 from rwkv_jax.cli.options import (
     BatchSize,
     Dtype,
@@ -17,9 +18,7 @@ from rwkv_jax.cli.options import (
 
 
 def score(
-    inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Files, folders, globs, URLs, or - for standard input.")
-    ],
+    inputs: Inputs,
     out: Annotated[
         str | None,
         Option(
@@ -30,23 +29,18 @@ def score(
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
     mode: Mode = "auto",
-    text_field: Annotated[str, Option(help="The field that holds the text, or its token ids.")] = "text",
-    id_field: Annotated[
-        str | None, Option(help="The field to copy to `id`. [default: id, if there is one]")
-    ] = None,
+    text_field: TextField = "text",
+    id_field: IdField = None,
     context_field: Annotated[str | None, Option(help="A field that is read first, and not scored.")] = None,
-    keep_field: Annotated[
-        list[str] | None, Option(help="A field to copy to the output. May be repeated.")
-    ] = None,
+    keep_field: KeepField = None,
+    after: Follows = None,
     token_logprobs: Annotated[bool, Option("--token-logprobs", help="Write each token's score too.")] = False,
     max_tokens: Annotated[int | None, Option(min=1, help="Score only this many tokens of each text.")] = None,
     start_token: Annotated[
         bool, Option(help="Read the start token first, so that every token is scored.")
     ] = True,
-    format: Annotated[
-        str | None, Option(help="jsonl, json, parquet, csv, tsv or txt. [default: by suffix]")
-    ] = None,
-    lines: Annotated[bool, Option("--lines", help="Make each line of a text file a document.")] = False,
+    format: Format = None,
+    lines: Lines = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, whatever the output holds.")] = False,
     batch_size: BatchSize = None,
     step_tokens: StepTokens = None,
@@ -63,7 +57,7 @@ def score(
     keep_compilations()
     # The default dtype depends on the device, and a job may move to another.
     lm = load(model, tokenizer=tokenizer, mode=mode, dtype=dtype or job.earlier_dtype())
-    summary = lm._run_job(job, batch_size, step_tokens)
+    summary = lm._run_job(job, after, batch_size, step_tokens)
     print(summary, file=sys.stderr)
     if summary.failed:
         raise Exit(3)

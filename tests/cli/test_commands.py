@@ -1,7 +1,9 @@
 """The command line, in processes of its own."""
 
+import gzip
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -9,6 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import rwkv_jax as rj
+
+# A test run in the background ignores Ctrl-C, and so would its children.
+INTERRUPTIBLE = (
+    sys.executable,
+    "-c",
+    "import signal as s, rwkv_jax.cli as cli; s.signal(s.SIGINT, s.default_int_handler); cli.main()",
+)
 
 
 def run(*arguments, status=0, **options):
@@ -54,6 +63,30 @@ def test_standard_input_and_the_status_of_failed_rows(tmp_path, lm, checkpoint):
     assert (
         "content of the input -" in run(*command, "-o", tmp_path / "s.jsonl", input=text * 2, status=2).stderr
     )
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_ctrl_c_while_standard_input_is_idle(checkpoint, compress):
+    command = [*INTERRUPTIBLE, "score", "-", "-m", checkpoint]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    # More than a pipe holds, so once it is written the reader has begun. The line has no end, so it waits.
+    content = compress(b'"' + os.urandom(200_000).hex().encode())
+    with subprocess.Popen(command, **pipes) as process:
+        process.stdin.write(content)
+        process.stdin.flush()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(120), process.stderr.read().strip()) == (130, b"")
+
+
+def test_a_wrong_field_stops_an_open_stream_and_leaves_nothing(tmp_path, checkpoint):
+    command = [sys.executable, "-m", "rwkv_jax", "score", "-", "-m", checkpoint, "-o", tmp_path / "s.csv"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as process:
+        with pytest.raises(BrokenPipeError):
+            for _ in range(100):
+                process.stdin.write(b'{"body": "a"}\n' * 10_000)
+        assert process.wait(120) == 2
+        assert b"fields found: 'body'" in process.stderr.read()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_wrong_field_stops_before_the_model_is_looked_for(tmp_path):

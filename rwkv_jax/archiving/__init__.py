@@ -1,0 +1,1 @@
+"""Turning files into saved states."""

@@ -1,0 +1,146 @@
+"""`rwkv-jax chat`, which takes rwkv-burn's flags as well as the usual ones."""
+
+import warnings
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+import rwkv_jax
+from rwkv_jax.cli.options import Dtype, Mode, TokenizerName, keep_compilations
+from rwkv_jax.cli.replies import tolerate_any_text
+from rwkv_jax.cli.sampling import (
+    After,
+    FrequencyPenalty,
+    MaxTokens,
+    PenaltyDecay,
+    PresencePenalty,
+    Seed,
+    Temperature,
+    TopK,
+    TopP,
+)
+from rwkv_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from rwkv_jax.lm import LanguageModel
+
+# Replies are always made a token at a time. These choose how a message is read.
+_INFERENCE_MODES = {"parallel": "parallel", "rnn": "rnn", "sequential": "rnn", "mixed": "auto"}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rwkv-jax {rwkv_jax.__version__}")
+        raise Exit
+
+
+def chat(
+    model: Annotated[
+        str | None,
+        Option(
+            "-m",
+            "--model",
+            "-w",
+            "--weights",
+            help="A file, a folder, a hub repo[:file][@revision] or an alias. [default: demo]",
+        ),
+    ] = None,
+    tokenizer: TokenizerName = None,
+    dtype: Dtype = None,
+    mode: Mode = "auto",
+    template: Annotated[
+        str | None, Option(help="world, g1 (no thinking), g1-think or raven. [default: by model]")
+    ] = None,
+    system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
+    after: After = None,
+    max_tokens: MaxTokens = 256,
+    temperature: Temperature = 0.6,
+    top_p: TopP = 0.6,
+    top_k: TopK = 50,
+    presence_penalty: PresencePenalty = 0.0,
+    frequency_penalty: FrequencyPenalty = 0.0,
+    penalty_decay: PenaltyDecay = 1.0,
+    seed: Seed = None,
+    layers: Annotated[
+        int | None, Option("-l", "--n_layer", min=1, help="An untrained model's layers. [default: 12]")
+    ] = None,
+    width: Annotated[int | None, Option("-d", "--d_model", min=1, help="Its width. [default: 768]")] = None,
+    heads: Annotated[int | None, Option("-H", "--n_heads", min=1, help="Its heads. [default: 12]")] = None,
+    vocab_size: Annotated[
+        int | None, Option("-v", "--vocab_size", min=1, help="Its vocabulary. [default: 65536]")
+    ] = None,
+    inference_mode: Annotated[
+        str, Option("--inference_mode", help="Parallel, RNN, Sequential or Mixed: other names for --mode.")
+    ] = "Mixed",
+    vocab_file: Annotated[
+        str | None, Option("--tokenizer_vocab_file", help="Another name for --tokenizer.")
+    ] = None,
+    version: Annotated[
+        bool, Option("-V", "--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    r"""Talk to a model, a line a message. In the chat, \help lists the commands."""
+    from rwkv_jax.text.chat import choose_template
+
+    if tokenizer is not None and vocab_file is not None:
+        raise UsageError("--tokenizer and --tokenizer_vocab_file are the same option; give only one.")
+    mode = _mode(mode, inference_mode)
+    loading: dict[str, Any] = {"tokenizer": tokenizer or vocab_file, "dtype": dtype, "mode": mode}
+    choose_template(template, 0, None)  # A wrong name is refused before the weights are read.
+    sampling = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "penalty_decay": penalty_decay,
+    }
+
+    from rwkv_jax.cli.conversation import Conversation
+    from rwkv_jax.lm import load
+
+    keep_compilations()
+    sized = any((layers, width, heads, vocab_size))
+    if model is None and sized:
+        lm = _untrained(layers or 12, width or 768, heads or 12, vocab_size or 65536, loading)
+    else:
+        if sized:
+            warnings.warn("-l, -d, -H and -v have no effect: the weights give the sizes.", stacklevel=1)
+        lm = load("demo" if model is None else model, **loading)
+    if lm.tokenizer is None:
+        raise UsageError(
+            f"No tokenizer is usual for {lm.model.config.vocab_size} ids. Name one with --tokenizer."
+        )
+    tolerate_any_text()
+    start = None if after is None else lm.restore(after)
+    Conversation(lm, start, system, seed, sampling | {"template": template}).run()
+
+
+def _mode(mode: str, inference_mode: str) -> str:
+    named = _INFERENCE_MODES.get(inference_mode.lower())
+    if named is None:
+        raise UsageError(
+            f"There is no inference mode {inference_mode!r}; choose Parallel, RNN, Sequential or Mixed."
+        )
+    if "auto" not in (mode, named) and mode != named:
+        raise UsageError(f"--mode {mode} and --inference_mode {inference_mode} disagree; give only one.")
+    return named if mode == "auto" else mode
+
+
+def _untrained(
+    layers: int, width: int, heads: int, vocab_size: int, loading: dict[str, Any]
+) -> "LanguageModel":
+    import jax
+
+    from rwkv_jax.lm import LanguageModel
+    from rwkv_jax.model.config import Config
+    from rwkv_jax.model.init import init_model
+
+    if width % heads:
+        raise UsageError(f"A width of {width} cannot be cut into {heads} heads. Make -d a multiple of -H.")
+    config = Config(layers=layers, width=width, head_size=width // heads, vocab_size=vocab_size)
+    warnings.warn("With no weights the model is untrained, and its replies are noise.", stacklevel=1)
+    # Always the same weights, so that a saved conversation can be loaded again.
+    model = init_model(config, jax.random.key(0), dtype=loading["dtype"])
+    return LanguageModel(model, loading["tokenizer"], mode=loading["mode"])
