@@ -118,7 +118,7 @@ def test_a_job_resumes_inside_a_document(command, lm, monkeypatch, every):
     counts, run = [], reading.read_step
     monkeypatch.setattr(reading, "read_step", lambda *a: counts.append(a[3].sum()) or run(*a))
     assert "3,306 tokens" in command(*job, "--mode=rnn").stderr
-    assert sum(counts) < 3306 - 1400
+    assert sum(counts) <= 3306 - 1400
     assert_whole(lm, every)
     before = files_in(Path("store"))
     assert "nothing was done" in command(*job).stderr

@@ -13,7 +13,9 @@ from tests.checks import assert_equal, numbers
 from tests.cli.test_commands import INTERRUPTIBLE
 from tests.snapshots.samples import ROOT
 
-GREEDY = "-t", 0, "--max-tokens", 8
+# Under the default template, the small model answers every message alike.
+GREEDY = "-t", 0, "--max-tokens", 8, "--template", "g1"
+OPTIONS = {"temperature": 0, "max_tokens": 8, "template": "g1"}
 
 
 def user(text):
@@ -48,10 +50,11 @@ def test_score_can_follow_a_snapshot(command, lm):
 
 @pytest.mark.parametrize("mode", ["Parallel", "RNN", "sequential", "MIXED"])
 def test_every_inference_mode_remembers_earlier_turns_and_gives_the_same_text(command, lm, mode):
-    first = lm.chat([user("One")], temperature=0, max_tokens=8)
-    second = lm.chat([user("Two")], after=first.snapshot, temperature=0, max_tokens=8)
-    result = command("chat", *GREEDY, "--inference_mode", mode, input="One\n\nTwo\n")
+    first = lm.chat([user("One")], **OPTIONS)
+    second = lm.chat([user("Two")], after=first.snapshot, **OPTIONS)
+    result = command("chat", *GREEDY, "--inference_mode", mode, input="One\n\nTwo\n\\save s\n")
     assert replies(result) == [f"{first.text}\n\n", f"{second.text}\n\n"]
+    assert_equal(numbers(lm.restore("s")), numbers(second.snapshot))
 
 
 def test_the_defaults_are_rwkv_burns(command, lm):
@@ -66,7 +69,7 @@ def test_reset_undo_save_load_and_exit(command, lm):
     result = command("chat", *GREEDY, input="\n".join(lines))
     one, two, *rest = replies(result)
     assert (rest, one != two) == ([two, one, two], True)
-    wanted = lm.chat([user("One")], temperature=0, max_tokens=8).snapshot
+    wanted = lm.chat([user("One")], **OPTIONS).snapshot
     assert_equal(numbers(lm.restore("my chat")), numbers(wanted))
 
 
@@ -78,7 +81,7 @@ def test_a_slip_does_not_end_the_chat(command, other_lm):
 
 
 def test_a_system_message_opens_the_conversation_once(command, lm):
-    options = {"template": "raven", "temperature": 0, "max_tokens": 8}
+    options = OPTIONS | {"template": "raven"}
     first = lm.chat([{"role": "system", "content": "Be brief."}, user("One")], **options)
     second = lm.chat([user("Two")], after=first.snapshot, **options)
     command("chat", *GREEDY, "--system=Be brief.", "--template=raven", input="One\nTwo\n\\save s\n")
@@ -96,8 +99,9 @@ def test_size_flags_without_weights_give_an_untrained_model(command):
 
 def test_on_a_terminal_lines_can_be_edited_and_ctrl_c_stops_a_reply(lm, checkpoint, tmp_path):
     ours, theirs = pty.openpty()
-    # This template does not stop at a blank line, so the reply goes on until it is stopped.
-    options = "-m", checkpoint, "--dtype=float32", "-t0", "--template=g1", "--max-tokens=9999999"
+    # A reward for repeating itself keeps the reply going until it is stopped.
+    options = "-m", checkpoint, "--dtype=float32", *map(str, GREEDY), "--presence-penalty=-100"
+    options += ("--max-tokens=50000",)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     seen = b""
 
@@ -122,8 +126,12 @@ def test_on_a_terminal_lines_can_be_edited_and_ctrl_c_stops_a_reply(lm, checkpoi
         finally:
             process.kill()
             os.close(ours)
-    saved, options = lm.restore(tmp_path / "s"), {"template": "g1", "temperature": 0}
+    saved, options = (
+        lm.restore(tmp_path / "s"),
+        {"template": "g1", "temperature": 0, "presence_penalty": -100},
+    )
     length = saved.n_tokens - lm.chat([user("Hi")], max_tokens=0, **options).snapshot.n_tokens
+    assert 0 < length < 50000
     assert_equal(numbers(saved), numbers(lm.chat([user("Hi")], max_tokens=length, **options).snapshot))
 
 
