@@ -35,6 +35,7 @@ def commands(page):
 def test_examples_run(page, hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
+    shutil.copy(ROOT / "LICENSE", "LICENSE")
     write_pth(Path("small.pth"), oracle.random_tensors(vocab=65536))
     repo, filename = rj.list_models()["rwkv7-world-0.1b"].split(":")
     hub.add(repo, {filename: Path("small.pth").read_bytes()})
@@ -44,6 +45,7 @@ def test_examples_run(page, hub, tmp_path, monkeypatch):
         result = subprocess.run(
             [sys.executable, "-m", "rwkv_jax", *command],
             env=os.environ | hub.environment,
+            input=b"Hello\n",  # For the chat.
             capture_output=True,
         )
         assert result.returncode == 0, result.stderr.decode()
