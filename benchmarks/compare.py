@@ -1,8 +1,9 @@
 """Time rwkv-jax, fla and the `rwkv` package in one run, on the same inputs and weights.
 
-    python benchmarks/compare.py [--config configs/rwkv7-1.5b.toml] [--input CORPUS]...
+    python benchmarks/compare.py [--config configs/rwkv7-1.5b.toml] [--input CORPUS]... [--peer fla|rwkv]
 
-It needs an NVIDIA GPU, and torch, flash-linear-attention and rwkv beside this package.
+It needs an NVIDIA GPU, and torch, flash-linear-attention and rwkv beside this package. From cold, fla takes
+about five minutes to tune its kernels, and `rwkv` one or two to build its own.
 """
 
 import argparse
@@ -17,7 +18,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave torch s
 
 import jax
 import numpy as np
-import peer_fla
 import peer_rwkv
 import torch
 
@@ -28,6 +28,7 @@ from rwkv_jax.bench.wkv7 import bench_wkv7, relative_error, typical_inputs
 from rwkv_jax.checkpoints.official import official_tensors
 
 BATCH, LENGTH, HEADS = 8, 4096, 32
+PACKAGES = {"fla": ("triton", "fla-core"), "rwkv": ("rwkv",)}
 
 
 def to_torch(x: Any, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -44,6 +45,8 @@ def report(name: str, figures: dict[str, Any]) -> None:
 
 def compare_wkv7() -> None:
     """Ours has document starts. fla has none, which is its fastest case."""
+    import peer_fla
+
     ours = bench_wkv7(BATCH, LENGTH, HEADS)
     report("wkv7 rwkv-jax", ours)
     x, state, _ = typical_inputs(BATCH, LENGTH, HEADS, "bfloat16")
@@ -54,12 +57,13 @@ def compare_wkv7() -> None:
     report("wkv7 fla", {"milliseconds": round(milliseconds, 3), "ours_is_faster_by": ratio, "y_gap": gap})
 
 
-def compare(config: Path, inputs: list[str]) -> None:
+def compare(config: Path, inputs: list[str], peers: list[str]) -> None:
     # Scoring goes first, so that its compile time is from cold and its memory peak is its own.
     lm = random_lm(config)
     ours = bench_score(lm, BATCH, LENGTH, inputs)
     report("score rwkv-jax", ours)
-    compare_wkv7()
+    if "fla" in peers:
+        compare_wkv7()
 
     ids = np.random.default_rng(0).integers(lm.model.config.vocab_size, size=(BATCH, LENGTH + 1))
     logprobs = lm.score(ids, start_token=False, batch_size=BATCH, step_tokens=LENGTH).token_logprobs
@@ -82,19 +86,26 @@ def compare(config: Path, inputs: list[str]) -> None:
         }
         report(f"score {name}", figures)
 
-    peer("fla", peer_fla.scorer(lm.model.config, tensors), BATCH)
-    peer("rwkv", peer_rwkv.scorer(tensors), 1)
+    if "fla" in peers:
+        import peer_fla
+
+        peer("fla", peer_fla.scorer(lm.model.config, tensors), BATCH)
+    if "rwkv" in peers:
+        peer("rwkv", peer_rwkv.scorer(tensors), 1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--config", type=Path, default=Path(__file__).parents[1] / "configs/rwkv7-1.5b.toml")
     parser.add_argument("--input", action="append", default=[], help="a corpus to time from file to file")
+    parser.add_argument("--peer", choices=PACKAGES, help="only this one")
     arguments = parser.parse_args()
-    report("versions", {name: version(name) for name in ("jax", "torch", "triton", "fla-core", "rwkv")})
+    peers = [arguments.peer] if arguments.peer else list(PACKAGES)
+    names = "jax", "torch", *(name for peer in peers for name in PACKAGES[peer])
+    report("versions", {name: version(name) for name in names})
     jax.config.update("jax_enable_compilation_cache", False)
     with torch.no_grad():
-        compare(arguments.config, arguments.input)
+        compare(arguments.config, arguments.input, peers)
 
 
 if __name__ == "__main__":
