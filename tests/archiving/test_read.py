@@ -99,7 +99,8 @@ def test_bad_rows_are_listed_and_take_no_ones_place(command, lm, monkeypatch, in
     errors = list(map(json.loads, Path("store/read-job/errors.jsonl").read_text().splitlines()))
     assert [error["row"] for error in errors] == [1, 2, 3, 4]
     assert all(w in e["error"] for w, e in zip(["line 2", "row 0", "no id", "999"], errors, strict=True))
-    assert list(store := rj.SnapshotStore("store")) == ["a", "c"]
+    store = rj.SnapshotStore("store")
+    assert list(store) == ["a", "c"]
     assert_equal(numbers(store["a"]), numbers(lm.read("x")))
 
 

@@ -65,8 +65,8 @@ def test_the_defaults_are_rwkv_burns(command, lm):
 
 
 def test_reset_undo_save_load_and_exit(command, lm):
-    lines = r"One|\save my chat|Two|\UNDO|Two|\Reset|One|\load 'my chat'|Two|\exit|Three".split("|")
-    result = command("chat", *GREEDY, input="\n".join(lines))
+    lines = r"One|\save my chat|Two|\UNDO|Two|\Reset|One|\load 'my chat'|Two|\exit|Three"
+    result = command("chat", *GREEDY, input=lines.replace("|", "\n"))
     one, two, *rest = replies(result)
     assert (rest, one != two) == ([two, one, two], True)
     wanted = lm.chat([user("One")], **OPTIONS).snapshot

@@ -3,7 +3,6 @@
 import functools
 import itertools
 
-import numpy as np
 import pytest
 
 from tests import oracle
