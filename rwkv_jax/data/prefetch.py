@@ -8,6 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _BATCHES_AHEAD = 16
+_STOP_SECONDS = 2.0
 
 
 def prefetch(items: Iterable[T], weigh: Callable[[T], int], batch_weight: int) -> Generator[T, None, None]:
@@ -32,7 +33,8 @@ def prefetch(items: Iterable[T], weigh: Callable[[T], int], batch_weight: int) -
             batches.put((batch, error))
 
     # A daemon, because it may be waiting on a pipe that never ends.
-    threading.Thread(target=produce, name="rwkv-jax reader", daemon=True).start()
+    thread = threading.Thread(target=produce, name="rwkv-jax reader", daemon=True)
+    thread.start()
     try:
         while True:
             batch, end = batches.get()
@@ -45,3 +47,5 @@ def prefetch(items: Iterable[T], weigh: Callable[[T], int], batch_weight: int) -
         closed.set()
         while not batches.empty():
             batches.get()
+        # Python aborts if it exits while the thread is busy in a native library. One that waits is harmless.
+        thread.join(_STOP_SECONDS)
