@@ -50,10 +50,13 @@ def diff(
 
 @app.command()
 def export(
-    path: Place, out: Annotated[str, Option("-o", "--out", help="The .pth file to write.")], key: Key = None
+    path: Place,
+    out: Annotated[str, Option("-o", "--out", help="A .pth file, or a snapshot's folder.")],
+    key: Key = None,
 ) -> None:
-    """Write a snapshot's matrices as a tuned state, for other RWKV programs."""
-    _snapshot(path, key, "--key").save_tuned(out)
+    """Take a snapshot out of a store, or write its matrices as a tuned state for other RWKV programs."""
+    snapshot = _snapshot(path, key, "--key")
+    (snapshot.save_tuned if out.lower().endswith(".pth") else snapshot.save)(out)
 
 
 def _store(path: str) -> "SnapshotStore | None":

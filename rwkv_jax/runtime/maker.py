@@ -21,7 +21,7 @@ from rwkv_jax.text import Tokenizer
 
 Saved = Snapshot | str | os.PathLike[str]
 
-_FORCE = "To use it anyway, pass it through lm.restore(..., force=True)."
+_FORCE = "Use that one, or in Python pass the snapshot through lm.restore(..., force=True)."
 
 
 @dataclasses.dataclass(eq=False)

@@ -109,7 +109,10 @@ def _what_is_there(folder: Path) -> str:
     if not folder.is_dir():
         return f"{folder} is a file, but a snapshot is a folder. `lm.restore` opens a tuned state's file."
     if (folder / INDEX).exists():
-        return f"{folder} is a store of many snapshots. Choose one: `SnapshotStore(path)[key]`."
+        return (
+            f"{folder} is a store of many snapshots. Take one out with `SnapshotStore(path)[key]`, "
+            "or `rwkv-jax state export STORE --key KEY -o SNAPSHOT`."
+        )
     return f"{folder} has no {HEADER}: it is not a snapshot, or its first save did not finish."
 
 

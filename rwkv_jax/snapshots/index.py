@@ -79,6 +79,9 @@ class Index:
     def count(self) -> int:
         return self._run("SELECT count(*) FROM entries").fetchone()[0]
 
+    def newest(self) -> int:
+        return self._run("SELECT max(id) FROM entries").fetchone()[0] or 0
+
     def find(self, key: str) -> Entry | None:
         found = self._entries("key = ?", _bytes(key))
         if found and found[0].key != key:

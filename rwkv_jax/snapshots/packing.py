@@ -52,18 +52,18 @@ def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
     if layers is not None:
         kept = choose_layers(layers, kinds)
         kinds = [kind if index in kept else None for index, kind in enumerate(kinds)]
-    leaves = {
-        name: getattr(snapshot.state.layers[index], field)
+    state, logits = on_host = jax.device_get((snapshot.state, snapshot.logits))
+    # Copies, since a caller's NumPy arrays may change, or be views of larger ones, while a batch fills.
+    arrays = {
+        name: np.array(getattr(state.layers[index], field)[0], order="C")
         for index, kind in enumerate(kinds)
         for field, name in leaf_names(index, kind).items()
     }
-    on_host, logits = jax.device_get((list(leaves.values()), snapshot.logits))
-    # Copies, since a caller's NumPy arrays may change, or be views of larger ones, while a batch fills.
-    arrays = {name: np.array(leaf[0], order="C") for name, leaf in zip(leaves, on_host, strict=True)}
     if logits is not None:
         arrays[LOGITS] = np.array(logits)
     sampler = snapshot._sampler
     header = {
+        "id": vars(snapshot).get("id") or snapshot._digest(jax.tree.leaves(on_host)),
         "n_tokens": int(snapshot.n_tokens),
         "fingerprint": snapshot.fingerprint,
         "model_name": snapshot.model_name,
@@ -81,7 +81,7 @@ def unpack(packed: Packed) -> Snapshot:
     header, tokenizer, arrays = packed
     rows = {name: array if name == LOGITS else array[None] for name, array in arrays.items()}
     leaves = jax.device_put(rows)
-    return Snapshot(
+    snapshot = Snapshot(
         state=build_state(header["layers"], leaves),
         logits=leaves.get(LOGITS),
         n_tokens=header["n_tokens"],
@@ -93,6 +93,8 @@ def unpack(packed: Packed) -> Snapshot:
         _tail=bytes.fromhex(header["tail"]),
         _sampler=None if header["sampler"] is None else _unpack_sampler(**header["sampler"]),
     )
+    vars(snapshot)["id"] = header["id"]  # Where `cached_property` keeps it.
+    return snapshot
 
 
 def build_state(kinds: list[str | None], leaves: Mapping[str, Any]) -> State:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import reprlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -43,11 +44,15 @@ class Snapshot:
 
     @functools.cached_property
     def id(self) -> str:
-        """A digest of the numbers and the model. Users' files hold it, so the recipe must not change."""
+        """A digest of the numbers and the model. It stays the same in a store that drops layers."""
+        # JAX keeps the host copy of an array that it has fetched, so fetch a copy that is then dropped.
+        return self._digest(map(jnp.copy, jax.tree.leaves((self.state, self.logits))))
+
+    def _digest(self, leaves: Iterable[Any]) -> str:
+        """Users' files hold it, so the recipe must not change."""
         digest = xxhash.xxh3_128(f"{self.fingerprint} {self.n_tokens}".encode())
-        for leaf in jax.tree.leaves((self.state, self.logits)):
-            # JAX keeps the host copy of an array that it has fetched, so fetch a copy that is then dropped.
-            digest.update(np.asarray(jnp.copy(leaf), "<f4").tobytes())
+        for leaf in leaves:
+            digest.update(np.asarray(leaf, "<f4").tobytes())
         return digest.hexdigest()
 
     def __repr__(self) -> str:

@@ -36,6 +36,7 @@ class Listed(NamedTuple):
     """What is known of a stored snapshot without reading its arrays."""
 
     key: str
+    id: str
     n_tokens: int
     fingerprint: str
     model_name: str | None
@@ -62,6 +63,9 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
     def __repr__(self) -> str:
         layers = "" if self.layers is None else f", layers={list(self.layers)}"
         return f"SnapshotStore({str(self.path)!r}{layers})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SnapshotStore) and self.path == other.path
 
     def __len__(self) -> int:
         if not self._exists():
@@ -127,14 +131,14 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
             self._reset(self.layers)
 
     def listing(self) -> Iterator[Listed]:
-        """Each key with its token count, model, parent and metadata. It reads no arrays."""
+        """Each key with its id, token count, model, parent and metadata. It reads no arrays."""
         for entry in self._paged(Index.entries):
             yield Listed(entry.key, *(entry.header[name] for name in Listed._fields[1:]))
 
     def read_layers(self, layers: Iterable[int] | int, keys: Iterable[str] | None = None) -> State:
         """Only those layers, as a state of NumPy arrays with a row for each key (by default, all)."""
         chosen = _layer_numbers(layers)
-        if isinstance(keys, str):
+        if isinstance(keys, str) or not isinstance(keys, Iterable | None):
             keys = [keys]
         if not (keys := list(self if keys is None else keys)):
             raise UsageError(f"There are no keys to read from {self.path}; give at least one.")
@@ -202,10 +206,12 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
 
     def _paged(self, read: Callable[[Index, int], list[tuple[int, T]]]) -> Iterator[T]:
         # A page at a time, so that a slow reader keeps no writer waiting.
-        after = 0
+        after, newest = 0, None
         while self._exists():
             with self._reading(), open_index(self.path) as index:
-                page = read(index, after)
+                # Keys that are written meanwhile are left out, or a loop that writes would never end.
+                newest = index.newest() if newest is None else newest
+                page = [item for item in read(index, after) if item[0] <= newest]
             if not page:
                 return
             after = page[-1][0]

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import rwkv_jax as rj
 from rwkv_jax.checkpoints.containers import open_container
 from rwkv_jax.cli import app
-from tests.snapshots.samples import only_layers, sample
+from tests.snapshots.samples import assert_same, only_layers, sample
 
 ESCAPE = "\x1b[2J\x9b\r"
 
@@ -82,6 +82,8 @@ def test_the_commands_show_diff_and_export(tmp_path):
     run("state", "export", store.path, "--key", "b", "-o", tmp_path / "b.pth")
     matrix = open_container(tmp_path / "b.pth").tensors["blocks.2.att.time_state"].read()
     np.testing.assert_array_equal(matrix, sample(2).state.layers[2].wkv[0])
+    run("state", "export", store.path, "--key", "b", "-o", tmp_path / "b")
+    assert_same(rj.Snapshot.load(tmp_path / "b"), sample(2))
     with pytest.raises(rj.RWKVError, match="--key-a"):
         run("state", "diff", store.path, one)
     with pytest.raises(rj.RWKVError, match="has no keys"):

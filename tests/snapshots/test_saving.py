@@ -234,4 +234,4 @@ def test_of_writers_at_once_one_wins(tmp_path):
 def test_the_first_format_still_opens():
     loaded = rj.Snapshot.load(FROZEN / "snapshot-v1")
     assert_same(loaded, sample(7, layers=2))
-    assert loaded.id == "f2cc6acf3a37749b85d06571ca5be7d4"
+    assert loaded.id == sample(7, layers=2).id == "f2cc6acf3a37749b85d06571ca5be7d4"

@@ -248,6 +248,21 @@ def test_a_batch_that_was_never_committed_is_swept_away(store):
     assert batch.exists() and (store.path / "batch-notes").exists()
 
 
+def test_a_snapshot_keeps_its_id_where_layers_are_dropped(tmp_path):
+    (store := rj.SnapshotStore(tmp_path / "a", layers=[1]))["key"] = sample(3)
+    (again := rj.SnapshotStore(tmp_path / "b"))["key"] = store["key"]
+    assert {store["key"].id, again["key"].id, next(store.listing()).id} == {sample(3).id}
+
+
+def test_a_loop_that_writes_ends_and_stores_are_equal_by_path(store):
+    for key in store:
+        store[f"{key}+"] = sample()
+    assert len(store) == 24
+    assert store == rj.SnapshotStore(store.path) != rj.SnapshotStore(store.path.parent / "other")
+    with pytest.raises(rj.RWKVError, match="no key 5"):
+        store.read_layers(0, keys=5)
+
+
 def test_the_first_format_still_opens(tmp_path):
     store = rj.SnapshotStore(shutil.copytree(FROZEN / "store-v1", tmp_path / "store"))
     store["new"] = sample(9, layers=2)
