@@ -85,6 +85,16 @@ def test_a_script_that_uses_torch_on_logits_and_states(both, torch):
     assert_equal(*both(script))
 
 
+def test_a_script_that_calls_a_tensors_methods_and_saves_a_state(both, torch, tmp_path):
+    def script(side):
+        out, state = side.model.forward([1, 2], None)
+        torch.save(state, tmp_path / "state.pt")
+        after, _ = side.model.forward([out.argmax(dim=-1)], torch.load(tmp_path / "state.pt"))
+        return after, out.log_softmax(dim=-1), out.topk(2).values, out.to("cpu").unsqueeze(0), out.numel()
+
+    assert_equal(*both(script))
+
+
 def test_text_methods(both):
     def script(side):
         pipeline = side.pipeline

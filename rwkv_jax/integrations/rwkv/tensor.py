@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import jax
 import numpy as np
@@ -24,6 +24,21 @@ class Tensor(np.ndarray):
         return self
 
     detach = contiguous = cpu
+
+    def argmax(self, *args: Any, dim: int | None = None, **options: Any) -> Any:
+        return super().argmax(*args, **options) if dim is None else super().argmax(dim, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        """Methods that only torch has, such as `softmax`, are torch's own."""
+        if name.startswith("_") or "torch" not in sys.modules:
+            raise AttributeError(f"A NumPy array has no {name!r}. For a tensor's methods, import torch.")
+        return getattr(sys.modules["torch"].from_numpy(self.numpy()), name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Beside torch it is pickled as a tensor, since `torch.load` refuses NumPy's arrays."""
+        if "torch" not in sys.modules:
+            return super().__reduce_ex__(protocol)
+        return sys.modules["torch"].from_numpy(np.array(self)).__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(
