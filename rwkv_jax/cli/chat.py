@@ -1,6 +1,7 @@
 """`rwkv-jax chat`, which takes rwkv-burn's flags as well as the usual ones."""
 
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # Replies are always made a token at a time. These choose how a message is read.
 _INFERENCE_MODES = {"parallel": "parallel", "rnn": "rnn", "sequential": "rnn", "mixed": "auto"}
+_BURN_VOCABULARY = "rwkv_vocab_v20230424.txt"  # That program's default, which is built in here.
 
 
 def _show_version(wanted: bool) -> None:
@@ -84,6 +86,8 @@ def chat(
 
     if tokenizer is not None and vocab_file is not None:
         raise UsageError("--tokenizer and --tokenizer_vocab_file are the same option; give only one.")
+    if vocab_file == _BURN_VOCABULARY and not Path(vocab_file).exists():
+        vocab_file = "world"
     mode = _mode(mode, inference_mode)
     loading: dict[str, Any] = {"tokenizer": tokenizer or vocab_file, "dtype": dtype, "mode": mode}
     choose_template(template, 0, None)  # A wrong name is refused before the weights are read.
@@ -98,8 +102,10 @@ def chat(
     }
 
     from rwkv_jax.cli.conversation import Conversation
+    from rwkv_jax.generation.settings import check_numbers
     from rwkv_jax.lm import load
 
+    check_numbers(sampling)
     keep_compilations()
     sized = any((layers, width, heads, vocab_size))
     if model is None and sized:

@@ -93,6 +93,8 @@ class Conversation:
             case "load", str(path):
                 self._move_to(loaded := self._lm.restore(_as_path(path)))
                 _note(f"Loaded {loaded.n_tokens} tokens from {path}.")
+            case (("save" | "load"), None):
+                raise UsageError(f"\\{name} needs a path, as in \\{name} my-chat.")
             case _:
                 raise UsageError(f"That is none of the commands:\n{_HELP}")
 

@@ -43,9 +43,20 @@ def generate(
 ) -> None:
     """Continue a prompt, and print the new text as it comes."""
     from rwkv_jax.archiving.document import only_document
+    from rwkv_jax.generation.settings import check_numbers
     from rwkv_jax.lm import load
     from rwkv_jax.snapshots.folder import check_target
 
+    sampling = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "penalty_decay": penalty_decay,
+    }
+    check_numbers(sampling)
     if save is not None:
         check_target(save)
     if prompt == "-":
@@ -54,17 +65,11 @@ def generate(
     stream = load(model, tokenizer=tokenizer, mode=mode, dtype=dtype).stream(
         prompt,
         after=after,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        penalty_decay=penalty_decay,
         stop=stop,
         seed=seed,
         start_token=start_token,
         keep_state=save is not None,
+        **sampling,
     )
     tolerate_any_text()
     result, interrupted = show_stream(stream)

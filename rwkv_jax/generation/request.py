@@ -11,7 +11,7 @@ from rwkv_jax.generation.batch import Batch, Keeping
 from rwkv_jax.generation.beams import search
 from rwkv_jax.generation.results import Draft, Generation
 from rwkv_jax.generation.seeds import row_seeds, sampler_state
-from rwkv_jax.generation.settings import row_settings
+from rwkv_jax.generation.settings import STEPS_CHECKED, row_settings
 from rwkv_jax.runtime.prefix_cache import check_cache
 from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.texts import check_count
@@ -88,7 +88,8 @@ class Request:
                 f"n is {self._n}, but {self._beams} beams find at most that many. Raise `beams`."
             )
         for s in self._settings:
-            if s.top_k or s.top_p < 1 or s.typical_p < 1 or s.temperature(0) not in (0, 1):
+            temperatures = set(map(s.temperature, range(min(s.max_tokens, STEPS_CHECKED))))
+            if s.top_k or s.top_p < 1 or s.typical_p < 1 or temperatures - {0, 1}:
                 raise UsageError(
                     "Beam search does not sample. Leave out `beams`, or else temperature, top_k, top_p and "
                     "typical_p."

@@ -17,7 +17,7 @@ from rwkv_jax.text import Tokenizer
 # Far beyond any use, and far enough inside float32 that sums of them stay finite.
 _LARGEST = 1e20
 # A schedule is checked this far before any work, and after that as it goes.
-_STEPS_CHECKED = 1024
+STEPS_CHECKED = 1024
 _RANGES = {
     "top_p": (0, 1),
     "typical_p": (0, 1),
@@ -50,19 +50,24 @@ def row_settings(
 ) -> list[Settings]:
     """Each option is one for all, or a list with one a prompt."""
 
-    def spread(name: str, check: Callable[[str, Any], Any], is_one: bool | None = None) -> list[Any]:
+    def spread(name: str, check: Callable[[str, Any], Any]) -> list[Any]:
         value = options[name]
-        if is_one or (is_one is None and (isinstance(value, str | Mapping) or not is_iterable(value))):
+        if isinstance(value, Mapping) or not _is_list(value):
             return [check(name, value)] * count
-        if len(values := list(value)) != count:
+        return each_row(name, check, list(value))
+
+    def each_row(name: str, check: Callable[[str, Any], Any], values: list[Any]) -> list[Any]:
+        if len(values) != count:
             raise UsageError(
                 f"`{name}` has {len(values)} values for {count} prompts; give one, or one a prompt."
             )
         return [check(name, each) for each in values]
 
     def spread_lists(name: str, check: Callable[[str, list[Any]], Any]) -> list[Any]:
-        is_one = not any(is_iterable(item) and not isinstance(item, str) for item in _listed(options[name]))
-        return spread(name, lambda name, value: check(name, _listed(value)), is_one)
+        items = _listed(options[name])  # Only once, since it may be an iterator.
+        if any(map(_is_list, items)):
+            return each_row(name, check, list(map(_listed, items)))
+        return [check(name, items)] * count
 
     def ids(name: str, values: list[Any]) -> list[int]:
         if wrong := [value for value in values if not _is_whole(value)]:
@@ -85,14 +90,14 @@ def row_settings(
             raise UsageError(f"`{name}` must map token ids to numbers; found {value!r:.40}.")
         amounts = (
             -math.inf if isinstance(x, float) and x == -math.inf else _number(name, x, -_LARGEST, _LARGEST)
-            for x in (value or {}).values()
+            for x in map(_plain, (value or {}).values())
         )
         return dict(zip(ids(name, list(value or {})), amounts, strict=True))
 
     columns = {name: spread(name, _whole) for name in ("max_tokens", "top_k")}
     for name, (low, high) in _RANGES.items():
         columns[name] = spread(name, functools.partial(_number, low=low, high=high))
-    steps = min(max(columns["max_tokens"], default=0), _STEPS_CHECKED)
+    steps = min(max(columns["max_tokens"], default=0), STEPS_CHECKED)
     columns["temperature"] = spread("temperature", functools.partial(_schedule, steps=steps))
     usual_ends = (0,) if tokenizer is None else tokenizer.end_ids
     ends = [usual_ends] * count if options["end_ids"] is None else spread_lists("end_ids", ids)
@@ -115,10 +120,17 @@ def row_settings(
     return settings
 
 
+def check_numbers(options: Mapping[str, Any]) -> None:
+    """What can be checked of one row's options before there is a model."""
+    _schedule("temperature", options["temperature"], 0)
+    for name in _RANGES.keys() & options.keys():
+        _number(name, options[name], *_RANGES[name])
+
+
 def with_stops(stop: Any, more: tuple[str, ...]) -> list[Any]:
     """The option `stop`, with `more` added for every row."""
     items = _listed(stop)
-    if any(is_iterable(item) and not isinstance(item, str) for item in items):
+    if any(map(_is_list, items)):
         return [[*_listed(item), *more] for item in items]
     return [*items, *more]
 
@@ -126,7 +138,11 @@ def with_stops(stop: Any, more: tuple[str, ...]) -> list[Any]:
 def _listed(value: Any) -> list[Any]:
     if value is None:
         return []
-    return [value] if isinstance(value, str | bytes) or not is_iterable(value) else list(value)
+    return list(value) if _is_list(value) else [value]
+
+
+def _is_list(value: Any) -> bool:
+    return is_iterable(value) and not isinstance(value, str | bytes)
 
 
 def _plain(value: Any) -> Any:
@@ -155,9 +171,13 @@ def _schedule(name: str, value: Any, steps: int) -> Callable[[int], float]:
         constant = _number(name, value, 0, _LARGEST)
         return lambda step: constant
 
-    @functools.lru_cache(_STEPS_CHECKED)
+    @functools.lru_cache(STEPS_CHECKED)
     def checked(step: int) -> float:
-        return _number(f"{name}({step})", value(step), 0, _LARGEST)
+        try:
+            found = value(step)
+        except TypeError as error:
+            raise UsageError(f"`{name}` must be a number, or a function of the step: {error}") from error
+        return _number(f"{name}({step})", found, 0, _LARGEST)
 
     for step in range(steps):
         checked(step)

@@ -75,8 +75,10 @@ def test_reset_undo_save_load_and_exit(command, lm):
 
 def test_a_slip_does_not_end_the_chat(command, other_lm):
     other_lm.read("x").save("theirs")
-    result = command("chat", *GREEDY, input="\\undo\n\\save s\n\\load theirs\n\\load none\n\\oops\nHi\n")
-    assert result.stderr.count("Error: ") == 5
+    result = command(
+        "chat", *GREEDY, input="\\undo\n\\save s\n\\load theirs\n\\load none\n\\oops\n\\save\nHi\n"
+    )
+    assert result.stderr.count("Error: ") == 6 and "needs a path" in result.stderr
     assert len(replies(result)) == 1
 
 
@@ -95,6 +97,18 @@ def test_size_flags_without_weights_give_an_untrained_model(command):
     for flags, message in ((["-d", 30, "-H", 4], "4 heads"), (["--inference_mode=Fast"], "Sequential")):
         with pytest.raises(rj.RWKVError, match=message):
             command("chat", *flags, model=None)
+
+
+@pytest.mark.parametrize("name", ["chat", "generate"])
+@pytest.mark.parametrize("option", ["--penalty-decay=2", "--temperature=inf", "--presence-penalty=inf"])
+def test_impossible_settings_are_refused_before_the_model_is_looked_for(command, name, option):
+    with pytest.raises(rj.RWKVError, match="must be a number"):
+        command(name, option, model="absent.pth")
+
+
+def test_rwkv_burns_default_vocabulary_needs_no_file(command):
+    with pytest.raises(rj.RWKVError, match="tokenizer world has"):
+        command("chat", "--tokenizer_vocab_file=rwkv_vocab_v20230424.txt")
 
 
 def test_on_a_terminal_lines_can_be_edited_and_ctrl_c_stops_a_reply(lm, checkpoint, tmp_path):

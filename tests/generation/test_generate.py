@@ -205,6 +205,9 @@ def test_a_row_that_is_not_finite_ends_alone(lm):
         ({"seed": "x"}, "seed"),
         ({"seed": [1]}, "1 values for 2 prompts"),
         ({"stop": ""}, "empty string"),
+        ({"stop": b"t"}, "not a token id"),
+        ({"temperature": lambda: 1}, "function of the step"),
+        ({"beams": 2, "temperature": lambda step: 0.9**step}, "does not sample"),
         ({"stop": 256}, "stop.*256"),
         ({"banned_tokens": range(256)}, "Every token is banned"),
         ({"logit_bias": {"a": 1}}, "not a token id"),
@@ -227,3 +230,18 @@ def test_a_stream_is_of_one_sample(lm):
     for prompt, options, message in (("a", {"n": 2}, "one prompt"), ("a", {"temp": 1}, "no option 'temp'")):
         with pytest.raises(rj.RWKVError, match=message):
             lm.stream(prompt, **options)
+
+
+@pytest.mark.parametrize("option", ["banned_tokens", "stop", "end_ids"])
+def test_an_iterator_does_what_its_list_does(lm, option):
+    def tokens(**more):
+        return lm.generate("x", temperature=0, max_tokens=8, **{"end_ids": []} | more).tokens
+
+    first = tokens()[:1]
+    assert tokens(**{option: iter(first)}) == tokens(**{option: first}) != tokens()
+    assert tokens(**{option: iter([iter(first)])}) == tokens(**{option: first})
+
+
+def test_a_bias_of_minus_infinity_bans_in_any_float_type(lm):
+    (best,) = lm.generate("x", temperature=0, max_tokens=1).tokens
+    assert best not in lm.generate("x", temperature=0, logit_bias={best: np.float32("-inf")}).tokens
