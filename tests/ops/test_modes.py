@@ -60,6 +60,15 @@ def test_auto_lowers_to_the_kernel_for_cuda_alone(hopper):
     assert "mosaic_gpu" not in lowered("cpu", jnp.bfloat16)
 
 
+@pytest.mark.skipif(not NEW_JAX, reason="needs a JAX that has the kernel")
+def test_a_gradient_runs_kernels_alone_and_keeps_nothing_until_it_recomputes(hopper):
+    loss = jax.checkpoint(lambda x: jnp.square(rj.ops.wkv7(*[x] * 6)[0]).sum())
+    traced = jax.jit(jax.value_and_grad(loss)).trace(jax.ShapeDtypeStruct((2, 130, 3, 64), jnp.bfloat16))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    results = [line.split("->")[-1].count("tensor") for line in text.splitlines() if "@mosaic_gpu" in line]
+    assert (sorted(results), "stablehlo.while" in text) == ([2, 4, 7], False)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("mode", ["rnn", "parallel"])
 def test_float32_products_are_exact_on_accelerators(platform, mode):
@@ -76,8 +85,18 @@ def test_the_kernel_has_no_races(kernel):
 
     x, starts = jnp.full((1, 192, 1, 64), -0.1, jnp.bfloat16), jnp.arange(192)[None] == 70
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
-        jax.block_until_ready(rj.ops.wkv7(*[x] * 6, starts=starts, mode="pallas"))
-    assert not interpret_pallas_call.get_races().races_found
+
+        def run(x):
+            return rj.ops.wkv7(*[x] * 5, -x, starts=starts, mode="pallas")[0]
+
+        def no_races(result):
+            jax.block_until_ready(result)
+            assert not interpret_pallas_call.get_races().races_found
+            return result
+
+        no_races(run(x))
+        y, pull = no_races(jax.vjp(run, x))
+        no_races(pull(y))
 
 
 def test_sharded_arrays_count_as_partitioned_except_in_shard_map():

@@ -10,33 +10,7 @@ from hypothesis import strategies as st
 import rwkv_jax as rj
 from tests import oracle
 from tests.checks import assert_equal, relative_error
-
-# bfloat16 rounds by up to 2^-8, and a result passes through a few such roundings.
-BF16_ERROR = 8e-3
-
-
-@pytest.fixture(params=["rnn-float32", "parallel-float32", "parallel-bfloat16", "pallas-bfloat16"])
-def way(request):
-    mode, dtype = request.param.split("-")
-    if mode == "pallas":
-        request.getfixturevalue("kernel")
-    return mode, dtype
-
-
-def make(batch, length, heads, dtype="float32", case="mixed", size=64):
-    random = np.random.default_rng(0)
-    r, w, k, v, erase, rate = random.standard_normal(
-        (6, batch, 1 if case == "repeat" else length, heads, size)
-    )
-    w = {"mixed": 3 * w - 2, "strong": w + 12, "repeat": w - 8}[case]
-    log_w = -(1 if case == "strong" else np.exp(-0.5)) / (1 + np.exp(-w))
-    erase /= np.linalg.norm(erase, axis=-1, keepdims=True)
-    b = erase / (1 + np.exp(-rate - 3 * (case == "repeat")))
-    x = [
-        jnp.asarray(np.broadcast_to(t, (batch, length, heads, size)), dtype)
-        for t in (r, log_w, k, v, -erase, b)
-    ]
-    return *x, jnp.asarray(random.standard_normal((batch, heads, size, size)), jnp.float32)
+from tests.ops.cases import BF16_ERROR, make, way_fixture  # noqa: F401
 
 
 def check(way, x, lengths=None, starts=None):
@@ -114,22 +88,6 @@ def test_the_default_state_is_empty_and_no_tokens_change_nothing():
     y, after = rj.ops.wkv7(*(t[:, :0] for t in x), state, mode="parallel")
     assert y.shape == (2, 0, 1, 64)
     np.testing.assert_array_equal(after, state)
-
-
-def test_gradients_match_the_scan(way):
-    mode, dtype = way
-    x = make(2, 150, 1, dtype)
-    starts = np.arange(300).reshape(2, 150) % 97 == 96
-
-    def gradients(mode):
-        def loss(inputs):
-            y, state = rj.ops.wkv7(*inputs, lengths=[150, 100], starts=starts, mode=mode)
-            return (y[:, :100].astype(jnp.float32) * x[3][:, :100]).sum() + (state * x[6]).sum()
-
-        return jax.grad(loss)(x)
-
-    errors = map(relative_error, gradients(mode), gradients("rnn"))
-    assert max(errors) < (1e-5 if dtype == "float32" else BF16_ERROR)
 
 
 def test_vmap_equals_a_batch(way):

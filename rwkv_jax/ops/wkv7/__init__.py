@@ -4,13 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.ops.span import check_span
 from rwkv_jax.ops.wkv7.chunked import wkv7_chunked
 from rwkv_jax.ops.wkv7.inputs import Inputs, Matrix, Starts, Vectors, skip_padding
+from rwkv_jax.ops.wkv7.kernel import wkv7_kernel
 from rwkv_jax.ops.wkv7.modes import choose_mode, interpreting
 from rwkv_jax.ops.wkv7.scan import wkv7_scan
 
@@ -56,27 +56,9 @@ def wkv7(
 
 @functools.partial(jax.jit, static_argnames=("mode", "portable"))
 def _run(x: Inputs, state: Matrix, starts: Starts, mode: str, portable: bool) -> tuple[Vectors, Matrix]:
-    if mode != "pallas":
-        return (wkv7_scan if mode == "rnn" else wkv7_chunked)(x, state, starts)
-    if portable:  # The arrays may have been put on the CPU of a machine that has a GPU.
-        return lax.platform_dependent(x, state, starts, cuda=_kernel, default=wkv7_scan)
-    return _kernel(x, state, starts)
-
-
-@jax.custom_vjp
-def _kernel(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
-    from rwkv_jax.ops.wkv7.hopper import wkv7_hopper  # Needs a newer JAX than the rest.
-
-    return wkv7_hopper(x, state, starts)
-
-
-def _kernel_backward(saved: tuple[Inputs, Matrix, Starts], cotangents: tuple[Vectors, Matrix]) -> tuple:
-    # The kernel is forward only; the chunked form is the same function.
-    x, state, starts = saved
-    return *jax.vjp(lambda x, s: wkv7_chunked(x, s, starts), x, state)[1](cotangents), None
-
-
-_kernel.defvjp(lambda *args: (_kernel(*args), args), _kernel_backward)
+    if mode == "pallas":
+        return wkv7_kernel(x, state, starts, portable)
+    return (wkv7_scan if mode == "rnn" else wkv7_chunked)(x, state, starts)
 
 
 def _check_inputs(x: Inputs) -> Inputs:

@@ -6,7 +6,6 @@ docs/kernels.md derives the formulas.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -14,8 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, number, product, publish, read, transposed
-from rwkv_jax.ops.wkv7.inputs import CHUNK, Inputs, Matrix, Starts, Vectors, document_begins, pad_time
+from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, number, product, publish, read, transposed, window
+from rwkv_jax.ops.wkv7.inputs import CHUNK, Inputs, Kept, Matrix, Starts, Vectors, document_begins, pad_time
 
 N = 64
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -37,38 +36,34 @@ class Scratch(NamedTuple):
         return r, log_w, k, v, a, b
 
 
-def wkv7_hopper(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
+def wkv7_hopper(
+    x: Inputs, state: Matrix, starts: Starts, *, keep: bool = False
+) -> tuple[Vectors, Matrix, Kept | None]:
+    """With `keep`, it also returns what the backward kernel needs."""
     batch, length, heads, _ = x.r.shape
     x, starts = pad_time(x, starts, CHUNK)
     flat = [t.astype(BF16).reshape(batch, -1, heads * N) for t in x]
-    y, state = plgpu.kernel(
-        _wkv7_kernel,
-        out_type=[jax.ShapeDtypeStruct(t.shape, t.dtype) for t in (flat[0], state)],
-        scratch_types=[
-            tiles.shared_tiles(4, CHUNK, N),
-            tiles.shared_tiles(2, 2, CHUNK, N),
-            tiles.shared_tiles(1, 3 * CHUNK, N),
-            tiles.shared_tiles(1, CHUNK, 2 * N),
-            plgpu.SMEM((CHUNK,), jnp.int32),
-            plgpu.Barrier(num_arrivals=len(flat) + 1),
-        ],
-        grid=(batch, heads),
-        grid_names=("sequence", "head"),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
-    )(*flat, document_begins(starts), state)
-    return y.reshape(x.r.shape)[:, :length], state
+    scratch = Scratch(
+        tiles.shared_tiles(4, CHUNK, N),
+        tiles.shared_tiles(2, 2, CHUNK, N),
+        tiles.shared_tiles(1, 3 * CHUNK, N),
+        tiles.shared_tiles(1, CHUNK, 2 * N),
+        plgpu.SMEM((CHUNK,), jnp.int32),
+        plgpu.Barrier(num_arrivals=len(flat) + 1),
+    )
+    outputs = [state, *flat[: 3 if keep else 1]]
+    state, y, *kept = tiles.for_each_head(_wkv7_kernel, outputs, scratch, batch, heads)(
+        *flat, document_begins(starts), state
+    )
+    return y.reshape(x.r.shape)[:, :length], state, Kept(*kept) if keep else None
 
 
 def _wkv7_kernel(*refs: Ref) -> None:
-    *inputs, begins, state_in, y_out, state_out = refs[: -len(Scratch._fields)]
+    inputs = refs[: len(Inputs._fields)]
+    begins, state_in, state_out, y_out, *kept = refs[len(inputs) : -len(Scratch._fields)]
     scratch = Scratch(*refs[-len(Scratch._fields) :])
     sequence, head = lax.axis_index("sequence"), lax.axis_index("head")
     chunks = begins.shape[1]
-
-    def window(ref: Ref, chunk: Array | int) -> Ref:
-        return ref.at[sequence, pl.ds(chunk * CHUNK, CHUNK), pl.ds(head * N, N)]
 
     def fetch(chunk: Array | int) -> None:
         for source, target in zip(inputs, scratch.inputs(chunk), strict=True):
@@ -95,6 +90,8 @@ def _wkv7_kernel(*refs: Ref) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last chunk's y is leaving from `s_shared`.
         publish((b, read(b_in) * undo), (k, read(k_in) * undo), (s_shared, s))
         pl.when(chunk + 1 < chunks)(lambda: fetch(chunk + 1))
+        if kept:
+            plgpu.copy_smem_to_gmem(s_shared, window(Kept(*kept).states, chunk))
 
         def meet_keys(query: Array, mask: Array) -> tuple[Array, Array, Array]:
             """The query against b and k within its document, and against the state if that came before."""
@@ -103,10 +100,12 @@ def _wkv7_kernel(*refs: Ref) -> None:
             return met[:, :N].astype(BF16) * mask, met[:, N : 2 * N].astype(BF16) * mask, from_state
 
         ab, ak, from_state = meet_keys(a, tiles.columns_between(begin, row + zero))
-        u = _solve(ab, product((ak, v), onto=from_state), system)
+        u = tiles.solve(ab, product((ak, v), onto=from_state), system)
         rb, rk, from_state = meet_keys(r, lower)
-        publish((s_shared, product((rb, u), (rk, v), onto=from_state)))
-        plgpu.copy_smem_to_gmem(s_shared, window(y_out, chunk))
+        if kept:
+            tiles.send(read(u), s_shared, window(Kept(*kept).u, chunk))
+        y = product((rb, u), (rk, v), onto=from_state)
+        tiles.send(y, s_shared, window(y_out, chunk), wait=bool(kept))
 
         @pl.when(last_begin > 0)
         def only_the_last_document_writes() -> None:
@@ -119,20 +118,3 @@ def _wkv7_kernel(*refs: Ref) -> None:
     start = plgpu.load(state_in.at[sequence, head], layout=tiles.TILE, optimized=False)
     state_out[sequence, head] = lax.fori_loop(0, chunks, step, start)
     plgpu.wait_smem_to_gmem(0)
-
-
-def _solve(ab: Array, known: Array, system: Ref) -> Ref:
-    """Solve U = AB U + known, leaving U in shared memory.
-
-    Each round of elimination doubles the diagonal blocks that are solved. Every intermediate belongs to
-    the solution of a smaller system, so none grows, as the powers of AB do on repeated tokens.
-    """
-    both = jnp.concatenate([known, ab.astype(F32)], axis=1)
-    for size in (1, 2, 4, 8, 16):
-        rounded = both.astype(BF16)
-        publish((system, rounded))
-        both = product((tiles.joining_blocks(rounded[:, N:], size), system), onto=both)
-    u, known = system.at[:, pl.ds(0, N)], both[:, :N]
-    publish((u, known))
-    publish((u, product((tiles.joining_blocks(both[:, N:].astype(BF16), 32), u), onto=known)))
-    return u

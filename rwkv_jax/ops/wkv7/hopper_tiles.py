@@ -1,7 +1,9 @@
-"""Tiles of 64 rows on a Hopper GPU: their products, their copies in shared memory, and masks for them."""
+"""Tiles of 64 rows on a Hopper GPU: their copies, products and masks, which both kernels are made of."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -14,6 +16,28 @@ TILE = plgpu.Layout.WGMMA
 BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
 
 Ref = Any  # Pallas has no public type that covers references and their slices.
+
+
+def for_each_head(
+    body: Callable[..., None], outputs: Sequence[Array], scratch: Sequence[Any], batch: int, heads: int
+) -> Callable[..., Any]:
+    """A kernel with a program for each head of each sequence, and results shaped like `outputs`."""
+    return plgpu.kernel(
+        body,
+        out_type=[jax.ShapeDtypeStruct(t.shape, t.dtype) for t in outputs],
+        scratch_types=list(scratch),
+        grid=(batch, heads),
+        grid_names=("sequence", "head"),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+    )
+
+
+def window(ref: Ref, chunk: Array | int) -> Ref:
+    """This program's tile of a [B, T, H * 64] array."""
+    sequence, head = lax.axis_index("sequence"), lax.axis_index("head")
+    return ref.at[sequence, pl.ds(chunk * ROWS, ROWS), pl.ds(head * ROWS, ROWS)]
 
 
 def shared_tiles(*shape: int) -> pl.MemoryRef:
@@ -33,6 +57,14 @@ def publish(*writes: tuple[Ref, Array]) -> None:
     plgpu.commit_smem()
 
 
+def send(tile: Array, through: Ref, target: Ref, *, wait: bool = True) -> None:
+    """Copy a tile out by way of shared memory, after waiting for the last to have left it."""
+    if wait:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    publish((through, tile))
+    plgpu.copy_smem_to_gmem(through, target)
+
+
 def transposed(ref: Ref) -> Ref:
     return ref.transpose((1, 0))
 
@@ -47,6 +79,23 @@ def product(*pairs: tuple[Array | Ref, Ref], onto: Array | None = None) -> Array
     if onto is None:
         onto = plgpu.layout_cast(jnp.zeros((ROWS, pairs[0][1].shape[1]), jnp.float32), TILE)
     return pl.run_state(accumulate)(plgpu.ACC.init(onto))
+
+
+def solve(triangle: Array, known: Array, system: Ref, *, upper: bool = False) -> Ref:
+    """Solve X = triangle X + known, leaving X in the left half of `system`.
+
+    Each round of elimination doubles the diagonal blocks that are solved. Every intermediate belongs to
+    the solution of a smaller system, so none grows, as the triangle's powers do on repeated tokens.
+    """
+    both = jnp.concatenate([known, triangle.astype(jnp.float32)], axis=1)
+    for size in (1, 2, 4, 8, 16):
+        rounded = both.astype(jnp.bfloat16)
+        publish((system, rounded))
+        both = product((_joining_blocks(rounded[:, ROWS:], size, upper), system), onto=both)
+    x, known = system.at[:, pl.ds(0, ROWS)], both[:, :ROWS]
+    publish((x, known))
+    publish((x, product((_joining_blocks(both[:, ROWS:].astype(jnp.bfloat16), 32, upper), x), onto=known)))
+    return x
 
 
 # Masks are tiles of 0 and 1 in bfloat16, made from vectors. Multiplying by one takes an instruction for
@@ -80,11 +129,11 @@ def columns_between(low: Int[Array, " 64"], high: Int[Array, " 64"]) -> Array:
     return jnp.minimum(jnp.maximum(margin, 0), 1)
 
 
-def joining_blocks(tile: Array, size: int) -> Array:
-    """The entries that join each pair of neighbouring diagonal blocks of `size`, below the diagonal."""
+def _joining_blocks(tile: Array, size: int, upper: bool) -> Array:
+    """The entries that join each pair of neighbouring diagonal blocks of `size`, below them or above."""
 
     def joins(i: Array, j: Array | int, size: int) -> Array:
-        return ((i ^ j) >= size) & ((i ^ j) < 2 * size) & (i > j)
+        return ((i ^ j) >= size) & ((i ^ j) < 2 * size) & (i < j if upper else i > j)
 
     # Each warp holds 16 rows, so a mask is cheapest as a pattern within, and a choice of, 16 x 16 blocks.
     row = row_numbers()
