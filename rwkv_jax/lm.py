@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.typing import ArrayLike, DTypeLike
 
-from rwkv_jax.checkpoints.files import as_tokenizer, open_checkpoint, read_model, saved_tokenizer
+from rwkv_jax.checkpoints.files import fitting_tokenizer, open_checkpoint, read_model, saved_tokenizer
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.errors import UsageError
@@ -30,7 +30,7 @@ from rwkv_jax.scoring.scorer import Scorer
 from rwkv_jax.scoring.scores import Scores
 from rwkv_jax.scoring.summary import Summary
 from rwkv_jax.snapshots.snapshot import Snapshot
-from rwkv_jax.text import Tokenizer, default_tokenizer_name
+from rwkv_jax.text import Tokenizer
 
 After = Saved | Iterable[Saved | None] | None
 
@@ -42,6 +42,7 @@ def load(
     mode: str = "auto",
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
+    lora: PathLike | None = None,
 ) -> "LanguageModel":
     """Load a model as `load_model` does, with the tokenizer that is named, saved with it, or usual for it."""
     dtypes = resolve_dtypes(dtype, param_dtype)
@@ -49,11 +50,13 @@ def load(
     # What can be refused is refused before the weights are read.
     config = read_config(container)
     choose_mode(mode, dtypes[0], config.head_size, 1)
-    chosen = _fitting(saved_tokenizer(container) if tokenizer is None else tokenizer, config.vocab_size)
-    model, digests = read_model(container, *dtypes)
+    chosen = fitting_tokenizer(
+        saved_tokenizer(container) if tokenizer is None else tokenizer, config.vocab_size
+    )
+    model, digests = read_model(container, *dtypes, lora)
     lm = LanguageModel(model, chosen, mode=mode)
     lm._maker.digests = digests
-    lm._maker.name = os.path.basename(os.path.normpath(source))  # noqa: PTH119
+    lm._maker.name = " + ".join(os.path.basename(os.path.normpath(x)) for x in (source, lora) if x)  # noqa: PTH119
     return lm
 
 
@@ -65,7 +68,7 @@ class LanguageModel:
     ) -> None:
         resolve_mode(model, mode)
         self._model, self._mode = model, mode
-        self._tokenizer = _fitting(tokenizer, model.config.vocab_size)
+        self._tokenizer = fitting_tokenizer(tokenizer, model.config.vocab_size)
         self._maker = Maker(model, self._tokenizer)
         self._reader = Reader(self._maker, mode)
 
@@ -85,7 +88,7 @@ class LanguageModel:
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the weights, which is the same for any file name, device and dtype."""
+        """A digest of the weights and any adapter, which is the same for any file name, device and dtype."""
         return self._maker.fingerprint
 
     def __repr__(self) -> str:
@@ -267,15 +270,3 @@ def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := sorted(options.keys() - defaults.keys()):
         raise UsageError(f"There is no option {unknown[0]!r}. The options are {', '.join(defaults)}.")
     return {**defaults, **options}
-
-
-def _fitting(tokenizer: Tokenizer | PathLike | None, vocab_size: int) -> Tokenizer | None:
-    if tokenizer is None and (tokenizer := default_tokenizer_name(vocab_size)) is None:
-        return None
-    opened = as_tokenizer(tokenizer)
-    if opened.vocab_size > vocab_size:
-        raise UsageError(
-            f"The tokenizer {opened.name} has {opened.vocab_size} ids, but the model has {vocab_size}. "
-            "Name the tokenizer that the model was trained with."
-        )
-    return opened

@@ -1,6 +1,7 @@
 """Loading, saving and converting models."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,52 +10,79 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from rwkv_jax.checkpoints.adapters import attach_adapter, merged_tensor, open_adapter
 from rwkv_jax.checkpoints.containers import Container, open_container, write_safetensors
 from rwkv_jax.checkpoints.official import official_name, official_tensors, read_config
+from rwkv_jax.checkpoints.pth_writer import write_pth
 from rwkv_jax.checkpoints.sources import locate
 from rwkv_jax.display.progress import bytes_bar
 from rwkv_jax.errors import CheckpointError, UsageError
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import weight_digest
-from rwkv_jax.model.model import Model, check_model, count_weights, map_weights, outline
-from rwkv_jax.text import Tokenizer, deserialize_tokenizer, open_tokenizer
+from rwkv_jax.model.lora import lora_projections
+from rwkv_jax.model.model import Model, count_weights, map_weights, outline
+from rwkv_jax.text import Tokenizer, default_tokenizer_name, deserialize_tokenizer, open_tokenizer
 
 Source = str | os.PathLike[str]
 
 _VERSION_KEY, _VERSION = "rwkv_jax.version", "1"
 _TOKENIZER_KEY = "rwkv_jax.tokenizer"
-_OTHER_SUFFIXES = (".pth", ".pt", ".st", ".bin", ".gguf", ".onnx", ".npz")
+_OTHER_SUFFIXES = (".pt", ".st", ".bin", ".gguf", ".onnx", ".npz")
 
 
 def load_model(
-    source: Source, *, dtype: DTypeLike | None = None, param_dtype: DTypeLike | None = None
+    source: Source,
+    *,
+    dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = None,
+    lora: Source | None = None,
 ) -> Model:
     """Load a file, a folder, a Hugging Face `repo[:filename][@revision]` or an alias from `list_models`.
 
     `dtype` is that of the arithmetic: by default bfloat16 on an accelerator and float32 on a CPU.
-    `param_dtype` is that of the weights, and by default the same.
+    `param_dtype` is that of the weights, and by default the same. `lora` is an adapter, which stays apart.
     """
     dtypes = resolve_dtypes(dtype, param_dtype)
-    return read_model(open_checkpoint(source), *dtypes)[0]
+    return read_model(open_checkpoint(source), *dtypes, lora)[0]
 
 
 def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | None = None) -> None:
-    """Write a `.safetensors` file in the official layout. Any other path is a folder to hold one."""
-    check_model(model)
+    """Write a `.safetensors` or `.pth` file in the official layout. Any other path is a folder for it."""
+    if lora_projections(model):
+        raise UsageError(
+            "The model has an adapter. Save that with `save_lora`, or fold it in with `merge_lora`."
+        )
+    if tokenizer is not None and _is_pth(_target(path)):
+        raise UsageError(
+            f"A .pth file cannot hold a tokenizer. Leave it out, or name a .safetensors file for {path}."
+        )
     _write(path, official_tensors(model), None if tokenizer is None else as_tokenizer(tokenizer))
 
 
 def convert(
-    source: Source, path: Source, *, dtype: DTypeLike | None = None, tokenizer: Source | None = None
+    source: Source,
+    path: Source,
+    *,
+    dtype: DTypeLike | None = None,
+    tokenizer: Source | None = None,
+    lora: Source | None = None,
 ) -> Path:
-    """Check a checkpoint and write it as safetensors. Without `dtype`, no tensor changes."""
+    """Check a checkpoint and write it again. Only `dtype` and `lora`, which is folded in, change it."""
     container = open_checkpoint(source)
-    read_config(container)
+    config = read_config(container)
     stored = None if dtype is None else resolve_dtypes(dtype, None)[0]
     chosen = saved_tokenizer(container) if tokenizer is None else open_tokenizer(tokenizer)
-    _target(path)
-    tensors = {name: np.asarray(tensor.read(), stored) for name, tensor in container.tensors.items()}
-    return _write(path, tensors, chosen)
+    if _is_pth(_target(path)) and chosen and chosen.name != default_tokenizer_name(config.vocab_size):
+        warnings.warn(
+            f"A .pth file cannot hold the tokenizer {chosen.name}; name it when loading.", stacklevel=1
+        )
+    adapter = None if lora is None else open_adapter(lora, config)
+
+    def read(name: str) -> np.ndarray:
+        values = container.tensors[name].read()
+        return np.asarray(merged_tensor(name, values, adapter) if adapter else values, stored or values.dtype)
+
+    return _write(path, {name: read(name) for name in container.tensors}, chosen)
 
 
 def open_checkpoint(source: Source) -> Container:
@@ -67,10 +95,13 @@ def open_checkpoint(source: Source) -> Container:
     return container
 
 
-def read_model(container: Container, dtype: np.dtype, param_dtype: np.dtype) -> tuple[Model, dict[str, str]]:
+def read_model(
+    container: Container, dtype: np.dtype, param_dtype: np.dtype, lora: Source | None = None
+) -> tuple[Model, dict[str, str]]:
     """The model, and each weight's digest, which costs little while the weight is on the host."""
     digests = {}
     empty = outline(read_config(container), dtype)
+    adapter = None if lora is None else open_adapter(lora, empty.config)
     with bytes_bar("Loading", count_weights(empty) * param_dtype.itemsize) as bar:
 
         def read(name: str, like: Array) -> Array:
@@ -81,7 +112,8 @@ def read_model(container: Container, dtype: np.dtype, param_dtype: np.dtype) -> 
             # Waiting keeps one tensor on the host at a time.
             return jax.device_put(values.reshape(like.shape)).block_until_ready()
 
-        return map_weights(read, empty), digests
+        model = map_weights(read, empty)
+    return attach_adapter(model, adapter) if adapter else model, digests
 
 
 def saved_tokenizer(container: Container) -> Tokenizer | None:
@@ -93,11 +125,29 @@ def as_tokenizer(tokenizer: Tokenizer | Source) -> Tokenizer:
     return tokenizer if isinstance(tokenizer, Tokenizer) else open_tokenizer(tokenizer)
 
 
+def fitting_tokenizer(tokenizer: Tokenizer | Source | None, vocab_size: int) -> Tokenizer | None:
+    if tokenizer is None and (tokenizer := default_tokenizer_name(vocab_size)) is None:
+        return None
+    opened = as_tokenizer(tokenizer)
+    if opened.vocab_size > vocab_size:
+        raise UsageError(
+            f"The tokenizer {opened.name} has {opened.vocab_size} ids, but the model has {vocab_size}. "
+            "Name the tokenizer that the model was trained with."
+        )
+    return opened
+
+
 def _target(path: Source) -> Path:
     target = Path(path).expanduser()
     if target.suffix.lower() in _OTHER_SUFFIXES:
-        raise UsageError(f"Cannot write a {target.suffix} file. Name a .safetensors file or a folder.")
-    return target if target.suffix.lower() == ".safetensors" else target / "model.safetensors"
+        raise UsageError(
+            f"Cannot write a {target.suffix} file. Name a .safetensors file, a .pth file or a folder."
+        )
+    return target if target.suffix.lower() in (".safetensors", ".pth") else target / "model.safetensors"
+
+
+def _is_pth(target: Path) -> bool:
+    return target.suffix.lower() == ".pth"
 
 
 def _write(path: Source, tensors: Mapping[str, np.ndarray], tokenizer: Tokenizer | None) -> Path:
@@ -109,5 +159,8 @@ def _write(path: Source, tensors: Mapping[str, np.ndarray], tokenizer: Tokenizer
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise CheckpointError(f"Cannot make the folder {target.parent}: {error.strerror}.") from error
-    write_safetensors(target, tensors, metadata)
+    if _is_pth(target):
+        write_pth(target, tensors)
+    else:
+        write_safetensors(target, tensors, metadata)
     return target

@@ -47,7 +47,7 @@ _OTHER_KINDS = {
     r"\.ffn\.enn\.": "an RWKV-8 model",
     r"\.rosa\.": "an RWKV-8 (ROSA) model",
     r"\.time_state$": "a tuned state, or a model with one merged in",
-    r"\.lora_[AB]": "a LoRA adapter",
+    r"\.lora_[AB]": "a LoRA adapter, to pass as `lora=` or --lora beside its model",
     r"\.time_maa_|\.time_mix_w1": "an RWKV-6 model",
     r"\.time_decay$": "an RWKV-4 or RWKV-5 model",
     r"^(model\.layers|rwkv7?)\.": "in a layout of fla or transformers",

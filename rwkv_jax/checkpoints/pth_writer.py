@@ -1,4 +1,4 @@
-"""Writes float32 tensors as `torch.save` does, without torch."""
+"""Writes tensors as `torch.save` does, without torch."""
 
 import math
 import os
@@ -12,10 +12,12 @@ import numpy as np
 
 from rwkv_jax.errors import CheckpointError
 
+_STORAGES = {"float32": "FloatStorage", "float16": "HalfStorage", "bfloat16": "BFloat16Storage"}
+
 
 def write_pth(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     """Replace `path` in one step, so that a failure leaves any older file as it was."""
-    described = (_value(name) + _tensor(key, x.shape) for key, (name, x) in enumerate(tensors.items()))
+    described = (_value(name) + _tensor(key, x) for key, (name, x) in enumerate(tensors.items()))
     items = pickle.EMPTY_DICT + pickle.MARK + b"".join(described) + pickle.SETITEMS
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -25,7 +27,7 @@ def write_pth(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
                     archive.writestr("archive/data.pkl", pickle.PROTO + b"\x02" + items + pickle.STOP)
                     archive.writestr("archive/byteorder", "little")
                     for key, tensor in enumerate(tensors.values()):
-                        archive.writestr(f"archive/data/{key}", np.asarray(tensor, "<f4").tobytes())
+                        archive.writestr(f"archive/data/{key}", tensor.tobytes())
                     archive.writestr("archive/version", "3\n")
                 file.flush()
                 os.fsync(file.fileno())
@@ -37,8 +39,8 @@ def write_pth(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
 
 
 # Python's pickler names only what it can import, so torch's globals are spelled out in opcodes.
-def _tensor(key: int, shape: tuple[int, ...]) -> bytes:
-    kind = _global("torch", "FloatStorage")
+def _tensor(key: int, tensor: np.ndarray) -> bytes:
+    kind, shape = _global("torch", _STORAGES[tensor.dtype.name]), tensor.shape
     storage = _tuple(_value("storage"), kind, _value(str(key)), _value("cpu"), _value(math.prod(shape)))
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     no_hooks = _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE

@@ -1,4 +1,4 @@
-"""A model's identity: a digest of its weights rounded to bfloat16, whatever the file, device and dtype.
+"""A model's identity: a digest of its weights and adapter rounded to bfloat16, whatever the file and dtype.
 
 Users' files hold it, so neither this recipe nor the weights' names may change.
 """
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
+from rwkv_jax.model.lora import lora_projections
 from rwkv_jax.model.model import Model, named_weights
 
 
@@ -17,8 +18,9 @@ def fingerprint(model: Model, known: Mapping[str, str]) -> str:
     lines = [model.config.architecture]
     for name, weight in sorted(named_weights(model).items()):
         # JAX keeps the host copy of an array that it has fetched, so fetch a copy that is then dropped.
-        digest = known.get(name) or weight_digest(np.asarray(jnp.copy(weight)))
+        digest = known.get(name.replace(".base.", ".")) or weight_digest(np.asarray(jnp.copy(weight)))
         lines.append(f"{name} {weight.shape} {digest}")
+    lines += sorted(f"{name} {lora.alpha!r}" for name, lora in lora_projections(model).items())
     return xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
 
 

@@ -31,8 +31,8 @@ def token_logprobs(model: Model, hidden: Float[Array, "... D"], targets: ArrayLi
 
 def judge_targets(
     model: Model, hidden: Float[Array, "... D"], targets: ArrayLike
-) -> tuple[Float[Array, "..."], Bool[Array, "..."]]:
-    """Each target's log-probability, and whether no token is more likely."""
+) -> tuple[Float[Array, "..."], Bool[Array, "..."], Float[Array, "..."]]:
+    """Each target's log-probability, whether no token is more likely, and the largest logit."""
     hidden, ids = check_hidden(model, hidden), as_array("targets", targets)
     if ids.shape != hidden.shape[:-1]:
         raise UsageError(f"`targets` has shape {ids.shape}; these hidden states need {hidden.shape[:-1]}.")
@@ -43,18 +43,20 @@ def judge_targets(
 
 
 @functools.partial(jax.jit, static_argnames="block")
-def _judge(head: Projection, hidden: Array, targets: Int[Array, "..."], block: int) -> tuple[Array, Array]:
+def _judge(
+    head: Projection, hidden: Array, targets: Int[Array, "..."], block: int
+) -> tuple[Array, Array, Array]:
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def one_block(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+    def one_block(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         logits = head(pair[0], jnp.float32)
-        best = lax.stop_gradient(logits.max(-1))
+        best = lax.stop_gradient(largest := logits.max(-1))
         chosen = logits.at[jnp.arange(block), pair[1]].get(
             mode="fill", fill_value=jnp.nan, wrap_negative_indices=False
         )
-        return chosen - best - jnp.log(jnp.exp(logits - best[:, None]).sum(-1)), chosen == best
+        return chosen - best - jnp.log(jnp.exp(logits - best[:, None]).sum(-1)), chosen == best, largest
 
     count, width = targets.size, hidden.shape[-1]
     extra = -count % block
     rows = jnp.pad(hidden.reshape(count, width), [(0, extra), (0, 0)]).reshape(-1, block, width)
-    logprobs, greedy = lax.map(one_block, (rows, jnp.pad(targets.ravel(), (0, extra)).reshape(-1, block)))
-    return logprobs.ravel()[:count].reshape(targets.shape), greedy.ravel()[:count].reshape(targets.shape)
+    results = lax.map(one_block, (rows, jnp.pad(targets.ravel(), (0, extra)).reshape(-1, block)))
+    return jax.tree.map(lambda x: x.ravel()[:count].reshape(targets.shape), results)

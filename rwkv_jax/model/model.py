@@ -52,11 +52,11 @@ def outline(config: Config, dtype: np.dtype) -> Model:
 
 def map_weights(change: Callable[[str, Array], Any], model: Model) -> Model:
     """Replace each weight, given its name (such as "layers.3.att.key.weight") and itself."""
-    return jax.tree.map_with_path(lambda path, weight: change(_name(path), weight), model)
+    return jax.tree.map_with_path(lambda path, weight: change(path_name(path), weight), model)
 
 
 def named_weights(model: Model) -> dict[str, Array]:
-    return {_name(path): weight for path, weight in jax.tree.leaves_with_path(model)}
+    return {path_name(path): weight for path, weight in jax.tree.leaves_with_path(model)}
 
 
 def count_weights(model: Model) -> int:
@@ -71,5 +71,5 @@ def split_name(name: str) -> tuple[int | None, str]:
     return int(index), rest
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def path_name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")

@@ -23,6 +23,22 @@ class Dense(struct.PyTreeNode):
         return einsum("...i,oi->...o", x, self.weight, out=out or x.dtype)
 
 
+class LoRA(struct.PyTreeNode):
+    """A projection plus a low-rank change to it."""
+
+    base: Dense
+    down: Float[Array, "R In"]
+    up: Float[Array, "Out R"]
+    alpha: float = struct.field(pytree_node=False)
+
+    @property
+    def gain(self) -> float:
+        return self.alpha / self.down.shape[0]
+
+    def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
+        return self.base(x, out) + Dense(self.up)(self.gain * Dense(self.down)(x), out)
+
+
 class LowRank(struct.PyTreeNode):
     """A narrow two-step map, whose float32 result feeds a gate or a decay."""
 

@@ -114,6 +114,6 @@ def _stage(
         return x, made if shared is None else None, states
     model, targets = finish
     if targets is not None:
-        return judge_targets(model, model.last_norm(x), targets), None, states
+        return judge_targets(model, model.last_norm(x), targets)[:2], None, states
     last = x[jnp.arange(len(x)), -1 if (lengths := span.lengths) is None else lengths - 1]
     return model.head(model.last_norm(last), jnp.float32), None, states

@@ -143,8 +143,8 @@ def test_dtypes(checkpoint, model, tmp_path):
         assert rj.load_model(checkpoint, dtype=np.float16).dtype == "bfloat16"
     with pytest.raises(rj.RWKVError, match="dtype is int8"):
         rj.load_model(checkpoint, dtype="int8")
-    with pytest.raises(rj.RWKVError, match=r"Cannot write a \.pth"):
-        rj.save_model(model, tmp_path / "m.pth")
+    with pytest.raises(rj.RWKVError, match=r"Cannot write a \.gguf"):
+        rj.save_model(model, tmp_path / "m.gguf")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
