@@ -7,6 +7,7 @@ from rwkv_jax.errors import RWKVError
 
 if TYPE_CHECKING:
     from rwkv_jax import ops
+    from rwkv_jax.checkpoints.adapters import save_lora
     from rwkv_jax.checkpoints.files import load_model, save_model
     from rwkv_jax.checkpoints.sources import list_models
     from rwkv_jax.generation.results import Generation
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from rwkv_jax.model.forward import forward, head, hidden_states, resolve_mode
     from rwkv_jax.model.init import init_model
     from rwkv_jax.model.logprobs import token_logprobs
+    from rwkv_jax.model.lora import add_lora, get_lora, merge_lora, set_lora
     from rwkv_jax.model.model import Model
     from rwkv_jax.model.state import State, export_state, import_state, init_state
     from rwkv_jax.runtime.prefix_cache import PrefixCache
@@ -22,18 +24,20 @@ if TYPE_CHECKING:
     from rwkv_jax.snapshots.comparison import compare
     from rwkv_jax.snapshots.snapshot import Snapshot
     from rwkv_jax.snapshots.store import SnapshotStore
+    from rwkv_jax.training.run import train
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores", "Snapshot",
-    "SnapshotStore", "State", "compare", "export_state", "forward", "head", "hidden_states", "import_state",
-    "init_model", "init_state", "list_models", "load", "load_model", "ops", "resolve_mode", "save_model",
-    "token_logprobs",
+    "SnapshotStore", "State", "add_lora", "compare", "export_state", "forward", "get_lora", "head",
+    "hidden_states", "import_state", "init_model", "init_state", "list_models", "load", "load_model",
+    "merge_lora", "ops", "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs", "train",
 ]  # fmt: skip
 
 # Each name loads on first use, so that `rwkv-jax --help` need not import JAX.
 _HOMES = {
+    "checkpoints.adapters": ("save_lora",),
     "checkpoints.files": ("load_model", "save_model"),
     "checkpoints.sources": ("list_models",),
     "generation.results": ("Generation",),
@@ -42,6 +46,7 @@ _HOMES = {
     "model.forward": ("forward", "head", "hidden_states", "resolve_mode"),
     "model.init": ("init_model",),
     "model.logprobs": ("token_logprobs",),
+    "model.lora": ("add_lora", "get_lora", "merge_lora", "set_lora"),
     "model.model": ("Model",),
     "model.state": ("State", "export_state", "import_state", "init_state"),
     "runtime.prefix_cache": ("PrefixCache",),
@@ -49,6 +54,7 @@ _HOMES = {
     "snapshots.comparison": ("compare",),
     "snapshots.snapshot": ("Snapshot",),
     "snapshots.store": ("SnapshotStore",),
+    "training.run": ("train",),
 }
 
 

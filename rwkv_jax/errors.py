@@ -27,3 +27,7 @@ class SnapshotError(RWKVError):
 
 class JobError(RWKVError):
     """A job that cannot start, resume or write its output."""
+
+
+class TrainingError(RWKVError):
+    """A run that ran out of memory, or whose numbers stopped being finite."""

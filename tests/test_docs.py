@@ -34,7 +34,8 @@ def commands(page):
 )
 def test_examples_run(page, hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "examples", "examples")
+    for folder in ("examples", "configs"):
+        shutil.copytree(ROOT / folder, folder)
     shutil.copy(ROOT / "LICENSE", "LICENSE")
     write_pth(Path("small.pth"), oracle.random_tensors(vocab=65536))
     repo, filename = rj.list_models()["rwkv7-world-0.1b"].split(":")

@@ -38,27 +38,36 @@ def bench_wkv7(
     *,
     dtype: DTypeLike | None = None,
     mode: str = "auto",
+    backward: bool = False,
 ) -> dict[str, Any]:
     usual = (2, 512, 4) if devices.on_cpu() else (8, 4096, 32)
     batch, length, heads = batch or usual[0], length or usual[1], heads or usual[2]
     compute, _ = resolve_dtypes(dtype, None)
     mode = choose_mode(mode, compute, 64, length)
     x, state, starts = typical_inputs(batch, length, heads, compute)
-    run, scan = (jax.jit(functools.partial(_call, mode=name)) for name in (mode, "rnn"))
-    exact = scan(jax.tree.map(lambda t: t.astype(jnp.float32), x), state, starts)
-    y_error, state_error = map(relative_error, run(x, state, starts), exact)
+    run, scan = (jax.jit(functools.partial(_call, mode=name, backward=backward)) for name in (mode, "rnn"))
+    # The scan's gradient keeps a state for every token, so it is given one sequence.
+    rows = slice(1 if backward else None)
+    exact = scan(jax.tree.map(lambda t: t[rows].astype(jnp.float32), x), state[rows], starts[rows])
+    got = run(x, state, starts)
     return machine() | {
         "mode": mode,
         "dtype": compute.name,
         "shape": [batch, length, heads],
         "milliseconds": round(1e3 * seconds_per_call(lambda: run(x, state, starts)), 4),
-        "y_error": y_error,
-        "state_error": state_error,
+        **{f"{name}_error": relative_error(got[name][rows], exact[name]) for name in got},
     }
 
 
-def _call(x: Inputs, state: Matrix, starts: Starts, mode: str) -> tuple[Array, Matrix]:
-    return wkv7(x.r, x.log_w, x.k, x.v, x.a, x.b, state, starts=starts, mode=mode)
+def _call(x: Inputs, state: Matrix, starts: Starts, mode: str, backward: bool) -> dict[str, Array]:
+    def forward(x: Inputs, state: Matrix) -> tuple[Array, Matrix]:
+        return wkv7(x.r, x.log_w, x.k, x.v, x.a, x.b, state, starts=starts, mode=mode)
+
+    if not backward:
+        return dict(zip(("y", "state"), forward(x, state), strict=True))
+    (y, last), pull = jax.vjp(forward, x, state)
+    dx, d_state = pull((x.k, state))  # Any random arrays of these shapes will do.
+    return {"y": y, "state": last, "d_state": d_state} | {f"d_{name}": t for name, t in dx._asdict().items()}
 
 
 def relative_error(got: Array, wanted: Array) -> float:

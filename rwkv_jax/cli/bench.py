@@ -19,11 +19,12 @@ def wkv7(
     heads: Annotated[int | None, Option(min=1, help="[default: 32, or 4 on a CPU]")] = None,
     dtype: Dtype = None,
     mode: Mode = "auto",
+    backward: Annotated[bool, Option("--backward", help="Time and check its gradients with it.")] = False,
 ) -> None:
     """Time the recurrence alone, with document starts, and check it against the scan."""
     from rwkv_jax.bench.wkv7 import bench_wkv7
 
-    _report(bench_wkv7(batch_size, length, heads, dtype=dtype, mode=mode))
+    _report(bench_wkv7(batch_size, length, heads, dtype=dtype, mode=mode, backward=backward))
 
 
 @app.command()
@@ -53,6 +54,25 @@ def score(
     settings: dict[str, Any] = {"tokenizer": tokenizer, "dtype": dtype, "mode": mode}
     lm = random_lm(config, **settings) if model is None else load(model, **settings)
     _report(bench_score(lm, batch_size, step_tokens, inputs or []))
+
+
+@app.command()
+def train(
+    config: Annotated[
+        Path | None,
+        Option(help="A shape from configs/, to fill with random weights. [default: 0.4B, or 0.1B on a CPU]"),
+    ] = None,
+    method: Annotated[str, Option(help="full, lora or state.")] = "full",
+    batch_size: Annotated[int | None, Option(min=1, help="[default: 8, or 1 on a CPU]")] = None,
+    length: Annotated[int | None, Option(min=1, help="[default: 4096, or 128 on a CPU]")] = None,
+    remat: Annotated[bool, Option(help="Recompute each layer in the backward pass.")] = True,
+    dtype: Dtype = None,
+    mode: Mode = "auto",
+) -> None:
+    """Time a whole training step with AdamW, and measure its device memory."""
+    from rwkv_jax.bench.train import bench_train
+
+    _report(bench_train(config, batch_size, length, method=method, remat=remat, dtype=dtype, mode=mode))
 
 
 @app.command()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 import rwkv_jax
-from rwkv_jax.cli.options import Dtype, Mode, TokenizerName, keep_compilations
+from rwkv_jax.cli.options import Dtype, Lora, Mode, TokenizerName, keep_compilations
 from rwkv_jax.cli.replies import tolerate_any_text
 from rwkv_jax.cli.sampling import (
     After,
@@ -49,6 +49,7 @@ def chat(
     ] = None,
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
+    lora: Lora = None,
     mode: Mode = "auto",
     template: Annotated[
         str | None, Option(help="world, g1 (no thinking), g1-think or raven. [default: by model]")
@@ -109,11 +110,13 @@ def chat(
     keep_compilations()
     sized = any((layers, width, heads, vocab_size))
     if model is None and sized:
+        if lora is not None:
+            raise UsageError("--lora needs the model that it was trained on. Name that with -m.")
         lm = _untrained(layers or 12, width or 768, heads or 12, vocab_size or 65536, loading)
     else:
         if sized:
             warnings.warn("-l, -d, -H and -v have no effect: the weights give the sizes.", stacklevel=1)
-        lm = load("demo" if model is None else model, **loading)
+        lm = load("demo" if model is None else model, lora=lora, **loading)
     if lm.tokenizer is None:
         raise UsageError(
             f"No tokenizer is usual for {lm.model.config.vocab_size} ids. Name one with --tokenizer."

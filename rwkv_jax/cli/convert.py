@@ -5,16 +5,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rwkv_jax.cli.options import TokenizerName
+from rwkv_jax.cli.options import Lora, TokenizerName
 
 
 def convert(
     source: Annotated[str, Argument(help="A file, a folder, a hub repo[:file][@revision] or an alias.")],
-    out: Annotated[str, Argument(help="A .safetensors file, or a folder to hold one.")],
+    out: Annotated[str, Argument(help="A .safetensors or .pth file, or a folder.")],
     dtype: Annotated[str | None, Option(help="Store float32 or bfloat16. [default: as it is]")] = None,
     tokenizer: TokenizerName = None,
+    lora: Lora = None,
 ) -> None:
-    """Check a checkpoint and write it as safetensors, with its tokenizer if one is named."""
+    """Check a checkpoint and write it in the official layout, with any adapter folded in."""
     from rwkv_jax.checkpoints import files
 
-    print(f"Wrote {files.convert(source, out, dtype=dtype, tokenizer=tokenizer)}", file=sys.stderr)
+    written = files.convert(source, out, dtype=dtype, tokenizer=tokenizer, lora=lora)
+    print(f"Wrote {written}", file=sys.stderr)

@@ -17,6 +17,7 @@ TokenizerName = Annotated[
 Dtype = Annotated[
     str | None, Option("--dtype", help="float32 or bfloat16. [default: float32 on a CPU, else bfloat16]")
 ]
+Lora = Annotated[str | None, Option("--lora", metavar="ADAPTER", help="An adapter to apply to the model.")]
 Mode = Annotated[str, Option("--mode", help="auto, rnn, parallel or pallas.")]
 BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Lanes in a step. [default: by device]")]
 StepTokens = Annotated[

@@ -9,6 +9,7 @@ from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Li
 from rwkv_jax.cli.options import (
     BatchSize,
     Dtype,
+    Lora,
     Mode,
     ModelName,
     StepTokens,
@@ -28,6 +29,7 @@ def score(
     model: ModelName = "demo",
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
+    lora: Lora = None,
     mode: Mode = "auto",
     text_field: TextField = "text",
     id_field: IdField = None,
@@ -56,7 +58,7 @@ def score(
     job = Job(inputs, None if out == "-" else out, options, format=format, lines=lines, overwrite=overwrite)
     keep_compilations()
     # The default dtype depends on the device, and a job may move to another.
-    lm = load(model, tokenizer=tokenizer, mode=mode, dtype=dtype or job.earlier_dtype())
+    lm = load(model, tokenizer=tokenizer, lora=lora, mode=mode, dtype=dtype or job.earlier_dtype())
     summary = lm._run_job(job, after, batch_size, step_tokens)
     print(summary, file=sys.stderr)
     if summary.failed:

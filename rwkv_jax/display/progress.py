@@ -26,12 +26,12 @@ class TokenBar:
     def __exit__(self, *_: object) -> None:
         self._bar.close()
 
-    def show(self, done: float, tokens: int) -> None:
+    def show(self, done: float, tokens: int, note: str = "") -> None:
         """`tokens` is the count so far. The rate is taken from the first of them, so without compiling."""
         now = time.monotonic()
         if self._first is not None and now > self._first[0]:
             rate = (tokens - self._first[1]) / (now - self._first[0])
-            self._bar.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
+            self._bar.set_postfix_str(f"{rate:,.0f} tokens/s{note and ', '}{note}", refresh=False)
         elif tokens:
             self._first = now, tokens
         self._bar.update(min(done, 1.0) - self._bar.n)

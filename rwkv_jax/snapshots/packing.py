@@ -72,7 +72,7 @@ def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
         "tail": snapshot._tail.hex(),
         "sampler": None if sampler is None else _pack_sampler(sampler),
         "layers": kinds,
-        "arrays": {name: _describe(array) for name, array in arrays.items()},
+        "arrays": {name: describe(array) for name, array in arrays.items()},
     }
     return Packed(header, None if snapshot.tokenizer is None else _serialized(snapshot.tokenizer), arrays)
 
@@ -127,7 +127,7 @@ def choose_layers(layers: Collection[int], kinds: list[str | None]) -> set[int]:
 def check_arrays(header: Header, arrays: Mapping[str, np.ndarray]) -> None:
     """Orbax keeps no checksum of the numbers. Like any other failure to read, a mismatch is an OSError."""
     for name, array in arrays.items():
-        if _describe(array) != header["arrays"][name]:
+        if describe(array) != header["arrays"][name]:
             raise OSError(f"{name} does not match its checksum")
 
 
@@ -144,7 +144,8 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(Path(name).expanduser()))
 
 
-def _describe(array: np.ndarray) -> list[Any]:
+def describe(array: np.ndarray) -> list[Any]:
+    """What `check_arrays` compares: the dtype, the shape and a checksum."""
     return [_dtype_name(array.dtype), list(array.shape), xxhash.xxh3_64_hexdigest(array.tobytes())]
 
 

@@ -10,6 +10,7 @@ from rwkv_jax.errors import TokenizerError
 from rwkv_jax.text.tokenizer import Tokenizer, digest
 
 _NO_EFFECT_ON_IDS = ("version", "truncation", "padding", "post_processor", "decoder")
+_SPACE = "▁"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary spells printable bytes as themselves, and the others in order from U+0100.
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
@@ -39,7 +40,17 @@ class SentencePieceTokenizer(Tokenizer):
         return SentencePieceTokenizer, (self.name, self._model)
 
     def _encode(self, text: str) -> list[int]:
-        return self._processor.encode(text)
+        if _SPACE not in text or not self._spelled_space:
+            return self._processor.encode(text)
+        first, *rest = map(self._processor.encode, text.split(_SPACE))
+        return first + [id_ for ids in rest for id_ in self._spelled_space + ids]
+
+    @cached_property
+    def _spelled_space(self) -> list[int]:
+        """The library turns its sign for a space into one. Where it can, the sign is spelled in bytes."""
+        ids = [self._processor.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE.encode()]
+        adds_space = self._processor.encode("a", out_type=str)[0].startswith(_SPACE)
+        return ids if all(map(self._processor.is_byte, ids)) and not adds_space else []
 
     def _decode(self, ids: list[int]) -> str:
         return self._processor.decode(ids)
@@ -49,7 +60,9 @@ class SentencePieceTokenizer(Tokenizer):
             return b""
         piece = self._processor.id_to_piece(id_)
         return (
-            bytes.fromhex(piece[3:-1]) if self._processor.is_byte(id_) else piece.replace("▁", " ").encode()
+            bytes.fromhex(piece[3:-1])
+            if self._processor.is_byte(id_)
+            else piece.replace(_SPACE, " ").encode()
         )
 
     def _definition(self) -> dict[str, Any]:

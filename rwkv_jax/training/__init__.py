@@ -1,0 +1,1 @@
+"""Training: from scratch, in full, with adapters, or of the start state alone."""

@@ -1,0 +1,145 @@
+"""Training data as token ids on disk, which are mapped and never held."""
+
+import dataclasses
+import warnings
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from rwkv_jax.data.binidx import binidx_files, read_binidx
+from rwkv_jax.data.rows import Fields, Row, check_fields, read_rows
+from rwkv_jax.data.sources import Source, digest, find_sources
+from rwkv_jax.display.progress import TokenBar
+from rwkv_jax.errors import DataError, TokenizerError, UsageError
+from rwkv_jax.model.ids import check_ids
+from rwkv_jax.runtime.texts import NO_IDS, as_ids
+from rwkv_jax.snapshots.arrays import replace_synced
+from rwkv_jax.text import Tokenizer
+from rwkv_jax.training.settings import DataTable
+
+_IDS_CHECKED_AT_ONCE = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """A document is `lengths` ids of `arrays[part]`, from `firsts`. Its first `prompts` are not learnt."""
+
+    arrays: list[np.ndarray]
+    parts: Int[np.ndarray, " N"]
+    firsts: Int[np.ndarray, " N"]
+    lengths: Int[np.ndarray, " N"]
+    prompts: Int[np.ndarray, " N"]
+    start_id: int
+    end_id: int
+
+    def ids(self, document: int, low: int, high: int) -> Int[np.ndarray, " T"]:
+        """A slice of the document as the model sees it, between its start and end tokens."""
+        first, length = self.firsts[document], self.lengths[document]
+        own = self.arrays[self.parts[document]][first : first + length][max(low - 1, 0) : high - 1]
+        return np.concatenate([[self.start_id][low:], own, [self.end_id] * int(high > length + 1)]).astype(
+            np.int32
+        )
+
+
+class Inputs:
+    """The files of one split, found and checked before any work."""
+
+    def __init__(self, names: list[str], data: DataTable, output: Path) -> None:
+        self._fields = Fields(data.text_field, None, data.prompt_field)
+        pairs = {name: binidx_files(name) for name in names}
+        self._binidx = [pair for pair in pairs.values() if pair]
+        self._sources = find_sources(
+            [name for name in names if not pairs[name]],
+            format=data.format,
+            lines=data.lines,
+            skip=lambda path: path.resolve().is_relative_to(output.resolve()),
+        )
+        if self._binidx and data.prompt_field:
+            raise UsageError(f"{self._binidx[0][0]} has no fields, so it cannot go with data.prompt_field.")
+        for pair in self._binidx:
+            read_binidx(*pair)
+        for source in self._sources:
+            if source.size is None:
+                raise DataError(
+                    f"Training reads its data more than once, and {source.name} is a stream. Save it."
+                )
+            check_fields(source, self._fields)
+
+    def digests(self) -> list[str]:
+        raw = [Source(str(file), 0, "", None, str(file)) for pair in self._binidx for file in pair]
+        return [digest(source) for source in (*self._sources, *raw)]
+
+    def texts(self) -> Iterator[str]:
+        rows = (row for _, row in self._rows())
+        return (text for row in rows for text in (row.context, row.text) if isinstance(text, str))
+
+    def corpus(self, cache: Path, tokenizer: Tokenizer | None, vocab_size: int) -> Corpus:
+        """Tokenise into files named after `cache`, unless that is done."""
+        start_id, end_id = (tokenizer.start_id, tokenizer.end_ids[0]) if tokenizer else (0, 0)
+        found = [_from_binidx(*pair, vocab_size, end_id) for pair in self._binidx]
+        if self._sources:
+            ids, index = cache.with_suffix(".ids"), cache.with_suffix(".npy")
+            dtype = np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+            if not (index.exists() and ids.exists()):
+                self._tokenise(ids, index, dtype, tokenizer, vocab_size)
+            lengths, prompts = np.load(index)
+            if ids.stat().st_size != lengths.sum() * dtype.itemsize:
+                raise DataError(f"{ids} is truncated. Delete it, and it will be made again.")
+            found.append((np.memmap(ids, dtype, "r"), lengths.cumsum() - lengths, lengths, prompts))
+        arrays, *columns = zip(*found, strict=True)
+        parts = np.repeat(np.arange(len(found)), list(map(len, columns[0])))
+        firsts, lengths, prompts = map(np.concatenate, columns)
+        return Corpus(list(arrays), parts, firsts, lengths, prompts, start_id, end_id)
+
+    def _rows(self) -> Iterator[tuple[int, Row]]:
+        return ((n, row) for n, source in enumerate(self._sources) for row in read_rows(source, self._fields))
+
+    def _tokenise(
+        self, ids: Path, index: Path, dtype: np.dtype, tokenizer: Tokenizer | None, size: int
+    ) -> None:
+        lengths, prompts = array("q"), array("q")
+        failed, first_fault, total = 0, "", 0
+        with (draft := ids.with_suffix(".draft")).open("wb") as file, TokenBar("Tokenising") as bar:
+            for n, row in self._rows():
+                try:
+                    if row.error:
+                        raise UsageError(row.error)
+                    prompt = NO_IDS if row.context is None else as_ids(row.context, tokenizer, size)
+                    text = as_ids(row.text, tokenizer, size)
+                except (UsageError, TokenizerError) as error:
+                    failed += 1
+                    first_fault = first_fault or f"row {row.row} of {self._sources[n].name}: {error}"
+                    continue
+                if len(prompt) + len(text):
+                    file.write(np.concatenate([prompt, text]).astype(dtype).tobytes())
+                    lengths.append(len(prompt) + len(text))
+                    prompts.append(len(prompt))
+                    bar.show((n + row.done) / len(self._sources), total := total + lengths[-1])
+        if not lengths:
+            raise DataError(
+                f"{self._sources[0].name} has nothing to train on ({first_fault or 'it has no text'})."
+            )
+        if failed:
+            warnings.warn(f"Left out {failed:,} bad rows. The first is {first_fault}", stacklevel=1)
+        replace_synced(draft, ids)
+        with draft.open("wb") as file:
+            np.save(file, np.array([lengths, prompts]))
+        replace_synced(draft, index)
+
+
+def _from_binidx(data: Path, index: Path, vocab_size: int, end_id: int) -> tuple[np.ndarray, ...]:
+    tokens, firsts, lengths = read_binidx(data, index)
+    try:
+        for low in range(0, len(tokens), _IDS_CHECKED_AT_ONCE):
+            some = tokens[low : low + _IDS_CHECKED_AT_ONCE]
+            check_ids(np.array([some.min(), some.max()]), vocab_size)
+    except UsageError as error:
+        raise DataError(f"{data} was made with another tokenizer. {error}") from None
+    # Every document is given an end token later, so the stored one is dropped.
+    lengths = lengths - (tokens[np.maximum(firsts + lengths - 1, 0)] == end_id)
+    if not (kept := lengths > 0).any():
+        raise DataError(f"{data} has nothing to train on (its documents are empty).")
+    return tokens, firsts[kept], lengths[kept], np.zeros(kept.sum(), np.int64)

@@ -1,0 +1,203 @@
+"""From a config to a trained model, adapter or state."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from rwkv_jax.checkpoints.adapters import save_lora
+from rwkv_jax.checkpoints.files import (
+    fitting_tokenizer,
+    open_checkpoint,
+    read_model,
+    save_model,
+    saved_tokenizer,
+)
+from rwkv_jax.checkpoints.official import read_config
+from rwkv_jax.checkpoints.pth_writer import write_pth
+from rwkv_jax.errors import TrainingError
+from rwkv_jax.model.config import Config
+from rwkv_jax.model.dtypes import resolve_dtypes
+from rwkv_jax.model.fingerprint import fingerprint
+from rwkv_jax.model.init import init_model
+from rwkv_jax.model.lora import add_lora
+from rwkv_jax.model.model import Model
+from rwkv_jax.ops.wkv7.modes import choose_mode
+from rwkv_jax.snapshots.arrays import replace_synced
+from rwkv_jax.snapshots.packing import as_folder
+from rwkv_jax.text import Tokenizer, open_tokenizer
+from rwkv_jax.text.learning import learn_sentencepiece
+from rwkv_jax.training.batches import Batches, Packing
+from rwkv_jax.training.corpus import Inputs
+from rwkv_jax.training.folder import METRICS, PLOT, RESULTS, TOKENIZER, RunFolder
+from rwkv_jax.training.loop import Loop, Progress
+from rwkv_jax.training.metrics import Metrics, plot_loss
+from rwkv_jax.training.optimizer import make_optimizer, schedule
+from rwkv_jax.training.settings import LEARN, Settings, read_settings
+from rwkv_jax.training.step import Learning, Stepper
+
+# A run may resume with these changed. The files themselves are compared by content.
+_FREE: dict[str, Any] = {
+    "output": True,
+    "model": {"source", "tokenizer", "dtype", "mode"},
+    "data": {"train", "valid"},
+    "train": {"accumulate", "remat", "validate_every", "save_seconds"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """`path` is the model, adapter or state. The losses are the last step's, in nats a token."""
+
+    path: Path
+    steps: int
+    tokens: int
+    loss: float | None
+    valid_loss: float | None
+
+    def __str__(self) -> str:
+        valid = "" if self.valid_loss is None else f", validation loss {self.valid_loss:.4f}"
+        return f"{self.steps:,} steps, {self.tokens:,} tokens, loss {self.loss:.4f}{valid}: {self.path}"
+
+
+def train(config: str | os.PathLike[str] | Mapping[str, Any], *, overwrite: bool = False) -> Trained:
+    """Run a TOML file's config, or a dict of the same tables. Call it again to resume."""
+    settings = read_settings(config)
+    folder = RunFolder(as_folder(settings.output))
+    names = {"train": settings.data.train, "valid": settings.data.valid}
+    splits = {split: Inputs(files, settings.data, folder.path) for split, files in names.items() if files}
+    model, tokenizer, source = _open_model(settings)
+    with folder.held():
+        folder.claim(_identity(settings, splits, tokenizer, source), overwrite)
+        progress = Progress(**folder.progress() or {})
+        result = folder.path / RESULTS[settings.train.method]
+        if not (progress.finished and result.exists()):
+            if settings.model.tokenizer == LEARN:
+                tokenizer = _learnt_tokenizer(
+                    folder.path / TOKENIZER, splits["train"], model.config.vocab_size
+                )
+            batches = _batches(settings, splits, folder, tokenizer, model.config.vocab_size)
+            with _explaining_lack_of_memory():
+                _run(settings, folder, model, tokenizer, batches, progress)
+    return Trained(result, progress.steps, progress.tokens, progress.loss, progress.valid_loss)
+
+
+@contextlib.contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise TrainingError(
+            "The device ran out of memory. Raise train.accumulate, keep train.remat on, lower data.context, "
+            'or use the method "lora".'
+        ) from error
+
+
+def _open_model(settings: Settings) -> tuple[Model, Tokenizer | None, str | None]:
+    """The model to begin from, its tokenizer unless that is to be learnt, and its source's fingerprint."""
+    table, key = settings.model, jax.random.key(settings.train.seed)
+    dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
+    container = None if table.source is None else open_checkpoint(table.source)
+    config = Config(**table.sizes) if container is None else read_config(container)
+    choose_mode(table.mode, dtypes[0], config.head_size, settings.data.context)
+    named = table.tokenizer or (saved_tokenizer(container) if container else None)
+    tokenizer = None if named == LEARN else fitting_tokenizer(named, config.vocab_size)
+    if container is None:
+        return init_model(config, key, dtype=dtypes[0], param_dtype=dtypes[1]), tokenizer, None
+    model, digests = read_model(container, *dtypes)
+    source = fingerprint(model, digests)
+    if settings.train.method == "lora":
+        model = add_lora(model, key, rank=settings.lora.rank, alpha=settings.lora.alpha)
+    return model, tokenizer, source
+
+
+def _identity(
+    settings: Settings, splits: Mapping[str, Inputs], tokenizer: Tokenizer | None, source: str | None
+) -> dict[str, Any]:
+    tables = settings.model_dump(exclude=_FREE)
+    return {f"{table}.{key}": value for table, keys in tables.items() for key, value in keys.items()} | {
+        "source's weights": source,
+        "tokenizer": tokenizer.fingerprint if tokenizer else settings.model.tokenizer,
+        "training data": splits["train"].digests(),
+        "validation data": splits["valid"].digests() if "valid" in splits else [],
+    }
+
+
+def _learnt_tokenizer(file: Path, inputs: Inputs, vocab_size: int) -> Tokenizer:
+    if not file.exists():
+        (draft := file.with_suffix(".draft")).write_bytes(learn_sentencepiece(inputs.texts(), vocab_size))
+        replace_synced(draft, file)
+    return open_tokenizer(file)
+
+
+def _batches(
+    settings: Settings,
+    splits: Mapping[str, Inputs],
+    folder: RunFolder,
+    tokenizer: Tokenizer | None,
+    size: int,
+) -> dict[str, Batches]:
+    data, table = settings.data, settings.train
+    packing: Packing = "whole" if data.prompt_field and not data.carry_state else "stream"
+    packing = "alone" if table.method == "state" else packing
+    rows = {"train": table.batch_size, "valid": table.batch_size // table.accumulate}
+    corpora = {split: inputs.corpus(folder.cache(split), tokenizer, size) for split, inputs in splits.items()}
+    return {
+        split: Batches(corpus, rows[split], data.context, packing, data.carry_state, table.seed)
+        for split, corpus in corpora.items()
+    }
+
+
+def _run(
+    settings: Settings,
+    folder: RunFolder,
+    model: Model,
+    tokenizer: Tokenizer | None,
+    batches: Mapping[str, Batches],
+    progress: Progress,
+) -> None:
+    table = settings.train
+    steps = table.steps or math.ceil((table.epochs or 1) * batches["train"].rows / table.batch_size)
+    rate = schedule(settings.optimizer, settings.learning_rate, steps)
+    stepper = Stepper(
+        model,
+        make_optimizer(settings.optimizer, rate),
+        method=table.method,
+        mode=settings.model.mode,
+        remat=table.remat,
+        accumulate=table.accumulate,
+        logit_penalty=settings.optimizer.logit_penalty,
+    )
+    learning = stepper.begin(model, table.batch_size if settings.data.carry_state else 0)
+    if progress.steps:
+        for leaf in jax.tree.leaves(learning):  # The device may have no room for both.
+            leaf.delete()
+        learning = folder.restore(learning)
+    with (folder.path / METRICS).open("a", newline="", encoding="utf-8") as file:
+        metrics = Metrics(file, progress.metrics_size)
+        loop = Loop(stepper, batches["train"], batches.get("valid"), steps, rate, table, folder, metrics)
+        learning = loop.run(learning, progress)
+        progress.finished = True
+        loop.save(learning, progress)
+    plot_loss(folder.path / METRICS, folder.path / PLOT)
+    _publish(table.method, stepper, learning, tokenizer, folder.path / RESULTS[table.method])
+
+
+def _publish(
+    method: str, stepper: Stepper, learning: Learning, tokenizer: Tokenizer | None, file: Path
+) -> None:
+    model = stepper.model(learning.weights)
+    if method == "state":
+        write_pth(file, jax.device_get(learning.weights))
+    elif method == "lora":
+        save_lora(model, file)
+    else:
+        save_model(jax.tree.map(lambda x: np.asarray(x, model.dtype), model), file, tokenizer=tokenizer)

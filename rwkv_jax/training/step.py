@@ -1,0 +1,120 @@
+"""One step of training: the loss, its gradient over parts of the batch, and the update."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float
+
+from rwkv_jax.model.forward import hidden_states
+from rwkv_jax.model.logprobs import judge_targets
+from rwkv_jax.model.lora import get_lora
+from rwkv_jax.model.model import Model, map_weights, named_weights
+from rwkv_jax.model.state import State, import_state, init_state, tuned_tensors
+from rwkv_jax.runtime.step import COMPILER_OPTIONS
+from rwkv_jax.training.batches import Batch
+from rwkv_jax.training.optimizer import Weights
+
+Scalar = Float[Array, ""]
+
+
+class Learning(NamedTuple):
+    """All that a step changes. `carried` is the state in which the last batch's rows ended."""
+
+    weights: Weights
+    optimizer: Any
+    carried: State | None
+
+
+class Stepper:
+    """The model's weights are two dicts by name: those that learn, and the frozen rest."""
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: optax.GradientTransformation,
+        *,
+        method: str = "full",
+        mode: str = "auto",
+        remat: bool = True,
+        accumulate: int = 1,
+        logit_penalty: float = 0.0,
+    ) -> None:
+        self._outline, self._optimizer, self._method = jax.eval_shape(lambda: model), optimizer, method
+        self._mode, self._remat, self._parts, self._penalty = mode, remat, accumulate, logit_penalty
+        learnt = self._learnt(model)
+        self._frozen = {name: weight for name, weight in named_weights(model).items() if name not in learnt}
+        jit = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
+        self._compiled_step, self._compiled_losses = jit(self._step, donate_argnums=0), jit(self._losses)
+
+    def begin(self, model: Model, carried_rows: int = 0) -> Learning:
+        """The first step deletes from `model` the weights that learn."""
+        weights = self._learnt(model)
+        return Learning(
+            weights, self._optimizer.init(weights), init_state(model, carried_rows) if carried_rows else None
+        )
+
+    def step(self, learning: Learning, batch: Batch) -> tuple[Learning, Scalar, Scalar]:
+        """It uses up `learning`. With the next come the mean loss before, and its gradient's norm."""
+        return self._compiled_step(learning, self._frozen, batch)
+
+    def evaluate(self, weights: Weights, batch: Batch, state: State | None) -> tuple[Scalar, State | None]:
+        """The sum of the counted tokens' losses, and the state to carry if one was given."""
+        return self._compiled_losses(weights, self._frozen, batch, state)[1]
+
+    def model(self, weights: Weights) -> Model:
+        return self._assembled(weights, self._frozen)
+
+    def _learnt(self, model: Model) -> Weights:
+        if self._method == "state":
+            return jax.tree.map(jnp.asarray, tuned_tensors(init_state(model, 1)))
+        return get_lora(model) if self._method == "lora" else named_weights(model)
+
+    def _assembled(self, weights: Weights, frozen: Weights) -> Model:
+        every = frozen | weights
+        return map_weights(lambda name, _: every[name], self._outline)
+
+    def _losses(
+        self, weights: Weights, frozen: Weights, batch: Batch, state: State | None
+    ) -> tuple[Scalar, tuple[Scalar, State | None]]:
+        """The sum to minimise; and the same without the penalty, with the last state."""
+        model = self._assembled(weights, frozen)
+        is_tuned = self._method == "state"
+        start = import_state(model, weights, layout="tuned").fork(len(batch.tokens)) if is_tuned else state
+        starts = None if is_tuned else batch.starts
+        hidden, last = hidden_states(
+            model, batch.tokens, start, starts=starts, mode=self._mode, remat=self._remat
+        )
+        logprobs, _, largest = judge_targets(model, hidden, batch.targets)
+        loss = -jnp.where(batch.counted, logprobs, 0).sum()
+        penalty = self._penalty / 2 * jnp.where(batch.counted, jnp.square(largest), 0).sum()
+        return loss + penalty, (loss, None if state is None else last)
+
+    def _step(self, learning: Learning, frozen: Weights, batch: Batch) -> tuple[Learning, Scalar, Scalar]:
+        count = jnp.maximum(batch.counted.sum(), 1)
+
+        def gradient(rows: Batch, state: State | None) -> tuple[Weights, tuple[Scalar, State | None]]:
+            def share(weights: Weights) -> tuple[Scalar, Any]:
+                total, rest = self._losses(weights, frozen, rows, state)
+                return total / count, rest
+
+            return jax.grad(share, has_aux=True)(learning.weights)
+
+        def add(total: Weights, part: tuple[Batch, State | None]) -> tuple[Weights, Any]:
+            more, rest = gradient(*part)
+            return jax.tree.map(jnp.add, total, more), rest
+
+        if self._parts == 1:  # A scan would hold a second copy of the gradients.
+            gradients, (loss, carried) = gradient(batch, learning.carried)
+        else:
+            parts = jax.tree.map(
+                lambda x: x.reshape(self._parts, -1, *x.shape[1:]), (batch, learning.carried)
+            )
+            gradients, (loss, carried) = lax.scan(add, jax.tree.map(jnp.zeros_like, learning.weights), parts)
+            carried = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), carried)
+        updates, optimizer = self._optimizer.update(gradients, learning.optimizer, learning.weights)
+        learning = Learning(optax.apply_updates(learning.weights, updates), optimizer, carried)
+        return learning, loss.sum() / count, optax.tree.norm(gradients)
