@@ -123,3 +123,13 @@ def test_bench(tmp_path):
     )
     figures = json.loads(run("bench", "score", *options).stdout)
     assert (figures["shape"], figures["jobs"][0]["tokens"]) == ([2, 8], 100)
+
+
+def test_bench_of_gradients_and_training(tmp_path):
+    options = "--batch-size=1", "--length=8", "--dtype=float32"
+    figures = json.loads(run("bench", "wkv7", "--backward", "--mode=parallel", *options).stdout)
+    assert all(0 < figures[f"d_{name}_error"] < 1e-5 for name in ("r", "log_w", "k", "v", "a", "b", "state"))
+    (tmp_path / "c.toml").write_text("[model]\nlayers = 1\nwidth = 64\nvocab_size = 256\n")
+    figures = json.loads(run("bench", "train", "--config", tmp_path / "c.toml", *options).stdout)
+    assert (figures["method"], figures["shape"]) == ("full", [1, 8])
+    assert 4 < figures["first_loss"] < 9  # Guessing among 256 ids costs 5.5.

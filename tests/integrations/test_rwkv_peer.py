@@ -25,21 +25,26 @@ def torch():
 
 
 @pytest.fixture(scope="module")
-def both(torch, tmp_path_factory):
+def package(torch):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"RWKV_V7_ON": "1", "RWKV_JIT_ON": "1", "RWKV_CUDA_ON": "0"}.items():
+            patch.setenv(name, value)  # The package reads these on import.
+        yield importlib.import_module("rwkv.model")
+
+
+@pytest.fixture(scope="module")
+def both(torch, package, tmp_path_factory):
     """Runs a script on each, and returns our result and the package's."""
     path = tmp_path_factory.mktemp("peer") / "random"
     tensors = oracle.random_tensors(vocab=65536)
     torch.save({name: torch.tensor(x.astype(np.float32)) for name, x in tensors.items()}, f"{path}.pth")
     sides = []
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"RWKV_V7_ON": "1", "RWKV_JIT_ON": "1", "RWKV_CUDA_ON": "0"}.items():
-            patch.setenv(name, value)  # The package reads these on import.
-        for prefix in ("rwkv_jax.integrations.rwkv", "rwkv"):
-            model = importlib.import_module(f"{prefix}.model").RWKV(model=str(path), strategy="cpu fp32")
-            utils = importlib.import_module(f"{prefix}.utils")
-            sides.append(
-                SimpleNamespace(model=model, pipeline=utils.PIPELINE(model, WORLD), Args=utils.PIPELINE_ARGS)
-            )
+    for prefix in ("rwkv_jax.integrations.rwkv", "rwkv"):
+        model = importlib.import_module(f"{prefix}.model").RWKV(model=str(path), strategy="cpu fp32")
+        utils = importlib.import_module(f"{prefix}.utils")
+        sides.append(
+            SimpleNamespace(model=model, pipeline=utils.PIPELINE(model, WORLD), Args=utils.PIPELINE_ARGS)
+        )
 
     def run(script):
         results = []
@@ -168,3 +173,19 @@ def test_sampling_distribution(both, torch, monkeypatch, temperature, top_p, top
     monkeypatch.setattr(np.random, "choice", lambda a, p: chances.append(p) or 0)
     both(lambda side: side.pipeline.sample_logits(torch.tensor(logits), temperature, top_p, top_k))
     np.testing.assert_allclose(*chances, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["v7-random", "v7-tiny", "v7-reverse"])
+def test_bfloat16_errs_about_as_much_as_the_package(package, data, name):
+    # A mean over many inputs, since the largest gap on one varies tenfold by chance.
+    tokens, random = np.load(data / f"golden/{name}.npz")["tokens"][:60], np.random.default_rng(0)
+    rows = np.stack([tokens, *(random.permutation(tokens) for _ in range(39))])
+    exact, ours = (
+        rj.forward(rj.load_model(data / f"models/{name}.pth", dtype=dtype), rows)[0]
+        for dtype in ("float32", "bfloat16")
+    )
+    peer = package.RWKV(str(data / "models" / name), "cpu bf16")
+    theirs = np.stack([peer.forward(row.tolist(), None, full_output=True)[0].float() for row in rows])
+    errors = [float(np.abs(logits - exact).mean()) for logits in (ours, theirs)]
+    print(f"{name}: ours {errors[0]:.2g}, the package's {errors[1]:.2g}")
+    assert errors[0] < 1.1 * errors[1]
