@@ -56,7 +56,7 @@ def parse_reference(text: str) -> Reference | None:
 def find_file(source: str | os.PathLike[str], wanted: Wanted) -> Path:
     """Resolve a file, a folder or a hub reference. An existing path wins; a path object is never remote."""
     if not isinstance(source, str | os.PathLike) or source == "":
-        raise wanted.error(f"Expected a {wanted.noun}'s name, path or hub repo, but got {source!r}.")
+        raise wanted.error(f"Expected one {wanted.noun}'s name, path or hub repo, but got {source!r}.")
     try:
         path = Path(source).expanduser()
         if path.is_dir():

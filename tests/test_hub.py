@@ -88,8 +88,8 @@ def test_offline_with_an_empty_cache_is_an_error(monkeypatch, source):
     [
         *[(path, "does not exist") for path in ["c.txt", "a/c.txt", "./a/b", "here/b", Path("a/b")]],
         ("memmo", "No note is called 'memmo'.*one of: memo"),
-        ("", "Expected a note's name"),
-        (None, "Expected a note's name"),
+        ("", "Expected one note's name"),
+        (None, "Expected one note's name"),
     ],
 )
 def test_local_mistakes_make_no_request(hub, source, message):

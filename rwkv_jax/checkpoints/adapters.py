@@ -28,7 +28,7 @@ def save_lora(model: Model, path: str | os.PathLike[str]) -> None:
     weights = get_lora(model)
     if (target := Path(path).expanduser()).suffix.lower() != ".safetensors":
         raise UsageError(f"An adapter is a .safetensors file, and {path} is not the name of one.")
-    if target.exists() and not _is_adapter(target):
+    if target.exists() and target.stat().st_size and not is_adapter(target):
         raise CheckpointError(
             f"{target} exists and is not an adapter, so it is left alone. Name another file."
         )
@@ -73,10 +73,10 @@ def _stored_name(projection: str, part: str) -> str:
     return f"{official_name(projection)}.{_PARTS[part]}"
 
 
-def _is_adapter(file: Path) -> bool:
-    """Models have the same suffix, and a slip should not cost one."""
+def is_adapter(file: Path) -> bool:
+    """Models have the same suffix, and a slip should cost neither."""
     try:
-        return not file.stat().st_size or _VERSION_KEY in open_container(file).metadata
+        return file.is_file() and _VERSION_KEY in open_container(file).metadata
     except CheckpointError:
         return False
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from rwkv_jax.checkpoints.adapters import attach_adapter, merged_tensor, open_adapter
+from rwkv_jax.checkpoints.adapters import attach_adapter, is_adapter, merged_tensor, open_adapter
 from rwkv_jax.checkpoints.containers import Container, open_container, write_safetensors
 from rwkv_jax.checkpoints.official import official_name, official_tensors, read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
@@ -77,6 +77,8 @@ def convert(
             f"A .pth file cannot hold the tokenizer {chosen.name}; name it when loading.", stacklevel=1
         )
     adapter = None if lora is None else open_adapter(lora, config)
+    if adapter and _target(path).resolve() == container.path.resolve():
+        raise UsageError(f"Merging into {container.path} would lose the adapter's base. Name another file.")
 
     def read(name: str) -> np.ndarray:
         values = container.tensors[name].read()
@@ -151,7 +153,8 @@ def _is_pth(target: Path) -> bool:
 
 
 def _write(path: Source, tensors: Mapping[str, np.ndarray], tokenizer: Tokenizer | None) -> Path:
-    target = _target(path)
+    if not _is_pth(target := _target(path)) and is_adapter(target):
+        raise CheckpointError(f"{target} is an adapter, so it is left alone. Name another file.")
     metadata = {"format": "pt", _VERSION_KEY: _VERSION}
     if tokenizer is not None:
         metadata[_TOKENIZER_KEY] = tokenizer.serialize()

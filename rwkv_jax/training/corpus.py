@@ -50,16 +50,16 @@ class Inputs:
     def __init__(self, names: list[str], data: DataTable, output: Path) -> None:
         self._fields = Fields(data.text_field, None, data.prompt_field)
         pairs = {name: binidx_files(name) for name in names}
-        self._binidx = [pair for pair in pairs.values() if pair]
+        self.binidx = [pair for name in names for pair in pairs[name]]
         self._sources = find_sources(
             [name for name in names if not pairs[name]],
             format=data.format,
             lines=data.lines,
             skip=lambda path: path.resolve().is_relative_to(output.resolve()),
         )
-        if self._binidx and data.prompt_field:
-            raise UsageError(f"{self._binidx[0][0]} has no fields, so it cannot go with data.prompt_field.")
-        for pair in self._binidx:
+        if self.binidx and data.prompt_field:
+            raise UsageError(f"{self.binidx[0][0]} has no fields, so it cannot go with data.prompt_field.")
+        for pair in self.binidx:
             read_binidx(*pair)
         for source in self._sources:
             if source.size is None:
@@ -69,7 +69,7 @@ class Inputs:
             check_fields(source, self._fields)
 
     def digests(self) -> list[str]:
-        raw = [Source(str(file), 0, "", None, str(file)) for pair in self._binidx for file in pair]
+        raw = [Source(str(file), 0, "", None, str(file)) for pair in self.binidx for file in pair]
         return [digest(source) for source in (*self._sources, *raw)]
 
     def texts(self) -> Iterator[str]:
@@ -79,7 +79,7 @@ class Inputs:
     def corpus(self, cache: Path, tokenizer: Tokenizer | None, vocab_size: int) -> Corpus:
         """Tokenise into files named after `cache`, unless that is done."""
         start_id, end_id = (tokenizer.start_id, tokenizer.end_ids[0]) if tokenizer else (0, 0)
-        found = [_from_binidx(*pair, vocab_size, end_id) for pair in self._binidx]
+        found = [_from_binidx(*pair, vocab_size, end_id) for pair in self.binidx]
         if self._sources:
             ids, index = cache.with_suffix(".ids"), cache.with_suffix(".npy")
             dtype = np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
@@ -131,15 +131,17 @@ class Inputs:
 
 
 def _from_binidx(data: Path, index: Path, vocab_size: int, end_id: int) -> tuple[np.ndarray, ...]:
-    tokens, firsts, lengths = read_binidx(data, index)
+    """An end token parts documents, as the index does. It is dropped, since each is given one later."""
+    tokens, edges = read_binidx(data, index)
+    cuts = [edges]
     try:
         for low in range(0, len(tokens), _IDS_CHECKED_AT_ONCE):
-            some = tokens[low : low + _IDS_CHECKED_AT_ONCE]
+            some = tokens[low : low + _IDS_CHECKED_AT_ONCE + 1]
             check_ids(np.array([some.min(), some.max()]), vocab_size)
+            cuts.append(low + 1 + np.flatnonzero(np.diff(some == end_id)))
     except UsageError as error:
         raise DataError(f"{data} was made with another tokenizer. {error}") from None
-    # Every document is given an end token later, so the stored one is dropped.
-    lengths = lengths - (tokens[np.maximum(firsts + lengths - 1, 0)] == end_id)
-    if not (kept := lengths > 0).any():
+    edges = np.unique(np.concatenate(cuts))
+    if not (kept := tokens[edges[:-1]] != end_id).any():
         raise DataError(f"{data} has nothing to train on (its documents are empty).")
-    return tokens, firsts[kept], lengths[kept], np.zeros(kept.sum(), np.int64)
+    return tokens, edges[:-1][kept], np.diff(edges)[kept], np.zeros(kept.sum(), np.int64)

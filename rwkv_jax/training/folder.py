@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from rwkv_jax.errors import JobError
 from rwkv_jax.snapshots.arrays import names_in, read_arrays, remove_arrays, replace_synced, write_arrays
 from rwkv_jax.snapshots.packing import check_arrays, checksum, describe
+from rwkv_jax.training.settings import LEARN
 from rwkv_jax.training.step import Learning
 
 FORMAT, VERSION = "rwkv-jax training run", 1
@@ -55,8 +56,17 @@ class RunFolder:
                 "The checkpoint is intact: once there is room and permission, run the same command again."
             ) from error
 
-    def claim(self, identity: Mapping[str, Any], overwrite: bool) -> None:
-        """Go on with the run that is here if `identity` is its own. One that never saved is replaced."""
+    def claim(self, identity: Mapping[str, Any], overwrite: bool, needed: Sequence[Path]) -> None:
+        """Go on with the run that is here if `identity` is its own. One that never saved is replaced.
+
+        `needed` are files that the run reads.
+        """
+        made, to_make = self._made(identity), _products(identity, finished=True)
+        for name in made | to_make:
+            if (self.path / name).resolve() in {file.resolve() for file in needed}:
+                raise JobError(
+                    f"This run begins from {self.path / name}, and would delete it. Name another output."
+                )
         if not overwrite and (earlier := self._read(self._record)) is not None:
             changed = [key for key, value in identity.items() if earlier.get(key, value) != value]
             if not changed:
@@ -71,12 +81,19 @@ class RunFolder:
                     raise JobError(f"{self.path} holds a run that differs in {changes}. {_AGAIN}")
                 warnings.warn(f"Going on from step {progress['steps']} with another {changes}.", stacklevel=1)
                 return self._write(self._record, identity)
+        if others := (to_make - made) & names_in(self.path):
+            raise JobError(
+                f"No run here wrote {self.path / min(others)}, so it is left alone. "
+                "Move it, or name another output."
+            )
+        for name in made:
+            (self.path / name).unlink(missing_ok=True)
         self._checkpoint.unlink(missing_ok=True)
+        for name in (METRICS, PLOT):
+            (self.path / name).unlink(missing_ok=True)
         self._record.unlink(missing_ok=True)
         remove_arrays(self.work, _ARRAYS, keep=())
         shutil.rmtree(self.work / "data", ignore_errors=True)
-        for name in (*RESULTS.values(), METRICS, PLOT, TOKENIZER):
-            (self.path / name).unlink(missing_ok=True)
         self._write(self._record, identity)
 
     def cache(self, split: str) -> Path:
@@ -109,6 +126,14 @@ class RunFolder:
                 f"The checkpoint in {self.work} is truncated or damaged ({error}). {_AGAIN}"
             ) from error
 
+    def _made(self, identity: Mapping[str, Any]) -> set[str]:
+        """What the run that is here has written. A damaged one is taken to be like the new one."""
+        try:
+            earlier, progress = self._read(self._record), self.progress()
+        except JobError:
+            return _products(identity, finished=True)
+        return _products(earlier, finished=bool(progress and progress["finished"])) if earlier else set()
+
     def _write(self, file: Path, content: Mapping[str, Any]) -> None:
         record = {"format": FORMAT, "version": VERSION, "checksum": checksum(content), "content": content}
         (draft := file.with_suffix(".draft")).write_text(json.dumps(record, indent=1), encoding="ascii")
@@ -127,6 +152,11 @@ class RunFolder:
             if record["checksum"] == checksum(record["content"]):
                 return record["content"]
         raise JobError(f"{file} is truncated or damaged. {_AGAIN}")
+
+
+def _products(identity: Mapping[str, Any], finished: bool) -> set[str]:
+    wanted = {RESULTS[identity["train.method"]]: finished, TOKENIZER: identity["tokenizer"] == LEARN}
+    return {name for name, is_made in wanted.items() if is_made}
 
 
 def _named(learning: Learning) -> dict[str, Any]:

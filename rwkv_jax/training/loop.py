@@ -10,7 +10,7 @@ import optax
 
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import TrainingError
-from rwkv_jax.training.batches import Batches
+from rwkv_jax.training.batches import Batch, Batches
 from rwkv_jax.training.folder import RunFolder
 from rwkv_jax.training.metrics import Metrics
 from rwkv_jax.training.settings import TrainTable
@@ -81,13 +81,15 @@ class Loop:
 
     def _validate(self, valid: Batches, learning: Learning) -> float:
         rows = self.table.batch_size // self.table.accumulate
-        state = (
-            learning.carried and learning.carried[:rows]
-        )  # Only for its shape: the first batch empties it.
+        parts = [slice(low, low + rows) for low in range(0, self.table.batch_size, rows)]
+        # Only for their shape: the first batch empties them.
+        states = [learning.carried and learning.carried[part] for part in parts]
         total, count = 0.0, 0
         for batch in valid.once():
-            loss, state = self.stepper.evaluate(learning.weights, batch, state)
-            total, count = total + float(loss), count + int(batch.counted.sum())
+            for n, part in enumerate(parts):
+                some = Batch(*(column[part] for column in batch))
+                loss, states[n] = self.stepper.evaluate(learning.weights, some, states[n])
+                total, count = total + float(loss), count + int(some.counted.sum())
         return total / count
 
     def _check(self, step: int, **figures: float) -> None:

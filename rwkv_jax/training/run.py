@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 
 from rwkv_jax.checkpoints.adapters import save_lora
+from rwkv_jax.checkpoints.containers import Container
 from rwkv_jax.checkpoints.files import (
     fitting_tokenizer,
     open_checkpoint,
@@ -21,7 +23,7 @@ from rwkv_jax.checkpoints.files import (
 )
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
-from rwkv_jax.errors import TrainingError
+from rwkv_jax.errors import TrainingError, UsageError
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import fingerprint
@@ -72,9 +74,12 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], *, overwrite: bool
     folder = RunFolder(as_folder(settings.output))
     names = {"train": settings.data.train, "valid": settings.data.valid}
     splits = {split: Inputs(files, settings.data, folder.path) for split, files in names.items() if files}
-    model, tokenizer, source = _open_model(settings)
+    if settings.model.tokenizer == LEARN and any(inputs.binidx for inputs in splits.values()):
+        raise UsageError('binidx holds the ids of the tokenizer that made it. Name that one, not "learn".')
+    container = None if settings.model.source is None else open_checkpoint(settings.model.source)
+    model, tokenizer, source = _open_model(settings, container)
     with folder.held():
-        folder.claim(_identity(settings, splits, tokenizer, source), overwrite)
+        folder.claim(_identity(settings, splits, tokenizer, source), overwrite, _needed(settings, container))
         progress = Progress(**folder.progress() or {})
         result = folder.path / RESULTS[settings.train.method]
         if not (progress.finished and result.exists()):
@@ -101,11 +106,12 @@ def _explaining_lack_of_memory() -> Iterator[None]:
         ) from error
 
 
-def _open_model(settings: Settings) -> tuple[Model, Tokenizer | None, str | None]:
+def _open_model(
+    settings: Settings, container: Container | None
+) -> tuple[Model, Tokenizer | None, str | None]:
     """The model to begin from, its tokenizer unless that is to be learnt, and its source's fingerprint."""
     table, key = settings.model, jax.random.key(settings.train.seed)
     dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
-    container = None if table.source is None else open_checkpoint(table.source)
     config = Config(**table.sizes) if container is None else read_config(container)
     choose_mode(table.mode, dtypes[0], config.head_size, settings.data.context)
     named = table.tokenizer or (saved_tokenizer(container) if container else None)
@@ -117,6 +123,14 @@ def _open_model(settings: Settings) -> tuple[Model, Tokenizer | None, str | None
     if settings.train.method == "lora":
         model = add_lora(model, key, rank=settings.lora.rank, alpha=settings.lora.alpha)
     return model, tokenizer, source
+
+
+def _needed(settings: Settings, container: Container | None) -> list[Path]:
+    files = [container.path] if container else []
+    if settings.model.tokenizer:
+        named = Path(settings.model.tokenizer).expanduser()
+        files += [named, named / TOKENIZER]
+    return files
 
 
 def _identity(
@@ -148,12 +162,29 @@ def _batches(
     data, table = settings.data, settings.train
     packing: Packing = "whole" if data.prompt_field and not data.carry_state else "stream"
     packing = "alone" if table.method == "state" else packing
-    rows = {"train": table.batch_size, "valid": table.batch_size // table.accumulate}
     corpora = {split: inputs.corpus(folder.cache(split), tokenizer, size) for split, inputs in splits.items()}
     return {
-        split: Batches(corpus, rows[split], data.context, packing, data.carry_state, table.seed)
+        split: Batches(corpus, table.batch_size, data.context, packing, data.carry_state, table.seed)
         for split, corpus in corpora.items()
     }
+
+
+def _count_steps(settings: Settings, rows: int) -> int:
+    table, warmup = settings.train, settings.optimizer.warmup_steps
+    steps = table.steps or math.ceil((table.epochs or 1) * rows / table.batch_size)
+    if rows < table.batch_size:
+        warnings.warn(
+            f"The data fills {rows} of a batch's {table.batch_size} rows, so every step repeats it. "
+            "Lower train.batch_size.",
+            stacklevel=1,
+        )
+    if steps <= warmup:
+        warnings.warn(
+            f"The run ends at step {steps}, within its warm-up of {warmup}, and will learn little. "
+            "Train for longer, or lower optimizer.warmup_steps.",
+            stacklevel=1,
+        )
+    return steps
 
 
 def _run(
@@ -165,7 +196,7 @@ def _run(
     progress: Progress,
 ) -> None:
     table = settings.train
-    steps = table.steps or math.ceil((table.epochs or 1) * batches["train"].rows / table.batch_size)
+    steps = _count_steps(settings, batches["train"].rows)
     rate = schedule(settings.optimizer, settings.learning_rate, steps)
     stepper = Stepper(
         model,

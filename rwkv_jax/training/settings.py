@@ -16,6 +16,16 @@ from rwkv_jax.model.config import Config
 LEARN = "learn"
 _SHAPE_KEYS = tuple(field.name for field in dataclasses.fields(Config))
 _LEARNING_RATES = {"scratch": 6e-4, "full": 1e-5, "lora": 2e-4, "state": 1e-2}
+# What other trainers call them, which is too unlike for a comparison of letters.
+_OTHER_NAMES = {
+    **dict.fromkeys(("lr", "lr_init"), "optimizer.learning_rate"),
+    **dict.fromkeys(("ctx_len", "seq_len", "max_length"), "data.context"),
+    "lr_final": "optimizer.final_learning_rate",
+    "micro_bsz": "train.batch_size",
+    "n_embd": "model.width",
+    "r": "lora.rank",
+}
+_LEAST_LIKENESS = 0.6
 
 
 def _text(value: Any) -> Any:
@@ -145,7 +155,12 @@ def _explain(error: Mapping[str, Any]) -> str:
         pairs = (key.rpartition(".")[2], other.rpartition(".")[2]), (key, other)
         return tuple(difflib.SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
 
-    return f"The config has the unknown key {key}. Did you mean {max(known, key=likeness)}?"
+    table, _, name = key.rpartition(".")
+    nearest = _OTHER_NAMES.get(name.lower()) or max(known, key=likeness)
+    if name.lower() in _OTHER_NAMES or likeness(nearest)[0] >= _LEAST_LIKENESS:
+        return f"The config has the unknown key {key}. Did you mean {nearest}?"
+    beside = [other for other in known if other.rpartition(".")[0] == table]
+    return f"The config has the unknown key {key}. The keys there are {', '.join(beside)}."
 
 
 def _check_together(settings: Settings) -> None:

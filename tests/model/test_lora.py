@@ -54,6 +54,18 @@ def test_apart_merged_and_converted_it_equals_the_changed_matrices(
         assert_equal(logits(model), wanted)
 
 
+def test_writing_a_model_replaces_neither_an_adapter_nor_its_base(model, saved, tmp_path):
+    rj.save_model(model, base := tmp_path / "base.safetensors")
+    before = base.read_bytes(), saved.read_bytes()
+    with pytest.raises(rj.RWKVError, match="would lose the adapter's base"):
+        files.convert(base, base, lora=saved)
+    with pytest.raises(rj.RWKVError, match="is an adapter"):
+        files.convert(base, saved, lora=saved)
+    with pytest.raises(rj.RWKVError, match="is an adapter"):
+        rj.save_model(model, saved)
+    assert (base.read_bytes(), saved.read_bytes()) == before
+
+
 def test_it_is_part_of_the_models_identity(adapted, saved, lm, checkpoint, command):
     loaded = rj.load(checkpoint, dtype="float32", lora=saved)
     assert_identical(loaded.model, adapted)

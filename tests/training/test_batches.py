@@ -92,11 +92,12 @@ def documents_in(tmp_path, *names, **data):
     return [(corpus.ids(n, 0, size + 2).tolist(), corpus.prompts[n]) for n, size in enumerate(corpus.lengths)]
 
 
-def write_binidx(stem, items, code=8, dtype="<u2"):
+def write_binidx(stem, items, code=8, dtype="<u2", documents=None):
+    documents = np.array(range(len(items) + 1) if documents is None else documents, "<i8")
     lengths = np.array(list(map(len, items)), "<i4")
     offsets = (lengths.cumsum() - lengths).astype("<i8") * np.dtype(dtype).itemsize
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(items), len(items) + 1)
-    tables = lengths.tobytes() + offsets.tobytes() + np.arange(len(items) + 1, dtype="<i8").tobytes()
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(items), len(documents))
+    tables = lengths.tobytes() + offsets.tobytes() + documents.tobytes()
     stem.with_suffix(".idx").write_bytes(header + tables)
     np.concatenate(items).astype(dtype).tofile(stem.with_suffix(".bin"))
 
@@ -109,11 +110,35 @@ def test_binidx_gives_what_its_text_gives(tmp_path, name, kind):
 
 
 @pytest.mark.parametrize(
+    ("items", "documents"),
+    [
+        ([[1, 2, 3, 0, 0, 4, 0, 5, 6]], None),
+        ([[1, 2], [3, 0], [4], [5], [6, 0]], [0, 2, 3, 5]),
+        ([[1, 2, 3], [4], [5, 6]], [0]),
+    ],
+)
+def test_binidx_documents_end_at_end_tokens_and_where_the_index_says(tmp_path, monkeypatch, items, documents):
+    monkeypatch.setattr("rwkv_jax.training.corpus._IDS_CHECKED_AT_ONCE", 3)
+    write_binidx(tmp_path / "x", items, documents=documents)
+    assert [ids for ids, _ in documents_in(tmp_path, "x")] == [[0, 1, 2, 3, 0], [0, 4, 0], [0, 5, 6, 0]]
+
+
+def test_binidx_by_glob_and_in_capitals(tmp_path):
+    for n, name in enumerate("abC", 1):
+        write_binidx(tmp_path / name, [[n, 0]])
+    for file in list(tmp_path.glob("C.*")):
+        file.rename(tmp_path / file.name.upper())
+    assert [ids[1] for ids, _ in documents_in(tmp_path, "*.bin", "C.BIN", "C")] == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
     ("suffix", "change", "message"),
     [
         (".bin", lambda data: data[:-2], "points outside"),
         (".bin", lambda data: b"\xff" * len(data), "another tokenizer"),
         (".idx", lambda data: data[:40], "truncated"),
+        (".idx", lambda data: data[:-1], "truncated"),
+        (".idx", lambda data: data[:-1] + b"\1", "damaged"),
         (".idx", lambda data: data[:17] + b"\6" + data[18:], "must be integers"),
         (".idx", lambda data: b"text", "not a binidx index"),
     ],

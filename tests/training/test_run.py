@@ -18,6 +18,7 @@ from rwkv_jax.training.step import Stepper
 from tests.checks import assert_equal, assert_identical
 from tests.scoring.test_files import jsonl
 from tests.snapshots.samples import FROZEN, ROOT, files_in
+from tests.training.test_batches import write_binidx
 
 TEXTS = [f"The {a} sat on the {b}.\n" for a in ("cat", "dog", "hen") for b in ("mat", "log", "pen")]
 NEW = {"layers": 1, "width": 16, "head_size": 8, "vocab_size": 300, "tokenizer": "learn", "dtype": "float32"}
@@ -120,6 +121,58 @@ def test_a_damaged_checkpoint_and_a_folder_of_ones_own_are_refused(unbroken):
         rj.train(config("."), overwrite=True)
 
 
+def test_a_run_never_deletes_what_it_begins_from(unbroken):
+    before = files_in(Path(shutil.copytree(unbroken.path.parent, "run")))
+    for tables in (
+        config(model={"source": "run"}),
+        config(model={"source": "run/model.safetensors"}, train={"method": "lora"}),
+        config(model=NEW | {"tokenizer": "run/tokenizer.model"}),
+        config(model=NEW | {"tokenizer": "run"}),
+    ):
+        for overwrite in (False, True):
+            with pytest.raises(rj.RWKVError, match="would delete it"):
+                rj.train(tables, overwrite=overwrite)
+    assert files_in(Path("run")) == before
+
+
+def test_starting_again_deletes_only_what_the_earlier_run_wrote(unbroken):
+    shutil.copytree(unbroken.path.parent, "run")
+    Path("run/state.pth").write_text("mine")
+    jsonl(Path("in.jsonl"), [{"text": ""}])  # Each run then fails before its first save.
+    tables = config(model=NEW | {"tokenizer": "bytes"})
+    with pytest.raises(rj.RWKVError, match="nothing to train on"):
+        rj.train(tables, overwrite=True)
+    assert {file.name for file in Path("run").iterdir()} == {"state.pth", "training"}
+    shutil.copy(unbroken.path, "run")
+    with pytest.raises(rj.RWKVError, match="nothing to train on"):
+        rj.train(config(model={"source": "run/model.safetensors"}, train={"method": "lora"}))
+    with pytest.raises(rj.RWKVError, match=r"No run here wrote .*model.safetensors"):
+        rj.train(tables, overwrite=True)
+    assert Path("run/model.safetensors").read_bytes() == unbroken.path.read_bytes()
+    assert Path("run/state.pth").read_text() == "mine"
+
+
+def test_accumulating_changes_no_loss(unbroken):
+    rj.train(config(train={"accumulate": 2}))
+    parts, whole = losses("run"), losses(unbroken.path.parent)
+    assert_equal(parts.loss.to_numpy(), whole.loss.to_numpy())
+    assert_equal(parts.valid_loss.dropna().to_numpy(), whole.valid_loss.dropna().to_numpy())
+
+
+def test_too_little_data_or_too_few_steps_is_reported(monkeypatch):
+    monkeypatch.setattr(Stepper, "step", lambda _, learning, batch: (learning, 1.0, 1.0))
+    with pytest.warns(UserWarning) as caught:
+        rj.train(config(data={"context": 64, "valid": []}, train={"steps": None, "batch_size": 16}))
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "of a batch's 16 rows" in said and "ends at step 1, within its warm-up" in said
+
+
+def test_a_tokenizer_is_not_learnt_for_ids_of_another():
+    write_binidx(Path("ids"), [[5, 0]])
+    with pytest.raises(rj.RWKVError, match="binidx holds the ids"):
+        rj.train(config(data={"valid": "ids"}))
+
+
 def test_a_loss_that_is_not_finite_stops_it_and_a_lower_rate_goes_on_from_good_weights(monkeypatch):
     step, count = Stepper.step, iter(range(1, 99))
 
@@ -142,7 +195,7 @@ def test_fine_tuning_learns_responses_and_its_result_scores_as_it_validated(chec
         model={"source": checkpoint, "dtype": "float32"},
         data={"text_field": "answer", "prompt_field": "ask", "context": 64, "carry_state": False},
         train={"method": method, "steps": None, "epochs": 8.0},
-        optimizer={"learning_rate": 0.1 if method == "state" else 0.003},
+        optimizer={"learning_rate": 0.1 if method == "state" else 0.003, "warmup_steps": 9},
     )
     result = rj.train(tables)
     tuned = rj.load(
@@ -161,6 +214,7 @@ def test_fine_tuning_learns_responses_and_its_result_scores_as_it_validated(chec
 
 
 def test_a_run_in_format_1_resumes(monkeypatch, tmp_path):
+    shutil.copy(FROZEN / "model-v1.safetensors", tmp_path)
     monkeypatch.chdir(shutil.copytree(FROZEN / "run-v1", tmp_path / "frozen"))
     steps, step = [], Stepper.step
     monkeypatch.setattr(Stepper, "step", lambda *arguments: steps.append(1) or step(*arguments))
@@ -178,6 +232,8 @@ def test_a_run_in_format_1_resumes(monkeypatch, tmp_path):
         ),
         ({"train": {"context": 8}}, "Did you mean data.context"),
         ({"Optimiser": {"clip": 1}}, r"Did you mean optimizer\?"),
+        ({"optimizer": {"lr": 1}}, "Did you mean optimizer.learning_rate"),
+        ({"model": NEW | {"quantize": "nf4"}}, "keys there are model.source, model.tokenizer"),
         ({"train": {"steps": "30"}}, "train.steps is '30'"),
         ({"train": {"method": "LoRA"}}, "'full', 'lora' or 'state'"),
         ({"train": {"method": "lora"}}, "Give model.source"),
