@@ -20,7 +20,7 @@ def binidx_files(name: str) -> list[tuple[Path, Path]]:
     path = Path(name).expanduser()
     if path.suffix.lower() in (".bin", ".idx"):
         matches = [] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
-        return [_pair(Path(match).with_suffix("")) for match in matches or [path]]
+        return [_pair(Path(match).with_suffix("")) for match in matches or [str(path)]]
     return [] if path.exists() or not _pair(path)[1].exists() else [_pair(path)]
 
 

@@ -220,7 +220,7 @@ def test_a_run_in_format_1_resumes(monkeypatch, tmp_path):
     monkeypatch.setattr(Stepper, "step", lambda *arguments: steps.append(1) or step(*arguments))
     rj.train("run.toml")
     assert len(steps) == 3
-    assert_equal(losses("run").loss.to_numpy(), json.loads(Path("unbroken-losses.json").read_text()))
+    assert_equal(list(losses("run").loss), json.loads(Path("unbroken-losses.json").read_text()))
 
 
 @pytest.mark.parametrize(
