@@ -18,6 +18,7 @@ import jax
 
 from rwkv_jax.checkpoints.containers import open_container, write_safetensors
 from rwkv_jax.errors import CheckpointError, JobError
+from rwkv_jax.jobs import explaining_writes
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import state_from_leaves
 from rwkv_jax.runtime.prefix_cache import Entry
@@ -49,7 +50,7 @@ class Journal:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Be the only job on this store. The system frees the lock when a process dies."""
-        try:
+        with explaining_writes(self._store, "store"):
             self.folder.mkdir(exist_ok=True)
             with filelock.FileLock(self.folder / "lock", blocking=False):
                 try:
@@ -59,15 +60,6 @@ class Journal:
                         draft.unlink()
                     for draft in self.folder.glob(".partial-*"):
                         shutil.rmtree(draft)
-        except filelock.Timeout:
-            raise JobError(
-                f"Another job is already writing {self._store}. Wait for it, or name another store."
-            ) from None
-        except (OSError, CheckpointError) as error:
-            raise JobError(
-                f"Cannot write {self._store}: {error.__cause__ or error}. "
-                "Earlier work is intact: once there is room and permission, run the same command again."
-            ) from error
 
     def stream_copy(self, index: int) -> Path:
         return self.folder / f"draft-input-{index}"

@@ -17,6 +17,7 @@ import filelock
 
 from rwkv_jax.data.writers import Rows
 from rwkv_jax.errors import CheckpointError, JobError
+from rwkv_jax.jobs import explaining_writes
 from rwkv_jax.model.model import Model
 from rwkv_jax.scoring.outputs import Output, file_digest, replace_durably
 from rwkv_jax.scoring.progress import Progress, load_progress, save_progress
@@ -34,22 +35,13 @@ class Journal:
     def held(self) -> Iterator[None]:
         """Be the only job on this output. The system frees the lock when a process dies."""
         lock = filelock.FileLock(self._lock, blocking=False)
-        try:
+        with explaining_writes(self._output.path, "output"):
             self._folder.mkdir(parents=True, exist_ok=True)
             with lock:
                 try:
                     yield
                 finally:
                     self._tidy()
-        except filelock.Timeout:
-            raise JobError(
-                f"Another job is already writing {self._output.path}. Wait for it, or name another output."
-            ) from None
-        except (OSError, CheckpointError) as error:
-            raise JobError(
-                f"Cannot write {self._output.path}: {error.__cause__ or error}. "
-                "Earlier work is intact: once there is room and permission, run the same command again."
-            ) from error
 
     def stream_copy(self, index: int) -> Path:
         """Where to keep an input that can be read only once."""

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from rwkv_jax.errors import JobError
+from rwkv_jax.jobs import explaining_writes
 from rwkv_jax.snapshots.arrays import names_in, read_arrays, remove_arrays, replace_synced, write_arrays
 from rwkv_jax.snapshots.packing import check_arrays, checksum, describe
 from rwkv_jax.training.settings import LEARN
@@ -35,7 +36,7 @@ class RunFolder:
     def held(self) -> Iterator[None]:
         """Be the only run in this folder. The system frees the lock when a process dies."""
         lock = self.work / "run.lock"
-        try:
+        with explaining_writes(self.path, "output"):
             if not (lock.exists() or self._record.exists()) and (
                 names := names_in(self.path) - {_WORK} | names_in(self.work)
             ):
@@ -46,15 +47,6 @@ class RunFolder:
             self.work.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(lock, blocking=False):
                 yield
-        except filelock.Timeout:
-            raise JobError(
-                f"Another run is already writing {self.path}. Wait for it, or name another output."
-            ) from None
-        except OSError as error:
-            raise JobError(
-                f"Cannot write {self.path}: {error}. "
-                "The checkpoint is intact: once there is room and permission, run the same command again."
-            ) from error
 
     def claim(self, identity: Mapping[str, Any], overwrite: bool, needed: Sequence[Path]) -> None:
         """Go on with the run that is here if `identity` is its own. One that never saved is replaced.

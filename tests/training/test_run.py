@@ -82,7 +82,7 @@ def test_killed_and_started_again_it_gives_the_unbroken_runs_losses_and_weights(
             while not Path("run/metrics.csv").exists() or Path("run/metrics.csv").read_text().count("\n") < 6:
                 assert process.poll() is None
                 time.sleep(0.01)
-            with pytest.raises(rj.RWKVError, match="Another run"):
+            with pytest.raises(rj.RWKVError, match="Another job"):
                 rj.train(file, overwrite=True)
         finally:
             process.kill()
