@@ -4,9 +4,10 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -34,6 +35,7 @@ class Container:
     path: Path
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
+    settings: dict[str, Any] = field(default_factory=dict)  # The config.json beside it, if any.
 
 
 def open_container(path: Path) -> Container:

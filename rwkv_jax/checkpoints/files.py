@@ -1,7 +1,6 @@
-"""Loading, saving and converting models."""
+"""Loading and saving models."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,11 +9,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from rwkv_jax.checkpoints.adapters import attach_adapter, is_adapter, merged_tensor, open_adapter
-from rwkv_jax.checkpoints.containers import Container, open_container, write_safetensors
+from rwkv_jax.checkpoints.adapters import attach_adapter, is_adapter, open_adapter
+from rwkv_jax.checkpoints.containers import Container, write_safetensors
 from rwkv_jax.checkpoints.official import official_name, official_tensors, read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
-from rwkv_jax.checkpoints.sources import locate
+from rwkv_jax.checkpoints.sources import open_source
 from rwkv_jax.display.progress import bytes_bar
 from rwkv_jax.errors import CheckpointError, UsageError
 from rwkv_jax.model.dtypes import resolve_dtypes
@@ -52,43 +51,15 @@ def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | No
         raise UsageError(
             "The model has an adapter. Save that with `save_lora`, or fold it in with `merge_lora`."
         )
-    if tokenizer is not None and _is_pth(_target(path)):
+    if tokenizer is not None and is_pth(target_file(path)):
         raise UsageError(
             f"A .pth file cannot hold a tokenizer. Leave it out, or name a .safetensors file for {path}."
         )
-    _write(path, official_tensors(model), None if tokenizer is None else as_tokenizer(tokenizer))
-
-
-def convert(
-    source: Source,
-    path: Source,
-    *,
-    dtype: DTypeLike | None = None,
-    tokenizer: Source | None = None,
-    lora: Source | None = None,
-) -> Path:
-    """Check a checkpoint and write it again. Only `dtype` and `lora`, which is folded in, change it."""
-    container = open_checkpoint(source)
-    config = read_config(container)
-    stored = None if dtype is None else resolve_dtypes(dtype, None)[0]
-    chosen = saved_tokenizer(container) if tokenizer is None else open_tokenizer(tokenizer)
-    if _is_pth(_target(path)) and chosen and chosen.name != default_tokenizer_name(config.vocab_size):
-        warnings.warn(
-            f"A .pth file cannot hold the tokenizer {chosen.name}; name it when loading.", stacklevel=1
-        )
-    adapter = None if lora is None else open_adapter(lora, config)
-    if adapter and _target(path).resolve() == container.path.resolve():
-        raise UsageError(f"Merging into {container.path} would lose the adapter's base. Name another file.")
-
-    def read(name: str) -> np.ndarray:
-        values = container.tensors[name].read()
-        return np.asarray(merged_tensor(name, values, adapter) if adapter else values, stored or values.dtype)
-
-    return _write(path, {name: read(name) for name in container.tensors}, chosen)
+    write_model(path, official_tensors(model), None if tokenizer is None else as_tokenizer(tokenizer))
 
 
 def open_checkpoint(source: Source) -> Container:
-    container = open_container(locate(source))
+    container = open_source(source)
     if (version := container.metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
         raise CheckpointError(
             f"{container.path} has format version {version}, and this release reads {_VERSION}. "
@@ -139,7 +110,7 @@ def fitting_tokenizer(tokenizer: Tokenizer | Source | None, vocab_size: int) -> 
     return opened
 
 
-def _target(path: Source) -> Path:
+def target_file(path: Source) -> Path:
     target = Path(path).expanduser()
     if target.suffix.lower() in _OTHER_SUFFIXES:
         raise UsageError(
@@ -148,12 +119,12 @@ def _target(path: Source) -> Path:
     return target if target.suffix.lower() in (".safetensors", ".pth") else target / "model.safetensors"
 
 
-def _is_pth(target: Path) -> bool:
+def is_pth(target: Path) -> bool:
     return target.suffix.lower() == ".pth"
 
 
-def _write(path: Source, tensors: Mapping[str, np.ndarray], tokenizer: Tokenizer | None) -> Path:
-    if not _is_pth(target := _target(path)) and is_adapter(target):
+def write_model(path: Source, tensors: Mapping[str, np.ndarray], tokenizer: Tokenizer | None) -> Path:
+    if not is_pth(target := target_file(path)) and is_adapter(target):
         raise CheckpointError(f"{target} is an adapter, so it is left alone. Name another file.")
     metadata = {"format": "pt", _VERSION_KEY: _VERSION}
     if tokenizer is not None:
@@ -162,7 +133,7 @@ def _write(path: Source, tensors: Mapping[str, np.ndarray], tokenizer: Tokenizer
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise CheckpointError(f"Cannot make the folder {target.parent}: {error.strerror}.") from error
-    if _is_pth(target):
+    if is_pth(target):
         write_pth(target, tensors)
     else:
         write_safetensors(target, tensors, metadata)

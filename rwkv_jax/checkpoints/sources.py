@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from rwkv_jax.checkpoints.containers import Container, open_container
 from rwkv_jax.errors import CheckpointError
 from rwkv_jax.hub import Wanted, find_file
 
@@ -33,6 +34,11 @@ _CHECKPOINT = Wanted(
 def list_models() -> dict[str, str]:
     """The aliases of released models, each with its `repo:filename` on the Hugging Face hub."""
     return dict(_ALIASES)
+
+
+def open_source(source: str | os.PathLike[str]) -> Container:
+    """The tensors of a checkpoint, under their official names."""
+    return open_container(locate(source))
 
 
 def locate(source: str | os.PathLike[str]) -> Path:

@@ -16,7 +16,7 @@ def convert(
     lora: Lora = None,
 ) -> None:
     """Check a checkpoint and write it in the official layout, with any adapter folded in."""
-    from rwkv_jax.checkpoints import files
+    from rwkv_jax.checkpoints import convert
 
-    written = files.convert(source, out, dtype=dtype, tokenizer=tokenizer, lora=lora)
+    written = convert.convert(source, out, dtype=dtype, tokenizer=tokenizer, lora=lora)
     print(f"Wrote {written}", file=sys.stderr)

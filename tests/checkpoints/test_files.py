@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import rwkv_jax as rj
-from rwkv_jax.checkpoints.files import convert
+from rwkv_jax.checkpoints.convert import convert
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 from tests.hub_mock import hub_fixture  # noqa: F401

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.checkpoints import files
+from rwkv_jax.checkpoints.convert import convert
 from tests import oracle
 from tests.checks import assert_equal
 
@@ -105,7 +105,7 @@ def test_a_script_that_calls_a_tensors_methods_and_saves_a_state(both, torch, tm
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_package_runs_a_converted_model(both, torch, model, tmp_path, dtype):
     rj.save_model(model, tmp_path / "trained")
-    file = files.convert(tmp_path / "trained", tmp_path / "out.pth", dtype=dtype)
+    file = convert(tmp_path / "trained", tmp_path / "out.pth", dtype=dtype)
     theirs = importlib.import_module("rwkv.model").RWKV(model=str(tmp_path / "out"), strategy="cpu fp32")
     wanted = rj.forward(rj.load_model(file, dtype="float32"), [[5, 6, 7]])[0][0]
     assert_equal(theirs.forward([5, 6, 7], None, full_output=True)[0], wanted)

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import rwkv_jax as rj
-from rwkv_jax.checkpoints import files
+from rwkv_jax.checkpoints.convert import convert
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal, assert_identical
@@ -48,7 +48,7 @@ def test_apart_merged_and_converted_it_equals_the_changed_matrices(
         changed[f"{name}.weight"] += 6 / 3 * factors[f"{name}.lora_B"] @ factors[f"{name}.lora_A"]
     write_pth(tmp_path / "changed.pth", changed)
     wanted = logits(rj.load_model(tmp_path / "changed.pth", dtype="float32"))
-    converted = files.convert(checkpoint, tmp_path / "out.pth", lora=saved, dtype="float32")
+    converted = convert(checkpoint, tmp_path / "out.pth", lora=saved, dtype="float32")
     assert len(factors) == 2 * 6 * 2
     for model in (adapted, rj.merge_lora(adapted), rj.load_model(converted, dtype="float32")):
         assert_equal(logits(model), wanted)
@@ -58,9 +58,9 @@ def test_writing_a_model_replaces_neither_an_adapter_nor_its_base(model, saved, 
     rj.save_model(model, base := tmp_path / "base.safetensors")
     before = base.read_bytes(), saved.read_bytes()
     with pytest.raises(rj.RWKVError, match="would lose the adapter's base"):
-        files.convert(base, base, lora=saved)
+        convert(base, base, lora=saved)
     with pytest.raises(rj.RWKVError, match="is an adapter"):
-        files.convert(base, saved, lora=saved)
+        convert(base, saved, lora=saved)
     with pytest.raises(rj.RWKVError, match="is an adapter"):
         rj.save_model(model, saved)
     assert (base.read_bytes(), saved.read_bytes()) == before
