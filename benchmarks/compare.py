@@ -7,12 +7,10 @@ about five minutes to tune its kernels, and `rwkv` one or two to build its own.
 """
 
 import argparse
-import json
 import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave torch some memory.
 
@@ -20,27 +18,15 @@ import jax
 import numpy as np
 import peer_rwkv
 import torch
+from measuring import report, to_torch, torch_seconds
 
 import rwkv_jax as rj
 from rwkv_jax.bench.score import bench_score, random_lm
-from rwkv_jax.bench.timing import seconds_per_call
 from rwkv_jax.bench.wkv7 import bench_wkv7, relative_error, typical_inputs
 from rwkv_jax.checkpoints.official import official_tensors
 
 BATCH, LENGTH, HEADS = 8, 4096, 32
 PACKAGES = {"fla": ("triton", "fla-core"), "rwkv": ("rwkv",)}
-
-
-def to_torch(x: Any, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    return torch.from_numpy(np.array(x, np.float32)).to("cuda", dtype)
-
-
-def torch_seconds(call: Callable[[], Any]) -> float:
-    return seconds_per_call(call, lambda _: torch.cuda.synchronize())
-
-
-def report(name: str, figures: dict[str, Any]) -> None:
-    print(name, json.dumps(figures), flush=True)
 
 
 def compare_wkv7() -> None:

@@ -35,8 +35,7 @@ def wkv7(inputs: list[torch.Tensor], state: torch.Tensor) -> torch.Tensor:
     return chunk_rwkv7(*inputs, initial_state=state, output_final_state=True, **settings)[0]
 
 
-def scorer(config: Config, tensors: dict[str, torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """A function from tokens and targets, each [B, T], to the targets' log-probabilities."""
+def _model(config: Config, tensors: dict[str, torch.Tensor]) -> RWKV7ForCausalLM:
     shape = RWKV7Config(
         hidden_size=config.width,
         num_hidden_layers=config.layers,
@@ -57,10 +56,34 @@ def scorer(config: Config, tensors: dict[str, torch.Tensor]) -> Callable[..., to
         transposed = "_lora" in name and name.endswith("weight")
         weights[name] = (tensor.T if transposed else tensor).reshape(wanted[name].shape).contiguous()
     model.load_state_dict(weights, assign=True)
-    loss = FusedCrossEntropyLoss(reduction="none")
+    return model
+
+
+def scorer(config: Config, tensors: dict[str, torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """A function from tokens and targets, each [B, T], to the targets' log-probabilities."""
+    model, loss = _model(config, tensors), FusedCrossEntropyLoss(reduction="none")
 
     def score(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         hidden = model.model(tokens, use_cache=False)[0]
         return -torch.stack([loss(model.lm_head(row), ids) for row, ids in zip(hidden, targets, strict=True)])
 
     return score
+
+
+def trainer(config: Config, tensors: dict[str, torch.Tensor], remat: bool) -> Callable[..., torch.Tensor]:
+    """A function that takes one step of fused AdamW. It keeps no float32 weights, which is fastest."""
+    model, loss = _model(config, tensors).train(), FusedCrossEntropyLoss(inplace_backward=True)
+    if remat:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-7, fused=True)
+
+    def step(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        hidden = model.model(tokens, use_cache=False)[0]
+        value = loss(model.lm_head(hidden).flatten(0, 1), targets.flatten())
+        value.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.detach()
+
+    return step
