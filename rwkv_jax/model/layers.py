@@ -1,5 +1,6 @@
 """Pieces that RWKV architectures share."""
 
+import functools
 from typing import TypeVar
 
 import jax
@@ -26,11 +27,34 @@ def stored(x: T) -> T:
     return lax.optimization_barrier(x)
 
 
+@jax.custom_jvp
+def gradient_apart(x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+    """`x`, whose gradient a GPU computes by itself. XLA merges across `stored`, unless the shapes differ."""
+    return x
+
+
+gradient_apart.defjvps(lambda dx, *_: stored(jnp.pad(dx, [(0, 0), (0, 1), (0, 0)]))[:, :-1])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def standardize(x: Float[Array, "... D"], epsilon: float) -> Float[Array, "... D"]:
     """Zero mean and unit variance along the last axis, in float32."""
-    x = x.astype(jnp.float32)
-    centred = x - x.mean(-1, keepdims=True)
-    return centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
+    mean, scale = _moments(x.astype(jnp.float32), epsilon)
+    return (x - mean) * scale
+
+
+@standardize.defjvp
+def _derivative_from_moments(epsilon: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple:
+    # With the moments stored, the backward pass writes no float32 array of the input's size.
+    x, dx = primals[0].astype(jnp.float32), tangents[0].astype(jnp.float32)
+    mean, scale = stored(_moments(x, epsilon))
+    unit = (x - mean) * scale
+    return unit, scale * (dx - dx.mean(-1, keepdims=True) - unit * (dx * unit).mean(-1, keepdims=True))
+
+
+def _moments(x: Float[Array, "... D"], epsilon: float) -> tuple[Array, Array]:
+    mean = x.mean(-1, keepdims=True)
+    return mean, lax.rsqrt(jnp.square(x - mean).mean(-1, keepdims=True) + epsilon)
 
 
 def token_shift(
@@ -48,10 +72,20 @@ def token_shift(
     return previous, jnp.where(lengths[:, None] > 0, newest.astype(jnp.float32), last)
 
 
+@jax.custom_jvp
 def blend(x: Float[Array, "... D"], other: Float[Array, "... D"], share: Array) -> Float[Array, "... D"]:
     """Move `x` toward `other`, rounding once."""
     wide = x.astype(jnp.float32)
     return (wide + (other - wide) * share).astype(x.dtype)
+
+
+@blend.defjvp
+def _blend_derivative(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (x, other, share), (dx, d_other, d_share) = primals, tangents
+    by_share = ((other.astype(jnp.float32) - x) * d_share).astype(x.dtype)
+    # A weight's gradient is a sum over tokens. Fused with the inputs' gradients, it is eight times slower.
+    by_share = stored(by_share) if share.ndim == 1 else by_share
+    return blend(x, other, share), blend.fun(dx, d_other, share) + by_share
 
 
 def weight_of(*shape: int) -> Array:

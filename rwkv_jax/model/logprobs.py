@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -19,6 +20,7 @@ from rwkv_jax.ops.span import as_array
 # Logits held at once: enough to keep the product, and not the reading of the head, as the cost.
 _LOGITS_ON_CPU, _LOGITS_ON_ACCELERATOR = 2**24, 2**27
 _MOST_POSITIONS = 2048
+_SUMMARY = "summary of the logits"
 
 
 def token_logprobs(model: Model, hidden: Float[Array, "... D"], targets: ArrayLike) -> Float[Array, "..."]:
@@ -46,17 +48,45 @@ def judge_targets(
 def _judge(
     head: Projection, hidden: Array, targets: Int[Array, "..."], block: int
 ) -> tuple[Array, Array, Array]:
-    @functools.partial(jax.checkpoint, prevent_cse=False)
+    keep = jax.checkpoint_policies.save_only_these_names(_SUMMARY)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False, policy=keep)
     def one_block(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        logits = head(pair[0], jnp.float32)
-        best = lax.stop_gradient(largest := logits.max(-1))
-        chosen = logits.at[jnp.arange(block), pair[1]].get(
-            mode="fill", fill_value=jnp.nan, wrap_negative_indices=False
-        )
-        return chosen - best - jnp.log(jnp.exp(logits - best[:, None]).sum(-1)), chosen == best, largest
+        logprobs, chosen, best = _summarise(head(pair[0], jnp.float32), pair[1])
+        return logprobs, chosen == best, best
 
     count, width = targets.size, hidden.shape[-1]
     extra = -count % block
     rows = jnp.pad(hidden.reshape(count, width), [(0, extra), (0, 0)]).reshape(-1, block, width)
     results = lax.map(one_block, (rows, jnp.pad(targets.ravel(), (0, extra)).reshape(-1, block)))
     return jax.tree.map(lambda x: x.ravel()[:count].reshape(targets.shape), results)
+
+
+@jax.custom_jvp
+def _summarise(logits: Float[Array, "P V"], targets: Int[Array, " P"]) -> tuple[Array, Array, Array]:
+    """The target's log-probability, its logit, and the largest logit."""
+    chosen, best = _pick(logits, targets), logits.max(-1)
+    return chosen - best - _log_total(logits, best), chosen, best
+
+
+@_summarise.defjvp
+def _derivative_in_one_pass(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    """With three numbers kept for each position, the backward pass reads the logits only once."""
+    (logits, targets), change = primals, tangents[0]
+    top = checkpoint_name(logits.argmax(-1), _SUMMARY)
+    chosen, best = _pick(logits, targets), checkpoint_name(_pick(logits, top), _SUMMARY)
+    total = checkpoint_name(_log_total(logits, best), _SUMMARY)
+    ids = jnp.arange(logits.shape[-1])
+    is_target, is_top = ids == targets[:, None], ids == top[:, None]
+    shares = is_target - jnp.exp(logits - best[:, None] - total[:, None]), is_target, is_top
+    return (chosen - best - total, chosen, best), tuple((share * change).sum(-1) for share in shares)
+
+
+def _pick(logits: Float[Array, "P V"], ids: Int[Array, " P"]) -> Float[Array, " P"]:
+    return logits.at[jnp.arange(len(ids)), ids].get(
+        mode="fill", fill_value=jnp.nan, wrap_negative_indices=False
+    )
+
+
+def _log_total(logits: Float[Array, "P V"], best: Float[Array, " P"]) -> Float[Array, " P"]:
+    return jnp.log(jnp.exp(logits - best[:, None]).sum(-1))

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from rwkv_jax.model.config import Config
-from rwkv_jax.model.layers import Norm, blend, standardize, stored, token_shift, weight_of
+from rwkv_jax.model.layers import Norm, blend, gradient_apart, standardize, stored, token_shift, weight_of
 from rwkv_jax.model.projections import Dense, LowRank, Projection
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7 import wkv7
@@ -96,7 +96,7 @@ class Block(struct.PyTreeNode):
     def __call__(
         self, x: Stream, first_v: Stream | None, state: BlockState, span: Span, mode: str
     ) -> tuple[Stream, Stream, BlockState]:
-        h = self.att_norm(x)
+        h = gradient_apart(self.att_norm(x))  # A sum of twelve terms, too large to share a kernel.
         previous, att_shift = token_shift(h, state.att_shift, span)
         change, first_v, wkv = self.att(h, previous, first_v, state.wkv, span, mode)
         x += change
