@@ -1,11 +1,12 @@
 """Finds the file that a user names: on disk, in a folder, or on the Hugging Face hub."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from rwkv_jax.errors import RWKVError
 
@@ -23,6 +24,8 @@ class Wanted:
     patterns: tuple[tuple[str, ...], ...]
     # The short names that the caller resolves itself, offered when a bare name is unknown.
     names: tuple[str, ...]
+    # Given a downloaded file, the others of its folder to download too, where the repo has them.
+    companions: Callable[[Path], Iterable[str]] | None = None
 
     def choose(self, files: Iterable[str], place: str, advice: str) -> str:
         files = sorted(file for file in files if not Path(file).name.startswith("."))
@@ -84,11 +87,26 @@ def _fetch(reference: Reference, wanted: Wanted) -> Path:
     try:
         advice = f"Name one as {reference.repo}:filename"
         filename = reference.filename or wanted.choose(_list_files(reference), reference.repo, advice)
-        return Path(hf_hub_download(reference.repo, filename, revision=reference.revision))
+        path = Path(hf_hub_download(reference.repo, filename, revision=reference.revision))
+        name = PurePosixPath(filename)
+        # The cache names the folder for its commit, which keeps the files together if the branch moves.
+        commit = path.parents[len(name.parts) - 1].name
+        for other in wanted.companions(path) if wanted.companions else ():
+            _fetch_if_present(reference.repo, str(name.parent / other), commit)
+        return path
     except RWKVError:
         raise
     except Exception as error:  # The client lets through the errors of whichever transport it uses.
         raise wanted.error(_explain(error, reference)) from error
+
+
+def _fetch_if_present(repo: str, filename: str, commit: str) -> None:
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+
+    # The cache also remembers which files a commit lacks.
+    if try_to_load_from_cache(repo, filename, revision=commit) is None and not constants.HF_HUB_OFFLINE:
+        with contextlib.suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(repo, filename, revision=commit)
 
 
 def _list_files(reference: Reference) -> list[str]:

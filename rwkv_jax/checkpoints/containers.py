@@ -14,7 +14,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from rwkv_jax.checkpoints.gguf_file import open_gguf
 from rwkv_jax.checkpoints.pth import open_pth
+from rwkv_jax.checkpoints.rwkv_cpp_file import open_rwkv_cpp
 from rwkv_jax.checkpoints.tensor import Tensor
 from rwkv_jax.errors import CheckpointError
 
@@ -36,20 +38,30 @@ class Container:
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
     settings: dict[str, Any] = field(default_factory=dict)  # The config.json beside it, if any.
+    kind: str = "safetensors"  # Or "pth", "gguf" or "rwkv.cpp".
+    header: dict[str, Any] = field(default_factory=dict)  # What the last two say of their model.
+    shards: tuple[Path, ...] = ()  # Where the tensors are, if `path` is their index.
+    layout: str = "official"  # The one that the tensors were translated from.
 
 
 def open_container(path: Path) -> Container:
-    """Read the headers of a `.pth` or safetensors file. The content decides which it is, not the suffix."""
+    """Read the headers of one file. The content decides what kind it is, not the suffix."""
     try:
         with path.open("rb") as file:
             head = file.read(256)
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Name a readable file.") from error
-    # Safetensors has no signature, only the brace that opens its header. GGUF keeps a count in that place.
-    if head[8:9] == b"{" and not head.startswith(b"GGUF"):
+    if head.startswith(b"GGUF"):
+        tensors, header = open_gguf(path)
+        return Container(path, tensors, {}, kind="gguf", header=header)
+    if head.startswith(b"fmgg"):
+        tensors, header = open_rwkv_cpp(path)
+        return Container(path, tensors, {}, kind="rwkv.cpp", header=header)
+    # Safetensors has no signature, only the brace that opens its header.
+    if head[8:9] == b"{":
         return _open_safetensors(path)
     if head.startswith(b"PK\x03\x04"):
-        return Container(path, open_pth(path), {})
+        return Container(path, open_pth(path), {}, kind="pth")
     raise CheckpointError(f"{path} {_diagnose(head)}")
 
 
@@ -60,17 +72,16 @@ def _diagnose(head: bytes) -> str:
         return "is a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file itself."
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         return "is an HTML page, not the weights. Download the file itself, from its /resolve/ address."
-    if head.startswith(b"GGUF"):
-        return "is a GGUF file, which is not supported. Use the model's .pth or safetensors file."
-    if head.startswith(b"fmgg"):
-        return "is an rwkv.cpp file, which is not supported. Use the model's .pth or safetensors file."
     if _TORCH_LEGACY_MAGIC in head[:32]:
         return (
             "is in PyTorch's legacy format, which is not supported. Save it again with PyTorch 1.6 or later."
         )
     if len(head) <= 8:
         return f"is truncated: it has only {len(head)} bytes. Download it again."
-    return f"starts with {head[:16]!r}, so it is neither a .pth nor a safetensors file. Name one of those."
+    return (
+        f"starts with {head[:16]!r}, so it is neither a .pth nor a safetensors file, nor GGUF or rwkv.cpp's. "
+        "Name one of those."
+    )
 
 
 def _open_safetensors(path: Path) -> Container:

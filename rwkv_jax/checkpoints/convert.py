@@ -1,13 +1,17 @@
 """Writing a checkpoint again, without building its model."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from jax.typing import DTypeLike
 
 from rwkv_jax.checkpoints.adapters import merged_tensor, open_adapter
+from rwkv_jax.checkpoints.containers import Container, Tensor
+from rwkv_jax.checkpoints.exports import write_fla, write_st
 from rwkv_jax.checkpoints.files import (
+    _TOKENIZER_KEY,
     Source,
     is_pth,
     open_checkpoint,
@@ -20,30 +24,78 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.text import default_tokenizer_name, open_tokenizer
 
+_EXPORTS = {"fla": write_fla, "st": write_st}
+
 
 def convert(
     source: Source,
     path: Source,
     *,
+    layout: str | None = None,
     dtype: DTypeLike | None = None,
     tokenizer: Source | None = None,
     lora: Source | None = None,
 ) -> Path:
-    """Check a checkpoint and write it again. Only `dtype` and `lora`, which is folded in, change it."""
+    """Check a checkpoint and write it again. Only `dtype`, `lora` and the float16 of `.st` change it."""
+    layout, target = _destination(path, layout)
+    stored = _stored_dtype(dtype, layout)
     container = open_checkpoint(source)
     config = read_config(container)
-    stored = None if dtype is None else resolve_dtypes(dtype, None)[0]
     chosen = saved_tokenizer(container) if tokenizer is None else open_tokenizer(tokenizer)
-    if is_pth(target_file(path)) and chosen and chosen.name != default_tokenizer_name(config.vocab_size):
+    if is_pth(target) and chosen and chosen.name != default_tokenizer_name(config.vocab_size):
         warnings.warn(
             f"A .pth file cannot hold the tokenizer {chosen.name}; name it when loading.", stacklevel=1
         )
     adapter = None if lora is None else open_adapter(lora, config)
-    if adapter and target_file(path).resolve() == container.path.resolve():
+    if adapter and target.resolve() == container.path.resolve():
         raise UsageError(f"Merging into {container.path} would lose the adapter's base. Name another file.")
+    _keep_source(container, target, layout)
 
     def read(name: str) -> np.ndarray:
         values = container.tensors[name].read()
         return np.asarray(merged_tensor(name, values, adapter) if adapter else values, stored or values.dtype)
 
-    return write_model(path, {name: read(name) for name in container.tensors}, chosen)
+    if layout == "official":
+        return write_model(path, {name: read(name) for name in container.tensors}, chosen)
+    tensors = {n: Tensor(t.shape, stored or t.dtype, partial(read, n)) for n, t in container.tensors.items()}
+    _EXPORTS[layout](
+        target, tensors, {"format": "pt"} | ({_TOKENIZER_KEY: chosen.serialize()} if chosen else {})
+    )
+    return target
+
+
+def _destination(path: Source, layout: str | None) -> tuple[str, Path]:
+    """The layout, and the file that will hold the weights."""
+    if layout not in (None, "official", *_EXPORTS):
+        raise UsageError(f"There is no layout {layout!r} to write. Choose official, fla or st.")
+    named = Path(path).expanduser()
+    if named.suffix.lower() == ".st":
+        if layout not in (None, "st"):
+            raise UsageError(f"A .st file has web-rwkv's layout, not the {layout} one. Name another place.")
+        return "st", named
+    target = target_file(path)
+    if layout in _EXPORTS and target == named:
+        place = "a .st file or a folder" if layout == "st" else "a folder"
+        raise UsageError(f"The {layout} layout is written to {place}, and {path} is not the name of one.")
+    return layout or "official", named / "model.st" if layout == "st" else target
+
+
+def _stored_dtype(dtype: DTypeLike | None, layout: str) -> np.dtype | None:
+    if layout != "st":
+        return None if dtype is None else resolve_dtypes(dtype, None)[0]
+    if dtype is not None and dtype not in ("float16", "fp16", "f16", np.float16):
+        raise UsageError(f"A .st file is always float16, so it cannot be {dtype}. Leave out the dtype.")
+    # Its writer rounds, once, and tells what that loses.
+    return np.dtype("float32")
+
+
+def _keep_source(container: Container, target: Path, layout: str) -> None:
+    """Only one file in the official layout may be written again in place."""
+    if layout == container.layout == "official" and not (container.shards or container.settings):
+        return
+    taken = [container.path, *container.shards]
+    if container.shards or container.settings:
+        # The folder would open as this file from then on, and fla's config.json would replace its own.
+        taken.append(container.path.with_name("model.safetensors"))
+    if target.resolve() in {file.resolve() for file in taken}:
+        raise UsageError(f"Writing {target} would replace the source, {container.path}. Name another place.")

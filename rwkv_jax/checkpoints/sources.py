@@ -1,9 +1,12 @@
 """From the name of a model to a local file."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from rwkv_jax.checkpoints.containers import Container, open_container
+from rwkv_jax.checkpoints.containers import Container
+from rwkv_jax.checkpoints.folders import companions, open_weights
+from rwkv_jax.checkpoints.layouts import to_official
 from rwkv_jax.errors import CheckpointError
 from rwkv_jax.hub import Wanted, find_file
 
@@ -22,12 +25,36 @@ _ALIASES = {
     "rwkv7-g1j-2.9b": "BlinkDL/rwkv7-g1:rwkv7-g1j-2.9b-20260831-ctx16384.pth",
     "rwkv7-g1l-7.2b": "BlinkDL/rwkv7-g1:rwkv7-g1l-7.2b-20261031-ctx34304.pth",
     "rwkv7-g1j-13.3b": "BlinkDL/rwkv7-g1:rwkv7-g1j-13.3b-20260831-ctx16384.pth",
+    "rwkv6-world-1.6b": "BlinkDL/rwkv-6-world:RWKV-x060-World-1B6-v2.1-20240328-ctx4096.pth",
+    "rwkv5-world-0.1b": "BlinkDL/rwkv-5-world:RWKV-5-World-0.1B-v1-20230803-ctx4096.pth",
+    "rwkv5-world-0.4b": "BlinkDL/rwkv-5-world:RWKV-5-World-0.4B-v2-20231113-ctx4096.pth",
+    "rwkv4-world-0.1b": "BlinkDL/rwkv-4-world:RWKV-4-World-0.1B-v1-20230520-ctx4096.pth",
+    "rwkv4-pile-169m": "BlinkDL/rwkv-4-pile-169m:RWKV-4-Pile-169M-20220807-8023.pth",
 }
-_CHECKPOINT = Wanted(
+
+
+class _Checkpoint(Wanted):
+    def choose(self, files: Iterable[str], place: str, advice: str) -> str:
+        files = set(files)
+        # In a Hugging Face folder this comes before any index or .pth, as it does for transformers.
+        if "model.safetensors" in files and files & {"config.json", "model.safetensors.index.json"}:
+            return "model.safetensors"
+        return super().choose(files, place, advice)
+
+
+_CHECKPOINT = _Checkpoint(
     noun="checkpoint",
     error=CheckpointError,
-    patterns=(("*.pth", "*.safetensors", "*.st"), ("*.pt", "pytorch_model*.bin")),
+    patterns=(
+        ("*.safetensors.index.json",),
+        ("*.pth", "*.safetensors", "*.st"),
+        ("*.bin.index.json",),
+        ("*.pt", "pytorch_model*.bin"),
+        ("*.gguf",),
+        ("*.bin",),
+    ),
     names=tuple(_ALIASES),
+    companions=companions,
 )
 
 
@@ -38,7 +65,7 @@ def list_models() -> dict[str, str]:
 
 def open_source(source: str | os.PathLike[str]) -> Container:
     """The tensors of a checkpoint, under their official names."""
-    return open_container(locate(source))
+    return to_official(open_weights(locate(source)))
 
 
 def locate(source: str | os.PathLike[str]) -> Path:

@@ -10,13 +10,16 @@ from rwkv_jax.cli.options import Lora, TokenizerName
 
 def convert(
     source: Annotated[str, Argument(help="A file, a folder, a hub repo[:file][@revision] or an alias.")],
-    out: Annotated[str, Argument(help="A .safetensors or .pth file, or a folder.")],
+    out: Annotated[str, Argument(help="A .safetensors, .pth or .st file, or a folder.")],
+    layout: Annotated[
+        str | None, Option(help="official, fla or st. [default: st for a .st file, else official]")
+    ] = None,
     dtype: Annotated[str | None, Option(help="Store float32 or bfloat16. [default: as it is]")] = None,
     tokenizer: TokenizerName = None,
     lora: Lora = None,
 ) -> None:
-    """Check a checkpoint and write it in the official layout, with any adapter folded in."""
+    """Check a checkpoint and write it in the official, fla or .st layout, with any adapter folded in."""
     from rwkv_jax.checkpoints import convert
 
-    written = convert.convert(source, out, dtype=dtype, tokenizer=tokenizer, lora=lora)
+    written = convert.convert(source, out, layout=layout, dtype=dtype, tokenizer=tokenizer, lora=lora)
     print(f"Wrote {written}", file=sys.stderr)

@@ -173,11 +173,6 @@ def test_other_files_are_named_for_what_they_are(path, content, cause):
     assert cause in refusal(path)
 
 
-def test_other_runtimes_formats_are_named(data):
-    assert "GGUF file, which is not supported" in refusal(data / "layouts/v7-small.gguf")
-    assert "rwkv.cpp file, which is not supported" in refusal(data / "layouts/v7-small-rwkvcpp.bin")
-
-
 def test_a_missing_file_or_a_folder_is_refused(path):
     assert "No such file" in refusal(path)
     assert "directory" in refusal(path.parent)

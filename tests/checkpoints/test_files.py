@@ -129,8 +129,6 @@ def test_a_model_that_would_be_misread_is_refused_by_name(tmp_path, tensors, nam
     [
         ("models/v4-random.pth", "RWKV-4"),
         ("models/v6-random.pth", "RWKV-6"),
-        ("layouts/v7-small.st", "web-rwkv"),
-        ("layouts/v7-small-fla", "fla"),
     ],
 )
 def test_other_architectures_and_layouts_are_named(data, name, message):

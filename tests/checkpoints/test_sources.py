@@ -34,6 +34,23 @@ def test_a_folder_gives_its_one_checkpoint(tmp_path):
     assert locate("~/m") == tmp_path / "m/model.safetensors"
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["model.safetensors", "config.json", "original.pth", "model.safetensors.index.json"],
+        ["model.safetensors", "model.safetensors.index.json", "model-00001-of-00001.safetensors"],
+        ["model.safetensors.index.json", "a.safetensors", "b.safetensors", "pytorch_model.bin.index.json"],
+        ["pytorch_model.bin.index.json", "pytorch_model-1.bin", "pytorch_model-2.bin"],
+        ["pytorch_model.bin", "training_args.bin", "config.json"],
+        ["model.gguf", "imatrix.bin"],
+        ["model-FP16.bin", "README.md"],
+    ],
+)
+def test_a_folder_gives_the_best_of_its_files(files):
+    create(*(f"m/{file}" for file in files))
+    assert locate("m").name == files[0]
+
+
 def test_a_folder_with_several_checkpoints_or_none_is_an_error():
     create("two/b.pth", "two/a.st", "none/config.json")
     with pytest.raises(CheckpointError, match=r"several checkpoints.*\n  a.st\n  b.pth"):
@@ -72,6 +89,8 @@ def test_an_alias_fetches_its_own_file(hub):
 
 def test_each_alias_names_its_files_series_and_size():
     list_models().clear()
-    assert len(list_models()) == 13
+    assert len(list_models()) == 18
     for alias, source in list_models().items():
-        assert alias.removeprefix("rwkv7") + "-" in source.partition(":")[2].lower()
+        repo, filename = source.lower().replace("1b6", "1.6b").split(":")
+        assert alias[:5] in repo.replace("-", "")
+        assert alias[5:] + "-" in filename

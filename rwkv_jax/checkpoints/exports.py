@@ -1,0 +1,89 @@
+"""Writing a model for another tool, without harming what is already there."""
+
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from rwkv_jax.checkpoints.containers import open_container, write_safetensors
+from rwkv_jax.checkpoints.folders import read_json
+from rwkv_jax.checkpoints.layouts import fla, web_rwkv
+from rwkv_jax.checkpoints.layouts.shapes import Tensors
+from rwkv_jax.errors import CheckpointError
+
+
+def write_st(target: Path, official: Tensors, metadata: dict[str, str]) -> None:
+    tensors = web_rwkv.from_official(official)
+    _keep_other_file(target, "emb.weight", "a model")
+    arrays = _in_float16(tensors)
+    _make_folder(target.parent)
+    write_safetensors(target, arrays, metadata)
+
+
+def write_fla(target: Path, official: Tensors, metadata: dict[str, str]) -> None:
+    tensors, config = fla.from_official(official), target.with_name("config.json")
+    _keep_other_file(target, "model.embeddings.weight", "a model in fla's layout")
+    if config.exists() and read_json(config).get("architectures") != ["RWKV7ForCausalLM"]:
+        raise CheckpointError(
+            f"{config} is not that of an fla model, so it is left alone. Name another folder."
+        )
+    _make_folder(target.parent)
+    write_safetensors(target, {name: tensor.read() for name, tensor in tensors.items()}, metadata)
+    _write_text(config, json.dumps(fla.settings_for(official), indent=2, sort_keys=True) + "\n")
+
+
+def _in_float16(tensors: Tensors) -> dict[str, np.ndarray]:
+    arrays, changed, largest = {}, 0, 0.0
+    for name, tensor in tensors.items():
+        values = tensor.read()
+        with np.errstate(over="ignore"):
+            arrays[name] = values.astype(np.float16)
+        finite = np.isfinite(values)
+        errors = np.abs(arrays[name][finite] - values[finite])
+        if np.isinf(errors).any():
+            raise CheckpointError(
+                f"{name} reaches {np.abs(values[finite]).max():.3g}, which overflows the float16 of a .st "
+                "file. Choose another layout."
+            )
+        changed += int(np.count_nonzero(errors))
+        largest = max(largest, errors.max(initial=0))
+    if changed:
+        warnings.warn(
+            f"Float16 changes {changed:,} of {sum(x.size for x in arrays.values()):,} weights, by at most "
+            f"{largest:.1e}. The .st file is not an exact copy, so its fingerprint may differ.",
+            stacklevel=1,
+        )
+    return arrays
+
+
+def _keep_other_file(target: Path, sign: str, kind: str) -> None:
+    """Adapters, tuned states and other layouts have the same suffixes, and a slip should not cost one."""
+    try:
+        if not target.is_file() or not target.stat().st_size or sign in open_container(target).tensors:
+            return
+    except CheckpointError:
+        pass
+    raise CheckpointError(f"{target} exists and is not {kind}, so it is left alone. Name another place.")
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CheckpointError(f"Cannot make the folder {folder}: {error.strerror}.") from error
+
+
+def _write_text(path: Path, text: str) -> None:
+    """Replacing the file, not writing into it, spares whatever a link of that name points to."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
+            with (draft := Path(folder, "draft")).open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {path}: {error.strerror}. Check that it has room.") from error
