@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from rwkv_jax.checkpoints.containers import open_container, write_safetensors
-from rwkv_jax.checkpoints.folders import read_json
 from rwkv_jax.checkpoints.layouts import fla, web_rwkv
 from rwkv_jax.checkpoints.layouts.shapes import Tensors
 from rwkv_jax.errors import CheckpointError
@@ -26,9 +25,10 @@ def write_st(target: Path, official: Tensors, metadata: dict[str, str]) -> None:
 def write_fla(target: Path, official: Tensors, metadata: dict[str, str]) -> None:
     tensors, config = fla.from_official(official), target.with_name("config.json")
     _keep_other_file(target, "model.embeddings.weight", "a model in fla's layout")
-    if config.exists() and read_json(config).get("architectures") != ["RWKV7ForCausalLM"]:
+    # Without the weights that are being replaced, it belongs to something else, such as a set of shards.
+    if config.exists() and not target.exists():
         raise CheckpointError(
-            f"{config} is not that of an fla model, so it is left alone. Name another folder."
+            f"{config} belongs to something else, so it is left alone. Name another folder."
         )
     _make_folder(target.parent)
     write_safetensors(target, {name: tensor.read() for name, tensor in tensors.items()}, metadata)

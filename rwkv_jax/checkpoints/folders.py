@@ -39,7 +39,7 @@ def companions(path: Path) -> list[str]:
     return []
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -55,12 +55,12 @@ def _has_hub_names(container: Container) -> bool:
 
 def _settings(folder: Path) -> dict[str, Any]:
     config, generation = folder / "config.json", folder / "generation_config.json"
-    settings = read_json(config) if config.is_file() else {}
-    return settings | {"generation_config": read_json(generation)} if generation.is_file() else settings
+    settings = _read_json(config) if config.is_file() else {}
+    return settings | {"generation_config": _read_json(generation)} if generation.is_file() else settings
 
 
 def _weight_map(index: Path) -> dict[str, str]:
-    places = read_json(index).get("weight_map")
+    places = _read_json(index).get("weight_map")
     if not (isinstance(places, dict) and places and all(isinstance(file, str) for file in places.values())):
         raise CheckpointError(f"{index} has no weight_map from tensors to their shards. Download it again.")
     for file in set(places.values()):

@@ -106,7 +106,7 @@ def test_flas_other_epsilon_for_other_head_sizes_is_told(checkpoint, tensors, tm
         ("m.pth", "m.pth/x.st", {}, "Cannot make the folder"),
         ("m.pth", "state.st", {}, "is not a model"),
         ("m.pth", "official", {"layout": "fla"}, "is not a model in fla's layout"),
-        ("m.pth", "project", {"layout": "fla"}, "config.json is not that of an fla model"),
+        ("m.pth", "project", {"layout": "fla"}, "config.json belongs to something else"),
         ("m.st", "m.st", {}, "would replace the source"),
         ("official", "official", {"layout": "fla"}, "would replace the source"),
         ("fla", "fla", {}, "would replace the source"),
