@@ -31,6 +31,8 @@ _ALIASES = {
     "rwkv4-world-0.1b": "BlinkDL/rwkv-4-world:RWKV-4-World-0.1B-v1-20230520-ctx4096.pth",
     "rwkv4-pile-169m": "BlinkDL/rwkv-4-pile-169m:RWKV-4-Pile-169M-20220807-8023.pth",
 }
+DEMO = Path(__file__).parents[1] / "demo" / "model.safetensors"
+_NAMES = {"demo": str(DEMO), **_ALIASES}
 
 
 class _Checkpoint(Wanted):
@@ -53,7 +55,7 @@ _CHECKPOINT = _Checkpoint(
         ("*.gguf",),
         ("*.bin",),
     ),
-    names=tuple(_ALIASES),
+    names=tuple(_NAMES),
     companions=companions,
 )
 
@@ -69,12 +71,7 @@ def open_source(source: str | os.PathLike[str]) -> Container:
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
-    """Find or fetch the checkpoint named by a file, a folder, an alias or `repo[:filename][@revision]`."""
-    if source in ("demo", *_ALIASES) and not Path(source).exists():
-        if source == "demo":
-            raise CheckpointError(
-                "This version ships no demo model, so one must be named: a file, a hub repo, "
-                "or an alias such as rwkv7-world-0.1b."
-            )
-        source = _ALIASES[str(source)]
+    """Find or fetch the checkpoint named by a file, a folder, an alias, a hub repo or "demo"."""
+    if source in _NAMES and not Path(source).exists():
+        source = _NAMES[str(source)]
     return find_file(source, _CHECKPOINT)

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 # Replies are always made a token at a time. These choose how a message is read.
 _INFERENCE_MODES = {"parallel": "parallel", "rnn": "rnn", "sequential": "rnn", "mixed": "auto"}
 _BURN_VOCABULARY = "rwkv_vocab_v20230424.txt"  # That program's default, which is built in here.
+_NO_ASSISTANT = (
+    "The demo model continues Victorian prose, and is no assistant. "
+    "For one, name a released model, as in: rwkv-jax chat -m rwkv7-g1d-0.4b"
+)
 
 
 def _show_version(wanted: bool) -> None:
@@ -117,6 +121,8 @@ def chat(
         if sized:
             warnings.warn("-l, -d, -H and -v have no effect: the weights give the sizes.", stacklevel=1)
         lm = load("demo" if model is None else model, lora=lora, **loading)
+        if model in (None, "demo"):
+            warnings.warn(_NO_ASSISTANT, stacklevel=1)
     if lm.tokenizer is None:
         raise UsageError(
             f"No tokenizer is usual for {lm.model.config.vocab_size} ids. Name one with --tokenizer."

@@ -64,7 +64,6 @@ def test_a_folder_with_several_checkpoints_or_none_is_an_error():
     [
         ("models/x.pth", "models/x.pth does not exist"),
         ("rwkv7-world-0.2b", "one of: rwkv7-world-0.1b, .*rwkv7-g1j-13.3b"),
-        ("demo", "ships no demo model"),
     ],
 )
 def test_mistakes_are_explained_without_the_hub(hub, source, message):
