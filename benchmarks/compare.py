@@ -23,7 +23,7 @@ from measuring import report, to_torch, torch_seconds
 import rwkv_jax as rj
 from rwkv_jax.bench.score import bench_score, random_lm
 from rwkv_jax.bench.wkv7 import bench_wkv7, relative_error, typical_inputs
-from rwkv_jax.checkpoints.official import official_tensors
+from rwkv_jax.checkpoints.names import official_tensors
 
 BATCH, LENGTH, HEADS = 8, 4096, 32
 PACKAGES = {"fla": ("triton", "fla-core"), "rwkv": ("rwkv",)}

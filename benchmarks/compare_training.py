@@ -22,7 +22,7 @@ from measuring import report, to_torch, torch_seconds
 
 from rwkv_jax.bench.train import MEDIUM
 from rwkv_jax.bench.wkv7 import typical_inputs
-from rwkv_jax.checkpoints.official import official_tensors
+from rwkv_jax.checkpoints.names import official_tensors
 from rwkv_jax.model.init import random_model
 
 BATCH, LENGTH, HEADS = 8, 4096, 32

@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 
 import rwkv_jax as rj
-from rwkv_jax.checkpoints.official import official_name
+from rwkv_jax.checkpoints.names import official_name
 from rwkv_jax.model.model import count_weights, named_weights, outline
 
 ROOT = Path(__file__).parents[1]

@@ -13,12 +13,13 @@ if TYPE_CHECKING:
     from rwkv_jax.generation.results import Generation
     from rwkv_jax.lm import LanguageModel, load
     from rwkv_jax.model.config import Config
+    from rwkv_jax.model.exchange import export_state, import_state, merge_state
     from rwkv_jax.model.forward import forward, head, hidden_states, resolve_mode
     from rwkv_jax.model.init import init_model
     from rwkv_jax.model.logprobs import token_logprobs
     from rwkv_jax.model.lora import add_lora, get_lora, merge_lora, set_lora
     from rwkv_jax.model.model import Model
-    from rwkv_jax.model.state import State, export_state, import_state, init_state
+    from rwkv_jax.model.state import State, init_state
     from rwkv_jax.runtime.prefix_cache import PrefixCache
     from rwkv_jax.scoring.scores import Scores
     from rwkv_jax.snapshots.comparison import compare
@@ -32,7 +33,7 @@ __all__ = [
     "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores", "Snapshot",
     "SnapshotStore", "State", "add_lora", "compare", "export_state", "forward", "get_lora", "head",
     "hidden_states", "import_state", "init_model", "init_state", "list_models", "load", "load_model",
-    "merge_lora", "ops", "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs", "train",
+    "merge_lora", "merge_state", "ops", "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs", "train",
 ]  # fmt: skip
 
 # Each name loads on first use, so that `rwkv-jax --help` need not import JAX.
@@ -43,12 +44,13 @@ _HOMES = {
     "generation.results": ("Generation",),
     "lm": ("LanguageModel", "load"),
     "model.config": ("Config",),
+    "model.exchange": ("export_state", "import_state", "merge_state"),
     "model.forward": ("forward", "head", "hidden_states", "resolve_mode"),
     "model.init": ("init_model",),
     "model.logprobs": ("token_logprobs",),
     "model.lora": ("add_lora", "get_lora", "merge_lora", "set_lora"),
     "model.model": ("Model",),
-    "model.state": ("State", "export_state", "import_state", "init_state"),
+    "model.state": ("State", "init_state"),
     "runtime.prefix_cache": ("PrefixCache",),
     "scoring.scores": ("Scores",),
     "snapshots.comparison": ("compare",),

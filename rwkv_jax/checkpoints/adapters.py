@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rwkv_jax.checkpoints.containers import Container, open_container, write_safetensors
-from rwkv_jax.checkpoints.official import official_name
+from rwkv_jax.checkpoints.names import official_name
 from rwkv_jax.errors import CheckpointError, UsageError
 from rwkv_jax.hub import Wanted, find_file
 from rwkv_jax.model.config import Config

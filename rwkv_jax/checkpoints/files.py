@@ -11,7 +11,8 @@ from jaxtyping import Array
 
 from rwkv_jax.checkpoints.adapters import attach_adapter, is_adapter, open_adapter
 from rwkv_jax.checkpoints.containers import Container, write_safetensors
-from rwkv_jax.checkpoints.official import official_name, official_tensors, read_config
+from rwkv_jax.checkpoints.names import official_name, official_tensors
+from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
 from rwkv_jax.checkpoints.sources import open_source
 from rwkv_jax.display.progress import bytes_bar

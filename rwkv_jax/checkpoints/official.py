@@ -1,42 +1,25 @@
-"""The official layout of RWKV-7: from a file's tensor names to a model's weights, and back."""
+"""Which model a file in the official layout holds, from its tensors' names and shapes."""
 
-import dataclasses
+import functools
+import math
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from rwkv_jax.checkpoints.containers import Container, Tensor
+from rwkv_jax.checkpoints.layouts.hybrid import stored_hybrid
+from rwkv_jax.checkpoints.layouts.shapes import count_layers
+from rwkv_jax.checkpoints.names import official_name
 from rwkv_jax.errors import CheckpointError, UsageError
-from rwkv_jax.model.config import Config
-from rwkv_jax.model.model import Model, named_weights, outline, split_name
+from rwkv_jax.model.config import Config, Hybrid, title
+from rwkv_jax.model.exchange import TUNED_SUFFIX
+from rwkv_jax.model.model import named_weights, outline
 
-_NORMS = {
-    "first_norm": "blocks.0.ln0",
-    "last_norm": "ln_out",
-    "att_norm": "ln1",
-    "ffn_norm": "ln2",
-    "att.norm": "att.ln_x",
-}
-_LOW_RANKS = {"decay": "w", "rate": "a", "residual": "v", "gate": "g"}
-# Names that are not listed, such as "att.key.weight", are the same in both.
-_NAMES = {
-    "embedding": "emb.weight",
-    "att.erase_scale": "att.k_k",
-    "att.write_rate": "att.k_a",
-    "att.bonus": "att.r_k",
-    "ffn.mix": "ffn.x_k",
-    **{f"att.mix_{q}": f"att.x_{q}" for q in "rwkvag"},
-    **{
-        f"{ours}.{part}": f"{theirs}.{part}" for ours, theirs in _NORMS.items() for part in ("weight", "bias")
-    },
-    **{
-        f"att.{ours}.{part}": f"att.{letter}{digit}"
-        for ours, letter in _LOW_RANKS.items()
-        for digit, part in enumerate(("bias", "down", "up"))
-    },
-}
+Tensors = Mapping[str, Tensor]
+
 # The official trainer writes these, and nothing reads them.
 _NEVER_READ = {"blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2"}
 
@@ -46,34 +29,24 @@ _OTHER_KINDS = {
     r"\.ffn\.s_emb": "an RWKV-7a (DeepEmbed) model",
     r"\.ffn\.enn\.": "an RWKV-8 model",
     r"\.rosa\.": "an RWKV-8 (ROSA) model",
-    r"\.time_state$": "a tuned state, or a model with one merged in",
-    r"\.lora_[AB]": "a LoRA adapter, to pass as `lora=` or --lora beside its model",
-    r"\.time_maa_|\.time_mix_w1": "an RWKV-6 model",
-    r"\.time_decay$": "an RWKV-4 or RWKV-5 model",
-    r"^(model\.layers|rwkv7?)\.": "in a layout of fla or transformers",
+    r"\.att\.(gate_w1|time_maa_rkvw_w1)": "an RWKV-6 variant (x060a, b or c)",
+    r"\.tiny_|\.att\.qq\.|^head_[qk]\.|\.ffnPre\.|^pos_emb_": "an experimental RWKV-4 variant",
+}
+# The first that some layer has.
+_SIGNS = {
+    r"att\.(r_k|x_r)": "rwkv7",
+    r"att\.time_maa_\w+": "rwkv6",
+    r"att\.gate\.weight": "rwkv5.2",
+    r"att\.ln_x\.weight": "rwkv5.0",
+    r"att\.time_(first|decay)": "rwkv4",
 }
 
 
-def official_name(name: str) -> str:
-    layer, rest = split_name(name)
-    return ("" if layer is None else f"blocks.{layer}.") + _NAMES.get(rest, rest)
-
-
-def official_tensors(model: Model) -> dict[str, np.ndarray]:
-    """The weights under their official names, in which every vector but a norm's is [1, 1, D]."""
-    return {
-        official_name(name): np.asarray(weight)[None, None]
-        if weight.ndim == 1 and "norm." not in name
-        else np.asarray(weight)
-        for name, weight in named_weights(model).items()
-    }
-
-
 def read_config(container: Container) -> Config:
-    """The sizes, from the tensors' shapes. Every tensor must be present, fit and be used."""
+    """The architecture and its sizes. Every tensor must be present, fit and be used."""
     try:
         _refuse_other_kinds(container.tensors)
-        config = _sizes(container.tensors)
+        config = _sizes(container.tensors, stored_hybrid(container.metadata))
         _check_tensors(container.tensors, config)
     except (CheckpointError, UsageError) as error:
         raise CheckpointError(f"Cannot load {container.path}: {error}") from None
@@ -81,54 +54,81 @@ def read_config(container: Container) -> Config:
 
 
 def _refuse_other_kinds(names: Collection[str]) -> None:
+    if names and all(name.endswith(TUNED_SUFFIX) for name in names):
+        raise CheckpointError("it is a tuned state, to pass as `after=` or --after beside its model.")
+    if any(re.search(r"\.lora(_[AB]|\.[01]$)", name) for name in names):
+        raise CheckpointError("it is a LoRA adapter, to pass as `lora=` or --lora beside its model.")
     for pattern, kind in _OTHER_KINDS.items():
         if found := [name for name in names if re.search(pattern, name)]:
-            raise CheckpointError(
-                f"it is {kind} (it has {_some(found)}). "
-                "This version runs plain RWKV-7 in the official layout."
-            )
+            raise CheckpointError(f"it is {kind} (it has {_some(found)}), which this library does not run.")
 
 
-def _sizes(tensors: Mapping[str, Tensor]) -> Config:
-    def matrix(name: str) -> tuple[int, ...]:
-        if name not in tensors:
-            raise CheckpointError(
-                f"it lacks the RWKV-7 tensor {name}. It has {_some(tensors) or 'no tensors'}."
-            )
-        if len(shape := tensors[name].shape) != 2 or 0 in shape:
-            raise CheckpointError(f"{name} has shape {shape}; expected a matrix.")
-        return shape
-
-    vocab_size, width = matrix("emb.weight")
-    down = matrix("blocks.0.att.w1")
-    if down[0] != width == down[1]:
+def _shape(tensors: Tensors, name: str, *axes: int) -> tuple[int, ...]:
+    if name not in tensors:
+        raise CheckpointError(f"it lacks the RWKV tensor {name}. It has {_some(tensors) or 'no tensors'}.")
+    if len(shape := tensors[name].shape) not in (axes or (2,)) or 0 in shape:
         raise CheckpointError(
-            f"blocks.0.att.w1 has shape {down}, which is transposed as in web-rwkv's .st files. "
-            "Load the .pth that it was made from."
+            f"{name} has shape {shape}; expected {axes[0] if axes else 'a matrix of 2'} axes."
         )
+    return shape
+
+
+def _architecture(names: Collection[str]) -> str:
+    for pattern, architecture in _SIGNS.items():
+        if any(re.fullmatch(rf"blocks\.\d+\.{pattern}", name) for name in names):
+            return architecture
+    raise CheckpointError(f"it has the layers of no RWKV from 4 to 7. It has {_some(names)}.")
+
+
+def _sizes(tensors: Tensors, hybrid: Hybrid | None) -> Config:
+    shape = functools.partial(_shape, tensors)
+    vocab_size, width = shape("emb.weight")
     # Counting the blocks, not taking the largest number, keeps one stray name from sizing the model.
-    layers = len({match[1] for name in tensors if (match := re.match(r"blocks\.(\d+)\.", name))})
-    config = Config(
+    layers, architecture = count_layers(tensors), "hybrid" if hybrid else _architecture(tensors)
+    sizes: dict[str, Any] = {"ffn_width": shape("blocks.0.ffn.key.weight")[0]}
+    if architecture in ("rwkv7", "hybrid"):
+        mixers = [f"blocks.{i}.att" for i in range(layers) if not (hybrid and i in hybrid.attention)]
+        sizes |= _rwkv7_sizes(tensors, mixers, width, gate=not hybrid or hybrid.gate)
+    elif architecture == "rwkv6":
+        sizes["head_size"] = shape("blocks.0.att.time_faaaa")[1]
+        sizes["shift_rank"] = shape("blocks.0.att.time_maa_w2", 3)[1]
+        sizes["decay_rank"] = shape("blocks.0.att.time_decay_w1")[1]
+    elif architecture != "rwkv4":
+        decay = shape("blocks.0.att.time_decay", 2, 1, 3)
+        sizes["head_size"] = max(width // decay[0], 1)
+        if architecture == "rwkv5.2" and (len(decay) == 1 or math.prod(decay) != width):
+            architecture = "rwkv5.1"
+    tuned = any(name.endswith(TUNED_SUFFIX) for name in tensors)
+    return Config(
         layers=layers,
         width=width,
         vocab_size=vocab_size,
-        head_size=matrix("blocks.0.att.r_k")[1],
-        ffn_width=matrix("blocks.0.ffn.key.weight")[0],
-        decay_rank=down[1],
-        rate_rank=matrix("blocks.0.att.a1")[1],
-        gate_rank=matrix("blocks.0.att.g1")[1],
+        architecture=architecture,
+        tuned=tuned,
+        hybrid=hybrid,
+        **sizes,
     )
-    return config if layers == 1 else dataclasses.replace(config, value_rank=matrix("blocks.1.att.v1")[1])
 
 
-def _check_tensors(tensors: Mapping[str, Tensor], config: Config) -> None:
+def _rwkv7_sizes(tensors: Tensors, mixers: list[str], width: int, gate: bool) -> dict[str, int]:
+    if not mixers:
+        return {"head_size": width}
+    places = {"head_size": "r_k", "decay_rank": "w1", "rate_rank": "a1"} | (
+        {"gate_rank": "g1"} if gate else {}
+    )
+    names = {size: f"{mixers[0]}.{name}" for size, name in places.items()}
+    names |= {"value_rank": f"{mixer}.v1" for mixer in mixers[1:2]}
+    return {size: _shape(tensors, name)[1] for size, name in names.items()}
+
+
+def _check_tensors(tensors: Tensors, config: Config) -> None:
     weights = named_weights(outline(config, np.dtype("float32")))
     shapes = {official_name(name): weight.shape for name, weight in weights.items()}
     if missing := shapes.keys() - tensors.keys():
         raise CheckpointError(f"it lacks {_some(missing)}. Is the file complete?")
-    if unused := tensors.keys() - shapes.keys() - _NEVER_READ:
+    if unused := tensors.keys() - shapes.keys() - (_NEVER_READ if config.architecture == "rwkv7" else set()):
         raise CheckpointError(
-            f"it has {_some(unused)}, which RWKV-7 does not use. Ignoring that would give wrong results."
+            f"it has {_some(unused)}, which {title(config)} does not use. Ignoring that would give wrong results."
         )
     for name, shape in shapes.items():
         tensor = tensors[name]

@@ -6,11 +6,56 @@ import numbers
 import os
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from rwkv_jax.errors import UsageError
 
 # The official trainer suggests ranks of these multiples of the root of the width.
 _RANK_FACTORS = {"decay_rank": 2.5, "rate_rank": 2.5, "value_rank": 1.7, "gate_rank": 5.0}
+ARCHITECTURES = ("rwkv7", "rwkv6", "rwkv5.2", "rwkv5.1", "rwkv5.0", "rwkv4", "hybrid")
+OVERFLOWS = ("error", "halve")
+_LARGEST_CACHE = 2**24  # Positions are exact in float32 up to here.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hybrid:
+    """What a hybrid of RWKV-7 and Qwen2 has beyond the usual sizes."""
+
+    attention: tuple[int, ...]  # The layers that have it. The rest are RWKV-7's.
+    query_heads: int
+    key_heads: int
+    head_size: int
+    bias: bool
+    rope_theta: float
+    epsilon: float
+    gate: bool
+    group_norm: bool
+    group_epsilon: float
+    start_id: int
+    end_ids: tuple[int, ...]
+    cache_size: int = 2048
+    overflow: str = "error"
+
+    def __post_init__(self) -> None:
+        if (
+            min(self.query_heads, self.key_heads, self.head_size) < 1
+            or self.query_heads % self.key_heads
+            or self.head_size % 2
+        ):
+            raise UsageError(
+                f"Attention cannot have {self.query_heads} query heads and {self.key_heads} key heads of {self.head_size}."
+            )
+
+
+def check_cache_size(size: object) -> None:
+    if (
+        not isinstance(size, numbers.Integral)
+        or isinstance(size, bool)
+        or not 0 < int(size) <= _LARGEST_CACHE
+    ):
+        raise UsageError(
+            f"cache_size is {size!r}; it must be a number of tokens from 1 to {_LARGEST_CACHE:,}."
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,24 +72,47 @@ class Config:
     value_rank: int = 0
     gate_rank: int = 0
     architecture: str = "rwkv7"
+    shift_rank: int = 0  # RWKV-6's.
+    tuned: bool = False  # Whether a tuned state is part of the model.
+    hybrid: Hybrid | None = None
 
     def __post_init__(self) -> None:
-        if self.architecture != "rwkv7":
-            raise UsageError(f'There is no architecture {self.architecture!r}; use "rwkv7".')
+        if self.architecture not in ARCHITECTURES:
+            raise UsageError(
+                f"There is no architecture {self.architecture!r}; choose from {', '.join(ARCHITECTURES)}."
+            )
+        if (self.architecture == "hybrid") != isinstance(self.hybrid, Hybrid):
+            raise UsageError("A hybrid's settings come from its files. Load one, and take its `config`.")
+        if self.tuned and self.architecture in ("rwkv4", "hybrid"):
+            raise UsageError(f"A tuned state is for RWKV-5, 6 or 7, and this is {title(self)}.")
         for field in dataclasses.fields(self):
             value, least = getattr(self, field.name), 0 if field.default == 0 else 1
             if field.type is int and (
                 not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least
             ):
                 raise UsageError(f"Config.{field.name} is {value!r}; it must be a positive integer.")
+        if self.architecture == "rwkv4":  # It has no heads.
+            object.__setattr__(self, "head_size", self.width)
         if self.width % self.head_size:
             raise UsageError(f"The width {self.width} must be a multiple of head_size {self.head_size}.")
-        defaults = {"ffn_width": 4 * self.width} | {
+        for name, default in self._defaults().items():
+            object.__setattr__(self, name, getattr(self, name) or default)
+        ids = (self.hybrid.start_id, *self.hybrid.end_ids) if self.hybrid else (0,)
+        if not all(0 <= id_ < self.vocab_size for id_ in ids):
+            raise UsageError(
+                f"The start and end ids {ids} must be within the vocabulary of {self.vocab_size}."
+            )
+
+    def _defaults(self) -> dict[str, int]:
+        narrower, scale = max(32, 7 * self.width // 64 * 32), 2 if self.width >= 4096 else 1
+        if self.architecture == "rwkv6":
+            return {"ffn_width": narrower, "shift_rank": 32 * scale, "decay_rank": 64 * scale}
+        if self.architecture not in ("rwkv7", "hybrid"):
+            return {"ffn_width": narrower if self.architecture == "rwkv5.2" else 4 * self.width}
+        return {"ffn_width": 4 * self.width} | {
             name: 32 * max(1, round(factor * math.sqrt(self.width) / 32))
             for name, factor in _RANK_FACTORS.items()
         }
-        for name, default in defaults.items():
-            object.__setattr__(self, name, getattr(self, name) or default)
 
     @property
     def heads(self) -> int:
@@ -64,3 +132,39 @@ class Config:
         except TypeError as error:
             keys = ", ".join(field.name for field in dataclasses.fields(cls))
             raise UsageError(f"The [model] table of {path} is wrong ({error}). Its keys: {keys}.") from error
+
+
+def title(config: Config) -> str:
+    return "a hybrid of RWKV-7 and Qwen2" if config.hybrid else f"RWKV-{config.architecture[4:]}"
+
+
+def special_ids(config: Config, tokenizer: Any) -> tuple[int, tuple[int, ...]]:
+    """The start id and the end ids. A hybrid's files give their own."""
+    owner = tokenizer or config.hybrid
+    return (owner.start_id, owner.end_ids) if owner else (0, (0,))
+
+
+def kernel_head_size(config: Config) -> int | None:
+    """The size of the heads that the RWKV-7 kernel would run, if the model has any."""
+    has_any = (
+        len(config.hybrid.attention) < config.layers if config.hybrid else config.architecture == "rwkv7"
+    )
+    return config.head_size if has_any else None
+
+
+def cache_limit(config: Config) -> int | None:
+    """The most tokens that a document may have, if there is a limit."""
+    hybrid = config.hybrid
+    return hybrid.cache_size if hybrid and hybrid.attention and hybrid.overflow == "error" else None
+
+
+def with_cache(config: Config, size: int | None, overflow: str | None) -> Config:
+    """A model with no cache is left as it is, so that one script can load any."""
+    if size is not None:
+        check_cache_size(size)
+    if overflow not in (None, *OVERFLOWS):
+        raise UsageError(f"cache_overflow is {overflow!r}; choose {' or '.join(OVERFLOWS)}.")
+    if (old := config.hybrid) is None:
+        return config
+    new = dataclasses.replace(old, cache_size=int(size or old.cache_size), overflow=overflow or old.overflow)
+    return dataclasses.replace(config, hybrid=new)

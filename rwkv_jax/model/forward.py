@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.config import kernel_head_size
 from rwkv_jax.model.ids import device_ids, lookup
 from rwkv_jax.model.layers import stored
 from rwkv_jax.model.model import Model, check_model
@@ -51,6 +52,11 @@ def hidden_states(
     if ids.ndim != 2:
         raise UsageError(f"`tokens` must have shape [B, T]; found {ids.shape}. For one text, pass [ids].")
     span = check_span(ids.shape[0], ids.shape[1], lengths, starts)
+    if span.starts is not None and model.start is not None:
+        raise UsageError(
+            "`starts` empties the state, but this model's documents begin from its tuned one. "
+            "Give each document a row of its own."
+        )
     if state is not None:
         check_state(model, state, len(ids))
     resolve_mode(model, mode)
@@ -67,7 +73,7 @@ def head(model: Model, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
 def resolve_mode(model: Model, mode: str = "auto", *, length: int = 4096) -> str:
     """The mode that reads `length` tokens a row with this model here: "rnn", "parallel" or "pallas"."""
     check_model(model)
-    return choose_mode(mode, model.dtype, model.config.head_size, length, beside=model.embedding)
+    return choose_mode(mode, model.dtype, kernel_head_size(model.config), length, beside=model.embedding)
 
 
 def check_hidden(model: Model, hidden: Any) -> Float[Array, "... D"]:
@@ -94,7 +100,8 @@ def _hidden_states(
 
 
 def embed(model: Model, tokens: Int[Array, "B T"]) -> Float[Array, "B T D"]:
-    return model.first_norm(lookup(model.embedding, tokens).astype(model.dtype))
+    x = lookup(model.embedding, tokens).astype(model.dtype)
+    return x if model.first_norm is None else model.first_norm(x)
 
 
 def run_layers(

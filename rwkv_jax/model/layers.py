@@ -13,6 +13,8 @@ from rwkv_jax.ops.span import Span
 
 T = TypeVar("T")
 
+GROUP_EPSILON = 64e-5  # For the norm of each head, from RWKV-5 on.
+
 
 class Norm(struct.PyTreeNode):
     weight: Float[Array, " D"]
@@ -86,6 +88,10 @@ def _blend_derivative(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -
     # A weight's gradient is a sum over tokens. Fused with the inputs' gradients, it is eight times slower.
     by_share = stored(by_share) if share.ndim == 1 else by_share
     return blend(x, other, share), blend.fun(dx, d_other, share) + by_share
+
+
+def zeros(*shape: int) -> Array:
+    return jnp.zeros(shape, jnp.float32)
 
 
 def weight_of(*shape: int) -> Array:

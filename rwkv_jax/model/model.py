@@ -9,22 +9,32 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model import hybrid, rwkv4, rwkv5, rwkv6, rwkv7
+from rwkv_jax.model.block import Block
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.layers import Norm, weight_of
 from rwkv_jax.model.projections import Dense, Projection
-from rwkv_jax.model.rwkv7 import Block, block_outline
+
+_BLOCKS = {
+    "rwkv4": rwkv4.block_outline,
+    **dict.fromkeys(("rwkv5.0", "rwkv5.1", "rwkv5.2"), rwkv5.block_outline),
+    "rwkv6": rwkv6.block_outline,
+    "rwkv7": rwkv7.block_outline,
+    "hybrid": hybrid.block_outline,
+}
 
 
 class Model(struct.PyTreeNode):
     """Weights, as a pytree. `config` and `dtype`, that of the arithmetic, are static."""
 
     embedding: Float[Array, "V D"]
-    first_norm: Norm
+    first_norm: Norm | None
     layers: tuple[Block, ...]
-    last_norm: Norm
+    last_norm: Norm | hybrid.RMSNorm
     head: Projection
     config: Config = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
+    start: tuple[Float[Array, "H value key"], ...] | None = None  # A tuned state that was merged in.
 
     def __repr__(self) -> str:
         c = self.config
@@ -46,8 +56,11 @@ def outline(config: Config, dtype: np.dtype) -> Model:
     """A model whose weights have shapes and no values; `map_weights` fills it."""
     table = weight_of(config.vocab_size, config.width)
     norm = Norm(weight_of(config.width), weight_of(config.width))
-    layers = tuple(block_outline(config, index) for index in range(config.layers))
-    return Model(table, norm, layers, norm, Dense(table), config, dtype)
+    layers = tuple(_BLOCKS[config.architecture](config, index) for index in range(config.layers))
+    if config.hybrid:
+        return Model(table, None, layers, layers[0].att_norm, Dense(table), config, dtype)
+    start = (weight_of(config.heads, config.head_size, config.head_size),) * config.layers
+    return Model(table, norm, layers, norm, Dense(table), config, dtype, start if config.tuned else None)
 
 
 def map_weights(change: Callable[[str, Array], Any], model: Model) -> Model:

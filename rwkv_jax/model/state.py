@@ -1,21 +1,24 @@
 """All that a model has read, as one fixed-size value."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, overload
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.config import check_cache_size, title
+from rwkv_jax.model.hybrid import Attention
 from rwkv_jax.model.model import Model, check_model
-from rwkv_jax.model.rwkv7 import BlockState
-
-_LAYOUTS = ("rwkv", "fla", "tuned")
-TUNED_SUFFIX = ".att.time_state"
+from rwkv_jax.model.rwkv4 import Rwkv4State
+from rwkv_jax.model.rwkv5 import Rwkv5State
+from rwkv_jax.ops.attention import Cache
+from rwkv_jax.ops.wkv4 import EMPTY
 
 
 class _NoSuchRow(UsageError, IndexError):
@@ -23,16 +26,26 @@ class _NoSuchRow(UsageError, IndexError):
 
 
 class State(struct.PyTreeNode):
-    """One entry a layer. Every leaf is float32 and leads with the batch axis.
+    """One entry a layer. Every leaf leads with the batch axis, and all but a cache's counters are float32.
 
     A state from a store that keeps chosen layers has None for the others.
     """
 
-    layers: tuple[BlockState, ...]
+    layers: tuple[Any, ...]
 
     @property
     def batch(self) -> int:
         return jax.tree.leaves(self.layers)[0].shape[0]
+
+    @property
+    def caches(self) -> dict[int, Cache]:
+        """A hybrid's keys and values, by layer."""
+        return {index: layer for index, layer in enumerate(self.layers) if isinstance(layer, Cache)}
+
+    @property
+    def overflowed(self) -> Bool[Array, " B"]:
+        """The rows that have read a document too long for their cache. Only `init_state` clears it."""
+        return next((cache.overflowed for cache in self.caches.values()), jnp.zeros(self.batch, bool))
 
     def __repr__(self) -> str:
         kept = [layer for layer in self.layers if layer is not None]
@@ -63,7 +76,36 @@ class State(struct.PyTreeNode):
         """The sum of `states`, each times its weight; by default their mean. Weights are not normalised."""
         states = alike(states, "mix")
         shares = _shares(weights, len(states))
-        return jax.tree.map(lambda *leaves: sum(shares[i] * leaf for i, leaf in enumerate(leaves)), *states)
+        refuse_cache(states[0], "mixed")
+        return State(
+            tuple(_mixed(layers, shares) for layers in zip(*(s.layers for s in states), strict=True))
+        )
+
+
+def _mixed(layers: Sequence[Any], shares: Any) -> Any:
+    def total(layers: Sequence[Any]) -> Any:
+        return jax.tree.map(lambda *leaves: sum(shares[i] * leaf for i, leaf in enumerate(leaves)), *layers)
+
+    if not isinstance(layers[0], Rwkv4State):
+        return total(layers)
+    # The sums are stored over exp(exponent), so they add only once they share an exponent.
+    exponents = jnp.stack(
+        [jnp.where(shares[i] == 0, EMPTY, layer.exponent) for i, layer in enumerate(layers)]
+    )
+    top = exponents.max(0)
+    rescaled = [
+        layer.replace(numerator=layer.numerator * scale, denominator=layer.denominator * scale)
+        for layer, scale in zip(layers, jnp.exp(exponents - top), strict=True)
+    ]
+    return total(rescaled).replace(exponent=top)
+
+
+def refuse_cache(state: State, verb: str) -> None:
+    if state.caches:
+        raise UsageError(
+            f"A state with a key/value cache cannot be {verb}: its entries are tokens, each at its own position. "
+            "A snapshot holds it whole."
+        )
 
 
 def alike(states: Iterable[State], verb: str, *, from_axis: int = 0) -> list[State]:
@@ -124,12 +166,21 @@ def _shares(weights: Any, count: int) -> Any:
     return shares
 
 
-def init_state(model: Model, batch: int) -> State:
-    """The state of `batch` rows that have read nothing."""
+def init_state(model: Model, batch: int, *, cache_size: int | None = None) -> State:
+    """The state of `batch` rows that have read nothing. `cache_size` replaces a hybrid's own."""
     check_model(model)
     if not isinstance(batch, int | np.integer) or batch < 0:
         raise UsageError(f"The batch is {batch!r}; it must be a number of rows.")
-    return State(tuple(layer.empty_state(batch) for layer in model.layers))
+    if cache_size is not None:
+        check_cache_size(cache_size)
+    mixers = (layer.att for layer in model.layers)
+    state = State(
+        tuple(
+            m.empty_state(batch, cache_size) if isinstance(m, Attention) else m.empty_state(batch)
+            for m in mixers
+        )
+    )
+    return state if model.start is None else with_matrices(state, model.start)
 
 
 def check_state(model: Model, state: Any, batch: int) -> None:
@@ -138,108 +189,43 @@ def check_state(model: Model, state: Any, batch: int) -> None:
             f"Expected a state, and found a {type(state).__name__}. "
             "Pass one from `forward`, `init_state` or `import_state`."
         )
-    _check_shapes(jax.tree.leaves(state), _leaf_shapes(model, batch), f"this model with a batch of {batch}")
-
-
-@overload
-def export_state(model: Model, state: State, *, layout: Literal["rwkv", "fla"] = ...) -> list[np.ndarray]: ...
-@overload
-def export_state(model: Model, state: State, *, layout: Literal["tuned"]) -> dict[str, np.ndarray]: ...
-def export_state(model: Model, state: State, *, layout: str = "rwkv") -> Any:
-    """A state with a batch of one, as float32 arrays with no batch axis.
-
-    "rwkv" is that package's flat list, with matrices as [H, value, key], and "fla" the same list with
-    [H, key, value]. "tuned" maps `blocks.i.att.time_state` to the matrices, and leaves out the shifts.
-    """
-    _check_layout(layout)
-    check_state(model, state, 1)
-    if layout == "tuned":
-        return tuned_tensors(state)
-    return [np.array(leaf)[0] for leaf in jax.tree.leaves(_swapped(state) if layout == "fla" else state)]
-
-
-def import_state(
-    model: Model, arrays: Sequence[ArrayLike] | Mapping[str, ArrayLike], *, layout: str = "rwkv"
-) -> State:
-    """The inverse of `export_state`. With "tuned" the shifts are zero, and other tensors are ignored."""
-    _check_layout(layout)
-    if layout == "tuned":
-        return _from_tuned(model, arrays)
-    if isinstance(arrays, Mapping):
-        raise UsageError(f'The layout {layout!r} is a list of arrays; for named ones, use layout="tuned".')
-    leaves = _floats(arrays)
-    _check_shapes(leaves, [shape[1:] for shape in _leaf_shapes(model, 1)], "this model")
-    state = state_from_leaves(model, [leaf[None] for leaf in leaves])
-    return _swapped(state) if layout == "fla" else state
-
-
-def tuned_tensors(state: State) -> dict[str, np.ndarray]:
-    """The first row's matrices, under the names of a tuned state."""
-    return {f"blocks.{i}{TUNED_SUFFIX}": np.array(layer.wkv)[0] for i, layer in enumerate(state.layers)}
-
-
-def _from_tuned(model: Model, tensors: Any) -> State:
-    empty = init_state(model, 1)
-    names = [f"blocks.{i}{TUNED_SUFFIX}" for i in range(len(empty.layers))]
-    if not isinstance(tensors, Mapping):
+    wanted = state_outline(model, batch, next((cache.capacity for cache in state.caches.values()), None))
+    shapes = [leaf.shape for leaf in jax.tree.leaves(wanted)]
+    check_shapes(jax.tree.leaves(state), shapes, f"this model with a batch of {batch}")
+    if list(map(type, state.layers)) != list(map(type, wanted.layers)):
         raise UsageError(
-            f"A tuned state maps names like {names[0]} to arrays; found {type(tensors).__name__}."
+            f"The state is of another architecture than this model, which is {title(model.config)}."
         )
-    found = {name for name in tensors if str(name).endswith(TUNED_SUFFIX)}
-    if odd := sorted(found.symmetric_difference(names)):
-        raise UsageError(
-            f"The tuned state has {len(found)} layers and {'has' if odd[0] in found else 'lacks'} {odd[0]}, "
-            f"but this model has {len(names)}. Use the model that it was tuned for."
-        )
-    layers = []
-    for name, layer, matrix in zip(names, empty.layers, _floats(tensors[n] for n in names), strict=True):
-        if matrix.shape != layer.wkv.shape[1:]:
-            raise UsageError(
-                f"{name} has shape {matrix.shape}, but this model needs {layer.wkv.shape[1:]}. "
-                "Use the model that it was tuned for."
-            )
-        layers.append(layer.replace(wkv=matrix[None]))
-    return State(tuple(layers))
 
 
-def _floats(arrays: Iterable[ArrayLike]) -> list[jax.Array]:
-    try:
-        return [jnp.array(array, jnp.float32) for array in arrays]
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"Expected arrays, as `export_state` gives: {error}") from error
+def by_value(layer: Any, matrix: Array) -> Array:
+    """Between the layer's own order of axes and [value, key]."""
+    return matrix.mT if isinstance(layer, Rwkv5State) else matrix
 
 
-def _swapped(state: State) -> State:
-    return State(tuple(layer.replace(wkv=jnp.swapaxes(layer.wkv, -1, -2)) for layer in state.layers))
+def with_matrices(state: State, matrices: Sequence[Array]) -> State:
+    pairs = zip(state.layers, matrices, strict=True)
+    return State(tuple(x.replace(wkv=jnp.zeros_like(x.wkv) + by_value(x, matrix)) for x, matrix in pairs))
 
 
 def state_from_leaves(model: Model, leaves: Sequence[Any]) -> State:
-    return jax.tree.unflatten(jax.tree.structure(_outline(model, 1)), leaves)
+    return jax.tree.unflatten(jax.tree.structure(state_outline(model, 1)), leaves)
 
 
-def _outline(model: Model, batch: int) -> State:
+def state_outline(model: Model, batch: int, cache_size: int | None = None) -> State:
     check_model(model)
-    return _shapes_only(batch).eval_shape(model)
+    return _shapes_only(batch, cache_size).eval_shape(model)
 
 
 @functools.lru_cache(maxsize=256)
-def _shapes_only(batch: int) -> Any:
+def _shapes_only(batch: int, cache_size: int | None) -> Any:
     # jit remembers the trace, so that checking a state costs little on each call.
-    return jax.jit(functools.partial(init_state, batch=batch))
+    return jax.jit(functools.partial(init_state, batch=batch, cache_size=cache_size))
 
 
-def _leaf_shapes(model: Model, batch: int) -> list[tuple[int, ...]]:
-    return [leaf.shape for leaf in jax.tree.leaves(_outline(model, batch))]
-
-
-def _check_shapes(leaves: Sequence[Any], shapes: Sequence[tuple[int, ...]], user: str) -> None:
+def check_shapes(leaves: Sequence[Any], shapes: Sequence[tuple[int, ...]], user: str) -> None:
     if len(leaves) != len(shapes):
         raise UsageError(f"The state has {len(leaves)} arrays, but {user} needs {len(shapes)}.")
     for index, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True)):
         if leaf.shape != shape:
             raise UsageError(f"The state's array {index} has shape {leaf.shape}, but {user} needs {shape}.")
-
-
-def _check_layout(layout: str) -> None:
-    if layout not in _LAYOUTS:
-        raise UsageError(f"There is no state layout {layout!r}; choose from {', '.join(_LAYOUTS)}.")

@@ -14,15 +14,25 @@ import numpy as np
 import xxhash
 
 from rwkv_jax.errors import SnapshotError, UsageError
+from rwkv_jax.model.hybrid import MixerState
+from rwkv_jax.model.rwkv4 import Rwkv4State
+from rwkv_jax.model.rwkv5 import Rwkv5State
 from rwkv_jax.model.rwkv7 import BlockState
 from rwkv_jax.model.state import State
+from rwkv_jax.ops.attention import Cache
 from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
 from rwkv_jax.text import Tokenizer, deserialize_tokenizer
 
 Header = dict[str, Any]
 
 # Stored formats hold these names, and those of each class's fields.
-_KINDS: dict[str, Any] = {"rwkv7": BlockState}
+_KINDS: dict[str, Any] = {
+    "rwkv7": BlockState,
+    "rwkv5": Rwkv5State,
+    "rwkv4": Rwkv4State,
+    "rwkv7-mixer": MixerState,
+    "cache": Cache,
+}
 _KIND_NAMES: dict[type, str | None] = {type(None): None} | {kind: name for name, kind in _KINDS.items()}
 LOGITS = "logits"
 

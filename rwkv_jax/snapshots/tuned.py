@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from rwkv_jax.checkpoints.containers import open_container
+from rwkv_jax.checkpoints.layouts import to_official
 from rwkv_jax.checkpoints.pth_writer import write_pth
 from rwkv_jax.errors import CheckpointError, SnapshotError, UsageError
+from rwkv_jax.model.exchange import TUNED_SUFFIX, import_state, tuned_tensors
 from rwkv_jax.model.model import Model
-from rwkv_jax.model.state import TUNED_SUFFIX, State, import_state, tuned_tensors
+from rwkv_jax.model.state import State
 
 
 def read_tuned(path: str | os.PathLike[str], model: Model) -> State:
@@ -40,11 +42,8 @@ def _is_tuned_state(file: Path) -> bool:
 
 
 def _matrices(path: Path) -> dict[str, np.ndarray]:
-    tensors = open_container(path).tensors
+    tensors = to_official(open_container(path)).tensors
     matrices = {name: tensor for name, tensor in tensors.items() if name.endswith(TUNED_SUFFIX)}
     if not matrices:
         raise CheckpointError(f"it has no tensor blocks.0{TUNED_SUFFIX}. If it is a model, load it as one.")
-    # The matrices are square, so only the file's name and type show that its axes are swapped.
-    if path.suffix.lower() in (".st", ".state") and all(t.dtype == np.float16 for t in matrices.values()):
-        raise CheckpointError("it was transposed for web-rwkv. Use the .pth that it was made from.")
     return {name: tensor.read() for name, tensor in matrices.items()}

@@ -9,11 +9,12 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
+from rwkv_jax.model.exchange import import_state, tuned_tensors
 from rwkv_jax.model.forward import hidden_states
 from rwkv_jax.model.logprobs import judge_targets
 from rwkv_jax.model.lora import get_lora
 from rwkv_jax.model.model import Model, map_weights, named_weights
-from rwkv_jax.model.state import State, import_state, init_state, tuned_tensors
+from rwkv_jax.model.state import State, init_state
 from rwkv_jax.runtime.step import COMPILER_OPTIONS
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import Weights

@@ -6,7 +6,7 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.bench.score import LARGE, SMALL
-from rwkv_jax.checkpoints.official import official_tensors
+from rwkv_jax.checkpoints.names import official_tensors
 from rwkv_jax.model.init import random_model
 from rwkv_jax.model.model import count_weights, outline
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.checkpoints.official import official_name
+from rwkv_jax.checkpoints.names import official_name
 from rwkv_jax.model.model import named_weights
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import make_optimizer, schedule

@@ -8,7 +8,7 @@ import dataclasses
 import re
 
 from rwkv_jax.checkpoints.containers import Container
-from rwkv_jax.checkpoints.layouts import fla, llama_cpp, rwkv_cpp, transformers, web_rwkv
+from rwkv_jax.checkpoints.layouts import fla, hybrid, llama_cpp, rwkv_cpp, transformers, web_rwkv
 from rwkv_jax.errors import CheckpointError
 
 # The first that matches is taken.
@@ -23,9 +23,11 @@ _LAYOUTS = {
 
 def to_official(container: Container) -> Container:
     """The same model or tuned state, with the official names, shapes, orientation and values."""
-    if "rwkv_jax.version" in container.metadata or "model.embed_tokens.weight" in container.tensors:
+    if "rwkv_jax.version" in container.metadata:
         return container
     try:
+        if hybrid.matches(container):
+            return dataclasses.replace(hybrid.to_official(container), layout="Qwen2")
         for name, layout in _LAYOUTS.items():
             if layout.matches(container):
                 return dataclasses.replace(container, tensors=layout.to_official(container), layout=name)

@@ -13,9 +13,10 @@ from rwkv_jax.checkpoints.files import load_model
 from rwkv_jax.errors import UsageError
 from rwkv_jax.integrations.rwkv.strategy import read_strategy
 from rwkv_jax.integrations.rwkv.tensor import Tensor, as_numpy, as_tensor
+from rwkv_jax.model.exchange import export_state, import_state
 from rwkv_jax.model.forward import head, hidden_states
 from rwkv_jax.model.ids import check_ids
-from rwkv_jax.model.state import State, export_state, import_state, init_state
+from rwkv_jax.model.state import State, init_state
 
 # Tokens are read in pieces of these lengths alone, so that a new length of prompt compiles nothing.
 _PIECES = (1, 32, 256)

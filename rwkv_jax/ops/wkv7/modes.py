@@ -18,11 +18,12 @@ _SHORTEST = {"pallas": 2, "parallel": 8}
 
 
 def choose_mode(
-    mode: str, dtype: DTypeLike, head_size: int, length: int, *, beside: Array | None = None
+    mode: str, dtype: DTypeLike, head_size: int | None, length: int, *, beside: Array | None = None
 ) -> str:
     """The mode that will run. One asked for by name is returned, or refused with the reason.
 
-    `beside` is one of the arrays involved, whose placement may rule out the kernel.
+    `beside` is one of the arrays involved, whose placement may rule out the kernel. `head_size` is None
+    for a model with no RWKV-7 layer.
     """
     if mode not in MODES:
         raise UsageError(f"There is no mode {mode!r}; choose from {', '.join(MODES)}.")
@@ -39,8 +40,15 @@ def choose_mode(
     return best if length >= _SHORTEST[best] else "rnn"
 
 
-def kernel_obstacle(dtype: DTypeLike, head_size: int, *, beside: Array | None = None) -> str | None:
+def plain_mode(mode: str, length: int) -> str:
+    """The mode of a recurrence that has no kernel."""
+    return choose_mode(mode, jnp.float32, None, length)
+
+
+def kernel_obstacle(dtype: DTypeLike, head_size: int | None, *, beside: Array | None = None) -> str | None:
     """Why the Pallas kernel cannot run here, or None if it can."""
+    if head_size is None:
+        return "the kernel is for RWKV-7"
     device = devices.default_device()
     if not (devices.is_hopper(device) or interpreting()):
         return f"the kernel needs a Hopper GPU (H100, H200), and the device is {device.device_kind}"

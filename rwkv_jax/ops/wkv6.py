@@ -1,0 +1,80 @@
+"""The recurrence of RWKV-5 and RWKV-6: y = r S + (r . u k) v, and then S <- diag(w) S + k v^T."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from rwkv_jax.ops.matmul import matmul
+from rwkv_jax.ops.span import Span
+from rwkv_jax.ops.wkv7.inputs import CHUNK, Vectors
+from rwkv_jax.ops.wkv7.modes import plain_mode
+
+Matrix = Float[Array, "B H key value"]
+Affine = tuple[Array, Array]
+
+
+def wkv6(
+    r: Vectors,
+    w: Vectors,
+    k: Vectors,
+    v: Vectors,
+    u: Float[Array, "H N"],
+    state: Matrix,
+    span: Span,
+    mode: str,
+) -> tuple[Vectors, Matrix]:
+    """`w` is float32, and anywhere from 0 to 1. The results are float32."""
+    own = (r.astype(jnp.float32) * u * k).sum(-1, keepdims=True) * v
+    if span.valid is not None:
+        valid = span.valid[..., None, None]
+        w, k, v = jnp.where(valid, w, 1), jnp.where(valid, k, 0), jnp.where(valid, v, 0)
+    if span.starts is not None:
+        r, w = (jnp.where(span.starts[..., None, None], 0, t) for t in (r, w))
+    y, state = (_by_token if plain_mode(mode, r.shape[1]) == "rnn" else _by_chunk)(r, w, k, v, state)
+    return y + own, state
+
+
+def _by_token(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
+    def step(s: Matrix, token: list[Array]) -> tuple[Matrix, Array]:
+        r, w, k, v = token
+        return w[..., None] * s + k[..., None] * v[..., None, :], matmul(r[..., None, :], s)[..., 0, :]
+
+    state, y = lax.scan(step, state, [t.swapaxes(0, 1).astype(jnp.float32) for t in (r, w, k, v)])
+    return y.swapaxes(0, 1), state
+
+
+@jax.checkpoint
+def _by_chunk(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
+    """Decays are only ever multiplied, never divided, so they may be zero. docs/kernels.md explains."""
+    (batch, length, heads, size), dtype = r.shape, r.dtype
+
+    def split(t: Vectors, padding: int) -> Float[Array, "chunks B H C N"]:
+        t = jnp.pad(t, [(0, 0), (0, -length % CHUNK), (0, 0), (0, 0)], constant_values=padding)
+        return t.reshape(batch, -1, CHUNK, heads, size).transpose(1, 0, 3, 2, 4)
+
+    r, k, v, whole = split(r, 0), split(k, 0), split(v, 0), split(w, 1)
+    row, col = jnp.indices((CHUNK, CHUNK))
+    weights = jnp.zeros((*r.shape[:-1], CHUNK), jnp.float32)
+    # `r` carries the decay since its block began, `k` that until its block ends, and `whole` each block's.
+    for level in range(CHUNK.bit_length() - 1):
+        across = ((row ^ col) >> level == 1) & (row > col)
+        weights = jnp.where(across, matmul(r.astype(dtype), k.astype(dtype).mT), weights)
+        left, right, ones = whole[..., ::2, :], whole[..., 1::2, :], jnp.ones_like(whole[..., ::2, :])
+        r, k, whole = _scale_pairs(r, ones, left), _scale_pairs(k, right, ones), left * right
+
+    scale, shift = lax.associative_scan(_compose, (whole.mT, matmul(k.astype(dtype).mT, v)))
+    after = scale * state + shift
+    before = jnp.concatenate([state[None], after[:-1]])
+    y = matmul(r.astype(dtype), before) + matmul(weights.astype(dtype), v)
+    return y.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, size)[:, :length], after[-1]
+
+
+def _scale_pairs(t: Float[Array, "... C N"], left: Array, right: Array) -> Float[Array, "... C N"]:
+    """Scale the earlier block of each pair by its row of `left`, and the later by its row of `right`."""
+    factors = jnp.stack([left, right], -2)[..., None, :]
+    return (t.reshape(*factors.shape[:-2], -1, t.shape[-1]) * factors).reshape(t.shape)
+
+
+def _compose(earlier: Affine, later: Affine) -> Affine:
+    return earlier[0] * later[0], earlier[1] * later[0] + later[1]
