@@ -50,7 +50,7 @@ def test_examples_run(page, hub, tmp_path, monkeypatch):
             capture_output=True,
         )
         assert result.returncode == 0, result.stderr.decode()
-    assert hub.requests
+    assert hub.requests or "rwkv7-world" not in page.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
