@@ -28,6 +28,16 @@ def wkv7(
 
 
 @app.command()
+def rwkv8(
+    profile: Annotated[str, Option(help="compact, whose times include compiling, or full.")] = "compact",
+) -> None:
+    """Time both forms of burn_dragon's "rwkv8" recurrence, and report as its own benchmark does."""
+    from rwkv_jax.bench.rwkv8 import bench_rwkv8
+
+    _report(bench_rwkv8(profile))
+
+
+@app.command()
 def score(
     config: Annotated[
         Path | None,
