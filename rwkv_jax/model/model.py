@@ -12,6 +12,7 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.layers import Norm, weight_of
 from rwkv_jax.model.projections import Dense, Projection
+from rwkv_jax.model.quantized import is_quantized
 from rwkv_jax.model.rwkv7 import Block, block_outline
 
 
@@ -60,7 +61,7 @@ def named_weights(model: Model) -> dict[str, Array]:
 
 
 def count_weights(model: Model) -> int:
-    return sum(weight.size for weight in jax.tree.leaves(model))
+    return sum(weight.size for weight in jax.tree.leaves(model, is_leaf=is_quantized))
 
 
 def split_name(name: str) -> tuple[int | None, str]:

@@ -1,0 +1,130 @@
+"""Projections that hold their matrix in eight or four bits a weight."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int8, UInt8
+
+from rwkv_jax import devices
+from rwkv_jax.model.layers import stored
+from rwkv_jax.ops.matmul import einsum
+
+NF4_BLOCK = 64
+NF4_LEVELS = np.array([
+    -1.0, -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0,
+    0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1.0,
+], np.float32)  # fmt: skip
+# Each byte's two levels. The earlier weight is in the low half.
+_NF4_PAIRS = np.stack([np.tile(NF4_LEVELS, 16), np.repeat(NF4_LEVELS, 16)], -1)
+_CPU_TILE, _FEW_TOKENS = 2**20, 64
+
+
+class Quantized(struct.PyTreeNode):
+    """`source` is the digest of the matrix that was quantised. As a leaf, a new one compiles nothing."""
+
+    codes: Array
+    scale: Float[Array, " groups"]
+    source: UInt8[Array, " 16"]
+    shape: tuple[int, int] = struct.field(pytree_node=False)
+
+    @property
+    def kind(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def matrix(self) -> Float[Array, "Out In"]:
+        """The weights that the codes stand for, in float32."""
+        raise NotImplementedError
+
+    def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
+        # Tied to its input, each matrix is expanded when it is needed; XLA would expand them all at once.
+        # A gradient expands it again, and so does not keep it.
+        return jax.checkpoint(lambda x, held: held._product(x, out or x.dtype))(*stored((x, self)))
+
+    def _product(self, x: Array, out: DTypeLike) -> Array:
+        outputs, inputs = self.shape
+        tile = max(1, _CPU_TILE // inputs // NF4_BLOCK) * NF4_BLOCK
+        if outputs < 2 * tile or x.size > _FEW_TOKENS * inputs or not devices.on_cpu():
+            return einsum("...i,oi->...o", x, self.matrix(), out=out)
+
+        # On a CPU, fresh memory for a large matrix costs ten times as much as a few tokens' product with it.
+        def part(first: Any, count: int = tile) -> Array:
+            return einsum("...i,oi->...o", x, self._rows(first, count).matrix(), out=out)
+
+        rest = outputs % tile
+        tiles = jnp.moveaxis(lax.map(part, jnp.arange(0, outputs - rest, tile)), 0, -2)
+        most = tiles.reshape(*x.shape[:-1], outputs - rest)
+        return jnp.concatenate([most, part(outputs - rest, rest)], -1) if rest else most
+
+    def _rows(self, first: Any, count: int) -> Self:
+        """`count` rows from `first`, which is a multiple of the NF4 block."""
+        start, groups = self._groups(first, count)
+        codes, scale = (lax.dynamic_slice_in_dim(t, start, groups) for t in (self.codes, self.scale))
+        return self.replace(codes=codes, scale=scale, shape=(count, self.shape[1]))
+
+    def _groups(self, first: Any, count: int) -> tuple[Any, int]:
+        """The first of the groups that hold those rows, and their number. A group shares a scale."""
+        raise NotImplementedError
+
+
+class Int8Rows(Quantized):
+    """`codes` is [Out, In], and each row has a scale. With `activations`, so has each token."""
+
+    activations: bool = struct.field(pytree_node=False, default=False)
+
+    @property
+    def kind(self) -> str:
+        return "int8-activations" if self.activations else "int8"
+
+    def matrix(self) -> Float[Array, "Out In"]:
+        return self.codes.astype(jnp.float32) * self.scale[:, None]
+
+    def _product(self, x: Array, out: DTypeLike) -> Array:
+        if not self.activations:
+            return super()._product(x, out)
+        return (_integer_product(x, self.codes) * self.scale).astype(out)
+
+    def _groups(self, first: Any, count: int) -> tuple[Any, int]:
+        return first, count
+
+
+class NF4Blocks(Quantized):
+    """`codes` is [blocks, 32]. Blocks run on across the ends of rows, so any width will do."""
+
+    @property
+    def kind(self) -> str:
+        return "nf4"
+
+    def matrix(self) -> Float[Array, "Out In"]:
+        levels = jnp.asarray(_NF4_PAIRS).at[self.codes].get(mode="promise_in_bounds")
+        return (levels * self.scale[:, None, None]).ravel()[: self.size].reshape(self.shape)
+
+    def _groups(self, first: Any, count: int) -> tuple[Any, int]:
+        return first // NF4_BLOCK * self.shape[1], -(-count * self.shape[1] // NF4_BLOCK)
+
+
+def is_quantized(node: Any) -> bool:
+    return isinstance(node, Quantized)
+
+
+@jax.custom_jvp
+def _integer_product(x: Float[Array, "... In"], codes: Int8[Array, "Out In"]) -> Float[Array, "... Out"]:
+    x = x.astype(jnp.float32)
+    scale = jnp.abs(x).max(-1, keepdims=True) / 127
+    rounded = lax.round(x / jnp.where(scale > 0, scale, 1)).clip(-127, 127).astype(jnp.int8)
+    return jnp.einsum("...i,oi->...o", rounded, codes, preferred_element_type=jnp.int32) * scale
+
+
+@_integer_product.defjvp
+def _as_if_unrounded(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    # Rounding has no slope, which would leave adapters and states nothing to learn from.
+    return _integer_product(*primals), einsum("...i,oi->...o", tangents[0], primals[1])
