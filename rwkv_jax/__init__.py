@@ -7,7 +7,7 @@ from rwkv_jax.errors import RWKVError
 
 if TYPE_CHECKING:
     from rwkv_jax import ops
-    from rwkv_jax.checkpoints.adapters import save_lora
+    from rwkv_jax.checkpoints.adapter_files import save_lora
     from rwkv_jax.checkpoints.files import load_model, save_model
     from rwkv_jax.checkpoints.sources import list_models
     from rwkv_jax.generation.results import Generation
@@ -37,7 +37,7 @@ __all__ = [
 
 # Each name loads on first use, so that `rwkv-jax --help` need not import JAX.
 _HOMES = {
-    "checkpoints.adapters": ("save_lora",),
+    "checkpoints.adapter_files": ("save_lora",),
     "checkpoints.files": ("load_model", "save_model"),
     "checkpoints.sources": ("list_models",),
     "generation.results": ("Generation",),

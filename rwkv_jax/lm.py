@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.typing import ArrayLike, DTypeLike
 
+from rwkv_jax.checkpoints.blends import Lora, read_choices
 from rwkv_jax.checkpoints.files import fitting_tokenizer, open_checkpoint, read_model, saved_tokenizer
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.data.rows import Fields
@@ -42,10 +43,11 @@ def load(
     mode: str = "auto",
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
-    lora: PathLike | None = None,
+    quantize: str | None = None,
+    lora: Lora | None = None,
 ) -> "LanguageModel":
     """Load a model as `load_model` does, with the tokenizer that is named, saved with it, or usual for it."""
-    dtypes = resolve_dtypes(dtype, param_dtype)
+    dtypes, adapters = resolve_dtypes(dtype, param_dtype), read_choices(lora)
     container = open_checkpoint(source)
     # What can be refused is refused before the weights are read.
     config = read_config(container)
@@ -53,10 +55,11 @@ def load(
     chosen = fitting_tokenizer(
         saved_tokenizer(container) if tokenizer is None else tokenizer, config.vocab_size
     )
-    model, digests = read_model(container, *dtypes, lora)
+    model, digests = read_model(container, *dtypes, adapters, quantize)
     lm = LanguageModel(model, chosen, mode=mode)
     lm._maker.digests = digests
-    lm._maker.name = " + ".join(os.path.basename(os.path.normpath(x)) for x in (source, lora) if x)  # noqa: PTH119
+    sources = source, *(adapter.path for adapter in adapters)
+    lm._maker.name = " + ".join(os.path.basename(os.path.normpath(x)) for x in sources)  # noqa: PTH119
     return lm
 
 

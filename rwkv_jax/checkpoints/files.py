@@ -3,16 +3,20 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from rwkv_jax.checkpoints.adapters import attach_adapter, is_adapter, open_adapter
+from rwkv_jax.checkpoints.adapter_files import is_adapter
+from rwkv_jax.checkpoints.adapters import attach_adapter, merged_tensor, open_adapter
+from rwkv_jax.checkpoints.blends import Lora
 from rwkv_jax.checkpoints.containers import Container, write_safetensors
-from rwkv_jax.checkpoints.official import official_name, official_tensors, read_config
+from rwkv_jax.checkpoints.official import official_name, read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
+from rwkv_jax.checkpoints.quantized import Packed, gather_packed, packed_tensors, plan_kinds
 from rwkv_jax.checkpoints.sources import open_source
 from rwkv_jax.display.progress import bytes_bar
 from rwkv_jax.errors import CheckpointError, UsageError
@@ -20,11 +24,13 @@ from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import weight_digest
 from rwkv_jax.model.lora import lora_projections
 from rwkv_jax.model.model import Model, count_weights, map_weights, outline
+from rwkv_jax.model.quantizing import assemble, quantization, quantize_matrix, unwrap_quantized
 from rwkv_jax.text import Tokenizer, default_tokenizer_name, deserialize_tokenizer, open_tokenizer
 
 Source = str | os.PathLike[str]
 
-_VERSION_KEY, _VERSION = "rwkv_jax.version", "1"
+# Only a file with quantised matrices has the later version, so that older releases read all the others.
+_VERSION_KEY, _VERSION, _QUANTIZED_VERSION = "rwkv_jax.version", "1", "2"
 _TOKENIZER_KEY = "rwkv_jax.tokenizer"
 _OTHER_SUFFIXES = (".pt", ".st", ".bin", ".gguf", ".onnx", ".npz")
 
@@ -34,15 +40,19 @@ def load_model(
     *,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
-    lora: Source | None = None,
+    quantize: str | None = None,
+    lora: Lora | None = None,
 ) -> Model:
     """Load a file, a folder, a Hugging Face `repo[:filename][@revision]` or an alias from `list_models`.
 
     `dtype` is that of the arithmetic: by default bfloat16 on an accelerator and float32 on a CPU.
-    `param_dtype` is that of the weights, and by default the same. `lora` is an adapter, which stays apart.
+    `param_dtype` is that of the weights, and by default the same.
+    `quantize` is "int8", "int8-activations", "nf4", or a digit a layer: 0 as it is, 1 int8, 2 NF4.
+    `lora` is an adapter's path, a dict of `path` and any of `alpha`, `blends`, `pissa` and `merge`, or a list
+    of those. Adapters stay apart from the weights, unless `merge` is true.
     """
     dtypes = resolve_dtypes(dtype, param_dtype)
-    return read_model(open_checkpoint(source), *dtypes, lora)[0]
+    return read_model(open_checkpoint(source), *dtypes, lora, quantize)[0]
 
 
 def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | None = None) -> None:
@@ -55,38 +65,64 @@ def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | No
         raise UsageError(
             f"A .pth file cannot hold a tokenizer. Leave it out, or name a .safetensors file for {path}."
         )
-    write_model(path, official_tensors(model), None if tokenizer is None else as_tokenizer(tokenizer))
+    if quantization(model) and is_pth(target_file(path)):
+        raise UsageError(f"A .pth file cannot hold a quantised model. Name a .safetensors file for {path}.")
+    tensors, table = packed_tensors(model)
+    metadata = table | {_VERSION_KEY: _QUANTIZED_VERSION} if table else {}
+    write_model(path, tensors, None if tokenizer is None else as_tokenizer(tokenizer), metadata)
 
 
 def open_checkpoint(source: Source) -> Container:
     container = open_source(source)
-    if (version := container.metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
+    if (version := container.metadata.get(_VERSION_KEY, _VERSION)) == _QUANTIZED_VERSION:
+        return gather_packed(container)
+    if version != _VERSION:
         raise CheckpointError(
-            f"{container.path} has format version {version}, and this release reads {_VERSION}. "
-            "Upgrade rwkv-jax."
+            f"{container.path} has format version {version}, and this release reads up to "
+            f"{_QUANTIZED_VERSION}. Upgrade rwkv-jax."
         )
     return container
 
 
 def read_model(
-    container: Container, dtype: np.dtype, param_dtype: np.dtype, lora: Source | None = None
+    container: Container,
+    dtype: np.dtype,
+    param_dtype: np.dtype,
+    lora: Lora | None = None,
+    quantize: str | None = None,
 ) -> tuple[Model, dict[str, str]]:
     """The model, and each weight's digest, which costs little while the weight is on the host."""
     digests = {}
     empty = outline(read_config(container), dtype)
-    adapter = None if lora is None else open_adapter(lora, empty.config)
+    kinds, adapter = plan_kinds(container, empty, quantize), open_adapter(lora, empty.config)
+    for name, tensor in container.tensors.items():
+        if isinstance(tensor, Packed) and adapter.merges_into(name):
+            raise UsageError(
+                f"Cannot merge into {name}, which {container.path} holds quantised: rounding it again would "
+                "undo most of the change. Leave the adapter apart, or load the original model with quantize."
+            )
     with bytes_bar("Loading", count_weights(empty) * param_dtype.itemsize) as bar:
 
-        def read(name: str, like: Array) -> Array:
-            values = container.tensors[official_name(name)].read()
+        def on_host(name: str, like: Array) -> Any:
+            tensor = container.tensors[official_name(name)]
+            if isinstance(tensor, Packed):
+                return assemble(kinds[name], *tensor.parts(), tensor.digest, tensor.shape)
+            values = merged_tensor(official_name(name), tensor.read(), adapter, every=False).reshape(
+                like.shape
+            )
             digests[name] = weight_digest(values)
-            values = values.astype(param_dtype, copy=False)
-            bar.update(values.nbytes)
-            # Waiting keeps one tensor on the host at a time.
-            return jax.device_put(values.reshape(like.shape)).block_until_ready()
+            if name in kinds:
+                return quantize_matrix(kinds[name], values, digests[name])
+            return values.astype(param_dtype, copy=False)
 
-        model = map_weights(read, empty)
-    return attach_adapter(model, adapter) if adapter else model, digests
+        def read(name: str, like: Array) -> Any:
+            # Waiting keeps one tensor on the host at a time.
+            weight = jax.block_until_ready(jax.device_put(on_host(name, like)))
+            bar.update(like.size * param_dtype.itemsize)
+            return weight
+
+        model = unwrap_quantized(map_weights(read, empty))
+    return attach_adapter(model, adapter), digests
 
 
 def saved_tokenizer(container: Container) -> Tokenizer | None:
@@ -123,10 +159,15 @@ def is_pth(target: Path) -> bool:
     return target.suffix.lower() == ".pth"
 
 
-def write_model(path: Source, tensors: Mapping[str, np.ndarray], tokenizer: Tokenizer | None) -> Path:
+def write_model(
+    path: Source,
+    tensors: Mapping[str, np.ndarray],
+    tokenizer: Tokenizer | None,
+    more: Mapping[str, str] | None = None,
+) -> Path:
     if not is_pth(target := target_file(path)) and is_adapter(target):
         raise CheckpointError(f"{target} is an adapter, so it is left alone. Name another file.")
-    metadata = {"format": "pt", _VERSION_KEY: _VERSION}
+    metadata = {"format": "pt", _VERSION_KEY: _VERSION, **(more or {})}
     if tokenizer is not None:
         metadata[_TOKENIZER_KEY] = tokenizer.serialize()
     try:

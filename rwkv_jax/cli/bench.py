@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from rwkv_jax.cli.options import BatchSize, Dtype, Mode, StepTokens, TokenizerName
+from rwkv_jax.cli.options import BatchSize, Dtype, Lora, Mode, Quantize, StepTokens, TokenizerName
 
 app = typer.Typer(no_args_is_help=True, help="Measure speed on this machine. Each prints a JSON object.")
 
@@ -51,6 +51,8 @@ def score(
     ] = None,
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
+    lora: Lora = None,
     mode: Mode = "auto",
     batch_size: BatchSize = None,
     step_tokens: StepTokens = None,
@@ -61,8 +63,14 @@ def score(
 
     if model is not None and config is not None:
         raise typer.BadParameter("give --model or --config, not both")
+    if model is None and (quantize is not None or lora):
+        raise typer.BadParameter("--quantize and --lora go with --model")
     settings: dict[str, Any] = {"tokenizer": tokenizer, "dtype": dtype, "mode": mode}
-    lm = random_lm(config, **settings) if model is None else load(model, **settings)
+    lm = (
+        random_lm(config, **settings)
+        if model is None
+        else load(model, quantize=quantize, lora=lora, **settings)
+    )
     _report(bench_score(lm, batch_size, step_tokens, inputs or []))
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 import rwkv_jax
-from rwkv_jax.cli.options import Dtype, Lora, Mode, TokenizerName, keep_compilations
+from rwkv_jax.cli.options import Dtype, Lora, Mode, Quantize, TokenizerName, keep_compilations
 from rwkv_jax.cli.replies import tolerate_any_text
 from rwkv_jax.cli.sampling import (
     After,
@@ -53,6 +53,7 @@ def chat(
     ] = None,
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
     template: Annotated[
@@ -114,13 +115,15 @@ def chat(
     keep_compilations()
     sized = any((layers, width, heads, vocab_size))
     if model is None and sized:
-        if lora is not None:
+        if quantize is not None:
+            raise UsageError("--quantize needs a model's weights. Name them with -m.")
+        if lora:
             raise UsageError("--lora needs the model that it was trained on. Name that with -m.")
         lm = _untrained(layers or 12, width or 768, heads or 12, vocab_size or 65536, loading)
     else:
         if sized:
             warnings.warn("-l, -d, -H and -v have no effect: the weights give the sizes.", stacklevel=1)
-        lm = load("demo" if model is None else model, lora=lora, **loading)
+        lm = load("demo" if model is None else model, quantize=quantize, lora=lora, **loading)
         if model in (None, "demo"):
             warnings.warn(_NO_ASSISTANT, stacklevel=1)
     if lm.tokenizer is None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from rwkv_jax.cli.options import Dtype, Lora, Mode, ModelName, TokenizerName, keep_compilations
+from rwkv_jax.cli.options import Dtype, Lora, Mode, ModelName, Quantize, TokenizerName, keep_compilations
 from rwkv_jax.cli.replies import show, show_stream, tolerate_any_text
 from rwkv_jax.cli.sampling import (
     After,
@@ -25,6 +25,7 @@ def generate(
     model: ModelName = "demo",
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
     after: After = None,
@@ -63,7 +64,7 @@ def generate(
     if prompt == "-":
         _, prompt = only_document(["-"], "text", "txt", lines=False)
     keep_compilations()
-    stream = load(model, tokenizer=tokenizer, lora=lora, mode=mode, dtype=dtype).stream(
+    stream = load(model, tokenizer=tokenizer, quantize=quantize, lora=lora, mode=mode, dtype=dtype).stream(
         prompt,
         after=after,
         stop=stop,

@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import rwkv_jax
-from rwkv_jax.cli.options import Dtype, Mode, TokenizerName
+from rwkv_jax.cli.options import Dtype, Lora, Mode, Quantize, TokenizerName
+from rwkv_jax.errors import UsageError
 
 
 def info(
@@ -17,6 +18,8 @@ def info(
     ] = None,
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
+    lora: Lora = None,
     mode: Mode = "auto",
 ) -> None:
     """Describe the devices and a model, or list the models that have an alias."""
@@ -28,7 +31,9 @@ def info(
         ("devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())),
     ]
     if name := model or source:
-        lines += _describe(name, tokenizer, dtype, mode)
+        lines += [*_describe(name, tokenizer, dtype, mode), *_as_loaded(name, dtype, quantize, lora)]
+    elif quantize is not None or lora:
+        raise UsageError("--quantize and --lora describe a model. Name one.")
     else:
         lines += [*_how_it_runs(dtype, 64, mode), ("aliases", ", ".join(rwkv_jax.list_models()))]
     for label, text in lines:
@@ -49,7 +54,7 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
     c = read_config(container)
     empty = outline(c, np.dtype("float32"))
     state = jax.eval_shape(lambda: init_state(empty, 1))
-    stored = " and ".join(sorted({tensor.dtype.name for tensor in container.tensors.values()}))
+    stored = " and ".join(sorted({getattr(x, "kind", x.dtype.name) for x in container.tensors.values()}))
     saved = getattr(saved_tokenizer(container), "name", None)
     yield "file", f"{container.path} ({container.path.stat().st_size / 1e6:,.1f} MB, {stored})"
     yield "architecture", "RWKV-7"
@@ -66,6 +71,29 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
     )
     yield "state", f"{sum(4 * leaf.size for leaf in jax.tree.leaves(state)) / 1e6:,.2f} MB a sequence"
     yield from _how_it_runs(dtype, c.head_size, mode)
+
+
+def _as_loaded(name: str, dtype: str | None, quantize: str | None, lora: Lora) -> Iterator[tuple[str, str]]:
+    from rwkv_jax.checkpoints.adapters import open_adapter
+    from rwkv_jax.checkpoints.files import open_checkpoint
+    from rwkv_jax.checkpoints.official import read_config
+    from rwkv_jax.checkpoints.quantized import plan_kinds
+    from rwkv_jax.model.dtypes import resolve_dtypes
+    from rwkv_jax.model.model import outline
+    from rwkv_jax.model.quantizing import spell_kinds, weight_bytes
+
+    container = open_checkpoint(name)
+    empty = outline(read_config(container), resolve_dtypes(dtype, None)[0])
+    kinds = plan_kinds(container, empty, quantize)
+    if spelling := spell_kinds(kinds, len(empty.layers)):
+        yield "quantize", spelling
+    yield "weights", f"{weight_bytes(empty, kinds) / 1e6:,.1f} MB on the device"
+    if lora:
+        adapter = open_adapter(lora, empty.config)
+        yield (
+            "adapters",
+            f"factors for {len(adapter.products)} matrices, and {len(adapter.mixtures)} whole tensors",
+        )
 
 
 def _how_it_runs(dtype: str | None, head_size: int, mode: str) -> Iterator[tuple[str, str]]:

@@ -1,9 +1,32 @@
 """Options and set-up that commands share."""
 
-from typing import Annotated
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
 
 import platformdirs
-from typer import Option
+from typer import BadParameter, Option
+
+_LORA_SETTING = re.compile(r",(?=merge(?:,|$)|\w+=)")
+
+
+class AdapterOption(dict[str, Any]):
+    """One --lora, as the dict that `lora=` takes."""
+
+
+def _adapter(text: str) -> AdapterOption:
+    try:
+        if text.lstrip().startswith("{"):
+            return AdapterOption(json.loads(text))
+        path, *settings = [text] if Path(text).exists() else _LORA_SETTING.split(text)
+        found = AdapterOption(path=path)
+        for key, _, value in (setting.partition("=") for setting in settings):
+            found[key] = float(value) if key == "alpha" else value or key == "merge"
+    except (OSError, ValueError) as error:
+        raise BadParameter(f"cannot read {text!r:.80}: {error}") from None
+    return found
+
 
 ModelName = Annotated[
     str,
@@ -17,7 +40,19 @@ TokenizerName = Annotated[
 Dtype = Annotated[
     str | None, Option("--dtype", help="float32 or bfloat16. [default: float32 on a CPU, else bfloat16]")
 ]
-Lora = Annotated[str | None, Option("--lora", metavar="ADAPTER", help="An adapter to apply to the model.")]
+Quantize = Annotated[
+    str | None,
+    Option("--quantize", help="int8, int8-activations, nf4, or a digit a layer: 0 as it is, 1 int8, 2 NF4."),
+]
+Lora = Annotated[
+    list[AdapterOption] | None,
+    Option(
+        "--lora",
+        metavar="ADAPTER",
+        parser=_adapter,
+        help="PATH[,alpha=32][,merge][,pissa=PATH], or a JSON object with blends. May be repeated.",
+    ),
+]
 Mode = Annotated[str, Option("--mode", help="auto, rnn, parallel or pallas.")]
 BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Lanes in a step. [default: by device]")]
 StepTokens = Annotated[

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
-from rwkv_jax.cli.options import Dtype, Lora, Mode, ModelName, TokenizerName, keep_compilations
+from rwkv_jax.cli.options import Dtype, Lora, Mode, ModelName, Quantize, TokenizerName, keep_compilations
 from rwkv_jax.errors import UsageError
 
 
@@ -23,6 +23,7 @@ def read(
     model: ModelName = "demo",
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
     after: Follows = None,
@@ -56,7 +57,7 @@ def read(
     if out is not None:
         check_target(out)
         name, text = only_document(inputs, text_field, format, lines)
-        lm = load(model, tokenizer=tokenizer, lora=lora, mode=mode, dtype=dtype)
+        lm = load(model, tokenizer=tokenizer, quantize=quantize, lora=lora, mode=mode, dtype=dtype)
         (snapshot,) = lm.read([text], after=after, start_token=start_token, metadata={"file": name})
         snapshot.save(out)
         _say(f"Saved the state after {snapshot.n_tokens:,} tokens as {out}.")
@@ -64,7 +65,14 @@ def read(
         fields = Fields(text_field, id_field or ("id" if id_keys else None), None, tuple(keep_field or ()))
         choices = Choices(fields, id_keys, every, kept, start_token)
         job = Job(inputs, store, choices, format=format, lines=lines, overwrite=overwrite)
-        lm = load(model, tokenizer=tokenizer, lora=lora, mode=mode, dtype=dtype or job.earlier_dtype())
+        lm = load(
+            model,
+            tokenizer=tokenizer,
+            quantize=quantize,
+            lora=lora,
+            mode=mode,
+            dtype=dtype or job.earlier_dtype(),
+        )
         if job.run(lm._reader, lm._maker.origin(after), _say).failed:
             raise Exit(3)
 

@@ -12,6 +12,7 @@ from rwkv_jax.cli.options import (
     Lora,
     Mode,
     ModelName,
+    Quantize,
     StepTokens,
     TokenizerName,
     keep_compilations,
@@ -29,6 +30,7 @@ def score(
     model: ModelName = "demo",
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
     text_field: TextField = "text",
@@ -58,7 +60,14 @@ def score(
     job = Job(inputs, None if out == "-" else out, options, format=format, lines=lines, overwrite=overwrite)
     keep_compilations()
     # The default dtype depends on the device, and a job may move to another.
-    lm = load(model, tokenizer=tokenizer, lora=lora, mode=mode, dtype=dtype or job.earlier_dtype())
+    lm = load(
+        model,
+        tokenizer=tokenizer,
+        quantize=quantize,
+        lora=lora,
+        mode=mode,
+        dtype=dtype or job.earlier_dtype(),
+    )
     summary = lm._run_job(job, after, batch_size, step_tokens)
     print(summary, file=sys.stderr)
     if summary.failed:

@@ -1,25 +1,34 @@
 """A model's identity: a digest of its weights and adapter rounded to bfloat16, whatever the file and dtype.
 
+A quantised matrix counts as the one that it was made from.
 Users' files hold it, so neither this recipe nor the weights' names may change.
 """
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import xxhash
 
 from rwkv_jax.model.lora import lora_projections
-from rwkv_jax.model.model import Model, named_weights
+from rwkv_jax.model.model import Model, path_name
+from rwkv_jax.model.quantized import is_quantized
+from rwkv_jax.model.quantizing import source_digest
 
 
 def fingerprint(model: Model, known: Mapping[str, str]) -> str:
     """`known` has the digests of any weights that were taken on the host, which spares fetching them."""
-    lines = [model.config.architecture]
-    for name, weight in sorted(named_weights(model).items()):
-        # JAX keeps the host copy of an array that it has fetched, so fetch a copy that is then dropped.
-        digest = known.get(name.replace(".base.", ".")) or weight_digest(np.asarray(jnp.copy(weight)))
-        lines.append(f"{name} {weight.shape} {digest}")
+    weights = {}
+    for path, weight in jax.tree.leaves_with_path(model, is_leaf=is_quantized):
+        if is_quantized(weight):
+            name, digest = f"{path_name(path)}.weight", source_digest(weight)
+        else:
+            name = path_name(path)
+            # JAX keeps the host copy of an array that it has fetched, so fetch a copy that is then dropped.
+            digest = known.get(name.replace(".base.", ".")) or weight_digest(np.asarray(jnp.copy(weight)))
+        weights[name] = f"{name} {weight.shape} {digest}"
+    lines = [model.config.architecture, *(weights[name] for name in sorted(weights))]
     lines += sorted(f"{name} {lora.alpha!r}" for name, lora in lora_projections(model).items())
     return xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
 

@@ -1,5 +1,6 @@
-"""Low-rank adapters on the six large matrices of each block."""
+"""Low-rank adapters on the large matrices of each block."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -7,16 +8,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.model import Model, check_model, path_name
 from rwkv_jax.model.projections import Dense, LoRA
+from rwkv_jax.model.quantized import Quantized
 from rwkv_jax.ops.matmul import matmul
 
 
 def add_lora(model: Model, key: PRNGKeyArray, *, rank: int, alpha: float) -> Model:
-    """Give each block's six matrices a float32 adapter, scaled by `alpha / rank`. It starts at zero."""
+    """Give each block's large matrices a float32 adapter, scaled by `alpha / rank`. It starts at zero."""
     if lora_projections(model):
         raise UsageError("The model already has an adapter. Fold that in first, with `merge_lora`.")
     if not isinstance(rank, numbers.Integral) or isinstance(rank, bool) or rank < 1:
@@ -27,8 +30,8 @@ def add_lora(model: Model, key: PRNGKeyArray, *, rank: int, alpha: float) -> Mod
         raise UsageError(f"Expected a key such as jax.random.key(0), and found {key!r}.")
     keys = iter(jax.random.split(key, len(block_projections(model))))
 
-    def adapt(name: str, base: Dense) -> LoRA:
-        outputs, inputs = base.weight.shape
+    def adapt(name: str, base: Dense | Quantized) -> LoRA:
+        outputs, inputs = base.shape
         down = jax.random.uniform(next(keys), (rank, inputs), jnp.float32, -1, 1) / math.sqrt(inputs)
         return LoRA(base, down, jnp.zeros((outputs, rank), jnp.float32), float(alpha))
 
@@ -63,15 +66,20 @@ def set_lora(model: Model, weights: Mapping[str, Array]) -> Model:
 
 
 def merge_lora(model: Model) -> Model:
-    """Fold any adapter into the weights, which keep their dtype. Bfloat16 loses the smallest changes."""
+    """Fold any adapter into the weights, which keep their dtype. Bfloat16 loses the smallest changes.
+
+    A quantised matrix under it becomes a plain one, since rounding it again would undo most of the change.
+    """
     check_model(model)
-    return map_projections(lambda _, old: _merged(old) if isinstance(old, LoRA) else old, model)
+    plain = model.embedding.dtype
+    return map_projections(lambda _, old: _merged(old, plain) if isinstance(old, LoRA) else old, model)
 
 
-@jax.jit
-def _merged(lora: LoRA) -> Dense:
-    weight = lora.base.weight
-    return Dense((weight + lora.gain * matmul(lora.up.astype(jnp.float32), lora.down)).astype(weight.dtype))
+@functools.partial(jax.jit, static_argnums=1)
+def _merged(lora: LoRA, plain: np.dtype) -> Dense:
+    base = lora.base
+    weight, dtype = (base.weight, base.weight.dtype) if isinstance(base, Dense) else (base.matrix(), plain)
+    return Dense((weight + lora.gain * matmul(lora.up.astype(jnp.float32), lora.down)).astype(dtype))
 
 
 def map_projections(change: Callable[[str, Any], Any], model: Model) -> Model:
@@ -94,4 +102,4 @@ def lora_projections(model: Model) -> dict[str, LoRA]:
 
 
 def _is_projection(node: Any) -> bool:
-    return isinstance(node, Dense | LoRA)
+    return isinstance(node, Dense | LoRA | Quantized)

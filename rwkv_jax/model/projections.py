@@ -8,6 +8,7 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from rwkv_jax.model.quantized import Quantized
 from rwkv_jax.ops.matmul import einsum
 
 
@@ -19,6 +20,10 @@ class Projection(Protocol):
 class Dense(struct.PyTreeNode):
     weight: Float[Array, "Out In"]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
     def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
         return einsum("...i,oi->...o", x, self.weight, out=out or x.dtype)
 
@@ -26,7 +31,7 @@ class Dense(struct.PyTreeNode):
 class LoRA(struct.PyTreeNode):
     """A projection plus a low-rank change to it."""
 
-    base: Dense
+    base: Dense | Quantized
     down: Float[Array, "R In"]
     up: Float[Array, "Out R"]
     alpha: float = struct.field(pytree_node=False)

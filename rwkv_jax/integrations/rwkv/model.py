@@ -25,10 +25,12 @@ class RWKV:
     """`model` is a path, with or without ".pth", or any other name that `load_model` takes."""
 
     def __init__(self, model: str | os.PathLike[str], strategy: str, verbose: bool = True) -> None:
-        self._device, dtype = read_strategy(strategy)
+        self._device, dtype, quantize = read_strategy(strategy)
         with_suffix = Path(f"{model}.pth")
         with jax.default_device(self._device):
-            self._model = load_model(with_suffix if with_suffix.is_file() else model, dtype=dtype)
+            self._model = load_model(
+                with_suffix if with_suffix.is_file() else model, dtype=dtype, quantize=quantize
+            )
         config = self._model.config
         self.n_layer, self.n_embd = config.layers, config.width
         self.n_head, self.head_size = config.heads, config.head_size

@@ -1,0 +1,86 @@
+"""Our own adapter files: safetensors with RWKV-PEFT's names, and the alpha that its files lack."""
+
+import contextlib
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rwkv_jax.checkpoints.containers import Container, open_container, write_safetensors
+from rwkv_jax.checkpoints.official import official_name
+from rwkv_jax.errors import CheckpointError, UsageError
+from rwkv_jax.model.lora import get_lora, lora_projections
+from rwkv_jax.model.model import Model
+
+_VERSION_KEY, _VERSION, _ALPHA_KEY = "rwkv_jax.adapter_version", "1", "rwkv_jax.alpha"
+_PARTS = {"down": "lora_A", "up": "lora_B"}
+
+
+def save_lora(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write the model's adapter alone, as a `.safetensors` file for `lora=`."""
+    weights = get_lora(model)
+    if (target := Path(path).expanduser()).suffix.lower() != ".safetensors":
+        raise UsageError(f"An adapter is a .safetensors file, and {path} is not the name of one.")
+    if target.exists() and target.stat().st_size and not is_adapter(target):
+        raise CheckpointError(
+            f"{target} exists and is not an adapter, so it is left alone. Name another file."
+        )
+    tensors = {_stored_name(*name.rsplit(".", 1)): np.asarray(weight) for name, weight in weights.items()}
+    (alpha,) = {lora.alpha for lora in lora_projections(model).values()}
+    with contextlib.suppress(OSError):  # Writing then says what is wrong.
+        target.parent.mkdir(parents=True, exist_ok=True)
+    write_safetensors(target, tensors, {"format": "pt", _VERSION_KEY: _VERSION, _ALPHA_KEY: repr(alpha)})
+
+
+def is_adapter(file: Path) -> bool:
+    """Models have the same suffix, and a slip should cost neither."""
+    try:
+        return file.is_file() and _VERSION_KEY in open_container(file).metadata
+    except CheckpointError:
+        return False
+
+
+def stated_alpha(container: Container) -> float | None:
+    """The alpha in one of our files, or in the settings that Hugging Face's `peft` writes beside its own."""
+    if (version := container.metadata.get(_VERSION_KEY)) is None:
+        return _peft_alpha(container.path)
+    if version != _VERSION:
+        raise CheckpointError(
+            f"it has format version {version}, and this release reads {_VERSION}. Upgrade rwkv-jax."
+        )
+    return _positive(container.metadata.get(_ALPHA_KEY))
+
+
+def _peft_alpha(file: Path) -> float | None:
+    if file.stem != "adapter_model" or not (beside := file.with_name("adapter_config.json")).is_file():
+        return None
+    try:
+        settings = dict(json.loads(beside.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{beside.name} beside it cannot be read ({error}).") from error
+    # Each of these changes what the factors mean, or which weights they belong to.
+    odd = [key for key in ("use_rslora", "use_dora", "alpha_pattern") if settings.get(key)]
+    if settings.get("init_lora_weights", True) not in (True, False, "gaussian"):
+        odd.append("init_lora_weights")
+    if odd:
+        raise CheckpointError(
+            f"{beside.name} sets {odd[0]}, so it is not plain LoRA. Merge it with its own trainer."
+        )
+    return _positive(settings["lora_alpha"]) if "lora_alpha" in settings else None
+
+
+def _positive(stated: Any) -> float:
+    try:
+        alpha = float(stated)
+    except (TypeError, ValueError):
+        alpha = math.nan
+    if not 0 < alpha < math.inf:
+        raise CheckpointError(f"its alpha is {stated!r:.40}, not a positive number.")
+    return alpha
+
+
+def _stored_name(projection: str, part: str) -> str:
+    return f"{official_name(f'{projection}.weight').removesuffix('.weight')}.{_PARTS[part]}"
