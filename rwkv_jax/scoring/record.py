@@ -10,6 +10,7 @@ import xxhash
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.data.sources import Source, digest
 from rwkv_jax.errors import JobError, UsageError
+from rwkv_jax.model.quantizing import quantization
 from rwkv_jax.runtime.maker import Maker
 from rwkv_jax.runtime.texts import check_count
 from rwkv_jax.snapshots.snapshot import Snapshot
@@ -38,11 +39,12 @@ class Options:
 
 
 def identity(maker: Maker, after: Snapshot | None) -> Record:
-    tokenizer = maker.tokenizer
+    tokenizer, quantize = maker.tokenizer, quantization(maker.model)
     return {
         "model": {"name": maker.name, "fingerprint": maker.fingerprint},
         "tokenizer": {key: getattr(tokenizer, key, None) for key in ("name", "fingerprint")},
         "dtype": maker.model.dtype.name,
+        **({"quantize": quantize} if quantize else {}),
         "start_id": 0 if tokenizer is None else tokenizer.start_id,
         "after": after.id if after else None,
     }
@@ -112,6 +114,8 @@ def _changes(old: Record, new: Record, more_options: str) -> list[str]:
     if old.get("after") != new.get("after"):
         was, now = ((record.get("after") or "none")[:8] for record in (old, new))
         found.append(f"the snapshot that the texts follow (was {was}, now {now})")
+    if old.get("quantize") != new.get("quantize"):
+        found.append(f"quantize (was {old.get('quantize', 'none')}, now {new.get('quantize', 'none')})")
     options = "dtype start_token text_field id_field context_field keep_fields token_logprobs max_tokens"
     found += [
         f"{key.replace('_', '-')} (was {old[key]}, now {new[key]})"

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rwkv_jax.checkpoints.adapters import save_lora
+from rwkv_jax.checkpoints.adapter_files import save_lora
 from rwkv_jax.checkpoints.containers import Container
 from rwkv_jax.checkpoints.files import (
     fitting_tokenizer,
@@ -30,6 +30,7 @@ from rwkv_jax.model.fingerprint import fingerprint
 from rwkv_jax.model.init import init_model
 from rwkv_jax.model.lora import add_lora
 from rwkv_jax.model.model import Model
+from rwkv_jax.model.quantizing import quantization
 from rwkv_jax.ops.wkv7.modes import choose_mode
 from rwkv_jax.snapshots.arrays import replace_synced
 from rwkv_jax.snapshots.packing import as_folder
@@ -119,7 +120,11 @@ def _open_model(
     if container is None:
         return init_model(config, key, dtype=dtypes[0], param_dtype=dtypes[1]), tokenizer, None
     model, digests = read_model(container, *dtypes)
-    source = fingerprint(model, digests)
+    if settings.train.method == "full" and quantization(model):
+        raise UsageError(
+            f'{container.path} is quantised, so it cannot all learn. Use the original, or the method "lora".'
+        )
+    source = " ".join(filter(None, (fingerprint(model, digests), quantization(model))))
     if settings.train.method == "lora":
         model = add_lora(model, key, rank=settings.lora.rank, alpha=settings.lora.alpha)
     return model, tokenizer, source
