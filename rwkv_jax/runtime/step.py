@@ -44,7 +44,7 @@ def _run(
     model: Model, state: State, tokens: np.ndarray, targets: np.ndarray | None, masks: Any, mode: str
 ) -> tuple[Any, State]:
     arguments: tuple[Any, ...] = model, state, *jax.device_put((tokens, targets, Span(*masks))), mode
-    if (kind := (model.config, model.dtype, tokens.shape, targets is None, mode)) not in _compiled:
+    if (kind := (jax.tree.structure(model), tokens.shape, targets is None, mode)) not in _compiled:
         _compile_stages(arguments)
         _compiled.add(kind)
     return _chain(_stage, *arguments)
