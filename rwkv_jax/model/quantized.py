@@ -121,7 +121,11 @@ def _integer_product(x: Float[Array, "... In"], codes: Int8[Array, "Out In"]) ->
     x = x.astype(jnp.float32)
     scale = jnp.abs(x).max(-1, keepdims=True) / 127
     rounded = lax.round(x / jnp.where(scale > 0, scale, 1)).clip(-127, 127).astype(jnp.int8)
-    return jnp.einsum("...i,oi->...o", rounded, codes, preferred_element_type=jnp.int32) * scale
+    rows = rounded.reshape(-1, x.shape[-1])
+    # For a single row, a CPU would first widen the whole matrix to 32 bits.
+    padded = jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)])
+    sums = jnp.einsum("ti,oi->to", padded, codes, preferred_element_type=jnp.int32)[: len(rows)]
+    return sums.reshape(*x.shape[:-1], len(codes)) * scale
 
 
 @_integer_product.defjvp

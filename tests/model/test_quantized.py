@@ -104,6 +104,7 @@ def test_int8_activations_are_rounded_by_token_and_pass_gradients_through():
     layer = projection("int8-activations", matrix)
     y, pull = jax.vjp(jax.jit(layer.__call__), x)
     assert_equal(y, as_int8(x) @ as_int8(matrix).T)
+    assert_equal(layer(x[3]), y[3])
     assert_equal(pull(y)[0], y @ as_int8(matrix))
     assert np.isnan(layer(np.where(x == 127, np.nan, x))[3, 3:]).all()
 
