@@ -8,15 +8,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from rwkv_jax.checkpoints.containers import Container, Tensor
+from rwkv_jax.checkpoints.layouts.shapes import is_factor, transposed
 from rwkv_jax.errors import CheckpointError
 
 # Trainers' wrappers leave these before a name.
 _WRAPPERS = re.compile(r"^(base_model\.model\.|_forward_module\.)")
 _FACTOR = re.compile(r"(.+)\.(init_)?lora(_A|_B|\.0|\.1)(?:\.default)?(?:\.weight)?")
 _NOT_LORA = re.compile(r"\.(disha|bone|gbmm|miss|lora_magnitude_vector)")
-# web-rwkv's converter renames these, and transposes those.
 _WEB_NAMES = {"time_faaaa": "time_first", "time_maa": "time_mix"}
-_WEB_TRANSPOSED = re.compile(r"[wagv][12]$|time_state$")
 # RWKV-7's trainers hold these, and no program reads them, in a model or in an adapter.
 _NEVER_READ = re.compile(r"blocks\.0\.att\.v[012]")
 _ADVICE = "Use the model that it was trained on."
@@ -63,10 +62,10 @@ def sort_tensors(
         if target is None or (factor and target not in matrices):
             raise CheckpointError(f"this model has no place for {name}. {_ADVICE}")
         if factor:
-            found = Whole(name, _transposed(tensor) if factor[3] == ".0" else tensor)
+            found = Whole(name, transposed(tensor) if factor[3] == ".0" else tensor)
             first = factors.setdefault(target, {}).setdefault(factor[3] in ("_B", ".1"), found)
         else:
-            found = Whole(name, _transposed(tensor) if is_web and _WEB_TRANSPOSED.search(name) else tensor)
+            found = Whole(name, transposed(tensor) if is_web and _is_turned(target) else tensor)
             _check_whole(found, shapes[target])
             first = wholes.setdefault(target, found)
         if first is not found:
@@ -110,12 +109,8 @@ def _pair(target: str, two: Mapping[bool, Whole], shape: tuple[int, ...]) -> Pai
     return Pair(two[False].name, two[False].tensor, two[True].tensor)
 
 
-def _transposed(tensor: Tensor) -> Tensor:
-    if len(shape := tensor.shape) < 2:
-        return tensor
-    return Tensor(
-        (*shape[:-2], shape[-1], shape[-2]), tensor.dtype, lambda: tensor.read().swapaxes(-1, -2).copy()
-    )
+def _is_turned(name: str) -> bool:
+    return is_factor(name) or name.endswith(".time_state")
 
 
 def _web_name(name: str) -> str:

@@ -1,5 +1,6 @@
 """Projections that hold their matrix in eight or four bits a weight."""
 
+import functools
 import math
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ NF4_LEVELS = np.array([
 # Each byte's two levels. The earlier weight is in the low half.
 _NF4_PAIRS = np.stack([np.tile(NF4_LEVELS, 16), np.repeat(NF4_LEVELS, 16)], -1)
 _CPU_TILE, _FEW_TOKENS = 2**20, 64
+_TIE_HOLDS = (0, 12, 2)
 
 
 class Quantized(struct.PyTreeNode):
@@ -47,23 +49,34 @@ class Quantized(struct.PyTreeNode):
 
     def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
         # Tied to its input, each matrix is expanded when it is needed; XLA would expand them all at once.
-        # A gradient expands it again, and so does not keep it.
-        return jax.checkpoint(lambda x, held: held._product(x, out or x.dtype))(*stored((x, self)))
+        x, held = stored((x, self))
+        outputs, tile = self.shape[0], self._tile(x.size // self.shape[1])
+
+        @functools.partial(jax.checkpoint, static_argnums=1)  # A gradient expands it again, and keeps none.
+        def part(first: Any, count: int) -> Array:
+            return (held if count == outputs else held._rows(first, count))._product(x, out or x.dtype)
+
+        if not tile:
+            return part(0, outputs)
+        rest = outputs % tile
+        tiles = lax.map(lambda first: part(first, tile), jnp.arange(0, outputs - rest, tile))
+        most = jnp.moveaxis(tiles, 0, -2).reshape(*x.shape[:-1], outputs - rest)
+        return jnp.concatenate([most, part(outputs - rest, rest)], -1) if rest else most
 
     def _product(self, x: Array, out: DTypeLike) -> Array:
+        return einsum("...i,oi->...o", x, self.matrix(), out=out)
+
+    def _tile(self, tokens: int) -> int:
+        """How many rows to expand at a time, in a loop, or 0 for all at once."""
         outputs, inputs = self.shape
-        tile = max(1, _CPU_TILE // inputs // NF4_BLOCK) * NF4_BLOCK
-        if outputs < 2 * tile or x.size > _FEW_TOKENS * inputs or not devices.on_cpu():
-            return einsum("...i,oi->...o", x, self.matrix(), out=out)
-
-        # On a CPU, fresh memory for a large matrix costs ten times as much as a few tokens' product with it.
-        def part(first: Any, count: int = tile) -> Array:
-            return einsum("...i,oi->...o", x, self._rows(first, count).matrix(), out=out)
-
-        rest = outputs % tile
-        tiles = jnp.moveaxis(lax.map(part, jnp.arange(0, outputs - rest, tile)), 0, -2)
-        most = tiles.reshape(*x.shape[:-1], outputs - rest)
-        return jnp.concatenate([most, part(outputs - rest, rest)], -1) if rest else most
+        half, cached = (rows // NF4_BLOCK * NF4_BLOCK for rows in (outputs // 2, _CPU_TILE // inputs))
+        if not devices.on_cpu():
+            return 0
+        # Fresh memory for a large matrix costs ten times as much as a few tokens' product with it.
+        if tokens <= _FEW_TOKENS and 0 < cached <= half:
+            return cached
+        # Older compilers drop the tie on a CPU, but move nothing out of a loop.
+        return half if jax.__version_info__ < _TIE_HOLDS else 0
 
     def _rows(self, first: Any, count: int) -> Self:
         """`count` rows from `first`, which is a multiple of the NF4 block."""
@@ -92,6 +105,9 @@ class Int8Rows(Quantized):
         if not self.activations:
             return super()._product(x, out)
         return (_integer_product(x, self.codes) * self.scale).astype(out)
+
+    def _tile(self, tokens: int) -> int:
+        return 0 if self.activations else super()._tile(tokens)
 
     def _groups(self, first: Any, count: int) -> tuple[Any, int]:
         return first, count

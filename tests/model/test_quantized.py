@@ -94,7 +94,7 @@ def test_a_short_string_leaves_the_other_layers_alone(checkpoint, model):
 @pytest.mark.parametrize(("kind", "rule"), [("int8", as_int8), ("nf4", as_nf4)])
 def test_any_shape_zeros_and_halves_whole_or_in_tiles(kind, rule, monkeypatch):
     matrix, x = awkward_matrix((203, 37)), np.random.default_rng(1).normal(size=(2, 3, 37)).astype("f")
-    for tile in (2**20, 1):
+    for tile in (2**20, 64 * 37):
         monkeypatch.setattr(quantized, "_CPU_TILE", tile)
         assert_equal(jax.jit(lambda p, x: p(x))(projection(kind, matrix), x), x @ rule(matrix).T)
 
