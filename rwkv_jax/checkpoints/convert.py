@@ -8,7 +8,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from rwkv_jax.checkpoints.adapters import merged_tensor, open_adapter
+from rwkv_jax.checkpoints.blends import Lora
 from rwkv_jax.checkpoints.containers import Container, Tensor
+from rwkv_jax.checkpoints.convert_quantized import convert_quantized
 from rwkv_jax.checkpoints.exports import write_fla, write_st
 from rwkv_jax.checkpoints.files import (
     _TOKENIZER_KEY,
@@ -20,6 +22,7 @@ from rwkv_jax.checkpoints.files import (
     write_model,
 )
 from rwkv_jax.checkpoints.official import read_config
+from rwkv_jax.checkpoints.quantized import TABLE_KEY
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.text import default_tokenizer_name, open_tokenizer
@@ -34,9 +37,10 @@ def convert(
     layout: str | None = None,
     dtype: DTypeLike | None = None,
     tokenizer: Source | None = None,
-    lora: Source | None = None,
+    quantize: str | None = None,
+    lora: Lora | None = None,
 ) -> Path:
-    """Check a checkpoint and write it again. Only `dtype`, `lora` and the float16 of `.st` change it."""
+    """Check a checkpoint and write it again. Only `dtype`, `quantize`, `lora` and `.st` change its values."""
     layout, target = _destination(path, layout)
     stored = _stored_dtype(dtype, layout)
     container = open_checkpoint(source)
@@ -49,7 +53,15 @@ def convert(
     adapter = None if lora is None else open_adapter(lora, config)
     if adapter and target.resolve() == container.path.resolve():
         raise UsageError(f"Merging into {container.path} would lose the adapter's base. Name another file.")
+    if adapter and target.resolve() in {file.resolve() for file in adapter.paths}:
+        raise UsageError(f"{target} is an adapter, so it is left alone. Name another file.")
     _keep_source(container, target, layout)
+    if quantize or TABLE_KEY in container.metadata:
+        if layout == "official" and not is_pth(target):
+            return convert_quantized(container, target, quantize, stored, chosen, lora)
+        if quantize:
+            raise UsageError(f"{target} cannot hold a quantised model. Name an official .safetensors file.")
+        warnings.warn(f"{target} cannot hold quantised matrices, so they are expanded.", stacklevel=1)
 
     def read(name: str) -> np.ndarray:
         values = container.tensors[name].read()

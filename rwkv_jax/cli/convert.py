@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rwkv_jax.cli.options import Lora, TokenizerName
+from rwkv_jax.cli.options import Lora, Quantize, TokenizerName
 
 
 def convert(
@@ -16,10 +16,13 @@ def convert(
     ] = None,
     dtype: Annotated[str | None, Option(help="Store float32 or bfloat16. [default: as it is]")] = None,
     tokenizer: TokenizerName = None,
+    quantize: Quantize = None,
     lora: Lora = None,
 ) -> None:
     """Check a checkpoint and write it in the official, fla or .st layout, with any adapter folded in."""
     from rwkv_jax.checkpoints import convert
 
-    written = convert.convert(source, out, layout=layout, dtype=dtype, tokenizer=tokenizer, lora=lora)
+    written = convert.convert(
+        source, out, layout=layout, dtype=dtype, tokenizer=tokenizer, quantize=quantize, lora=lora
+    )
     print(f"Wrote {written}", file=sys.stderr)

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import rwkv_jax as rj
-from rwkv_jax.checkpoints.convert_quantized import convert_quantized
+from rwkv_jax.checkpoints.convert import convert
 from rwkv_jax.integrations.rwkv import RWKV
 from rwkv_jax.model import quantized
 from rwkv_jax.model.model import count_weights
@@ -162,13 +162,20 @@ def test_gradients_by_adapter_and_state_match_finite_differences(mixed, tensors)
 def test_it_saves_as_it_is_and_keeps_its_sources_fingerprint(checkpoint, lm, tmp_path, quantize):
     small = rj.load(checkpoint, dtype="float32", quantize=quantize)
     rj.save_model(small.model, tmp_path / "saved")
-    converted = convert_quantized(checkpoint, tmp_path / "converted", quantize=quantize)
-    for path in (tmp_path / "saved", converted):
+    converted = convert(checkpoint, tmp_path / "converted", quantize=quantize)
+    for path in (tmp_path / "saved", converted, convert(converted, tmp_path / "copied")):
         again = rj.load(path, dtype="float32")
         assert_identical(again.model, small.model)
         assert jax.tree.structure(again.model) == jax.tree.structure(small.model)
         assert again.fingerprint == rj.LanguageModel(again.model).fingerprint == lm.fingerprint
     assert small.fingerprint == lm.fingerprint
+
+
+def test_a_layout_that_cannot_hold_it_gets_the_expanded_matrices(mixed, tensors, tmp_path):
+    rj.save_model(mixed.model, tmp_path)
+    with pytest.warns(UserWarning, match="are expanded"):
+        plain = rj.load_model(convert(tmp_path, tmp_path / "m.pth"), dtype="float32")
+    assert_equal(plain.layers[0].ffn.value.weight, as_nf4(tensors["blocks.0.ffn.value.weight"]))
 
 
 def test_only_quantised_files_have_the_later_version(model, mixed, tmp_path):
@@ -207,7 +214,8 @@ def test_mistakes_are_named(checkpoint, mixed, tmp_path):
         (lambda: rj.load(checkpoint, quantize=21), "choose int8"),
         (lambda: rj.load(saved, quantize="int8"), r"already holds blocks\.0.* as nf4"),
         (lambda: rj.save_model(mixed.model, tmp_path / "m.pth"), "cannot hold a quantised"),
-        (lambda: convert_quantized(saved, saved, quantize="21"), "lose the original"),
+        (lambda: convert(saved, saved, quantize="21"), "lose the original"),
+        (lambda: convert(checkpoint, tmp_path / "m.st", quantize="21"), "cannot hold a quantised"),
         (lambda: rj.train(training), "is quantised"),
     ):
         with pytest.raises(rj.RWKVError, match=message):
@@ -225,13 +233,13 @@ def test_a_damaged_file_is_refused(mixed, tmp_path):
             rj.load_model(file)
 
 
-def test_commands_take_it_and_a_job_does_not_mix_precisions(command, mixed):
+def test_commands_take_it_and_a_job_does_not_mix_precisions(command, mixed, checkpoint):
     Path("in.txt").write_text("hello")
     command("score", "in.txt", "-o", "out.jsonl", "--quantize=21")
     assert_equal(json.loads(Path("out.jsonl").read_text())["logprob"], mixed.score("hello").logprob[0])
     with pytest.raises(rj.RWKVError, match=r"quantize \(was 21, now none\)"):
         command("score", "in.txt", "-o", "out.jsonl")
-    rj.save_model(mixed.model, "saved")
+    command("convert", checkpoint, "saved", "--quantize=21", model=None)
     printed, size = command("info", model="saved").stdout, sum(x.nbytes for x in jax.tree.leaves(mixed.model))
     assert re.search(rf"int8 and nf4.*{count_weights(mixed.model):,}.*quantize +21\n", printed, re.DOTALL)
     assert f"{size / 1e6:.1f} MB on the device" in printed
