@@ -22,6 +22,7 @@ _BLOCKS = {
     "rwkv7": rwkv7.block_outline,
     "hybrid": hybrid.block_outline,
 }
+from rwkv_jax.model.quantized import is_quantized
 
 
 class Model(struct.PyTreeNode):
@@ -73,7 +74,7 @@ def named_weights(model: Model) -> dict[str, Array]:
 
 
 def count_weights(model: Model) -> int:
-    return sum(weight.size for weight in jax.tree.leaves(model))
+    return sum(weight.size for weight in jax.tree.leaves(model, is_leaf=is_quantized))
 
 
 def split_name(name: str) -> tuple[int | None, str]:
