@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rwkv_jax.model.logprobs import token_logprobs
     from rwkv_jax.model.lora import add_lora, get_lora, merge_lora, set_lora
     from rwkv_jax.model.model import Model
+    from rwkv_jax.model.patching import hook_points, patch
     from rwkv_jax.model.state import State, init_state
     from rwkv_jax.runtime.prefix_cache import PrefixCache
     from rwkv_jax.scoring.scores import Scores
@@ -32,8 +33,9 @@ __version__ = "0.1.0"
 __all__ = [
     "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores", "Snapshot",
     "SnapshotStore", "State", "add_lora", "compare", "export_state", "forward", "get_lora", "head",
-    "hidden_states", "import_state", "init_model", "init_state", "list_models", "load", "load_model",
-    "merge_lora", "merge_state", "ops", "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs", "train",
+    "hidden_states", "hook_points", "import_state", "init_model", "init_state", "list_models", "load",
+    "load_model", "merge_lora", "merge_state", "ops", "patch", "resolve_mode", "save_lora", "save_model",
+    "set_lora", "token_logprobs", "train",
 ]  # fmt: skip
 
 # Each name loads on first use, so that `rwkv-jax --help` need not import JAX.
@@ -50,6 +52,7 @@ _HOMES = {
     "model.logprobs": ("token_logprobs",),
     "model.lora": ("add_lora", "get_lora", "merge_lora", "set_lora"),
     "model.model": ("Model",),
+    "model.patching": ("hook_points", "patch"),
     "model.state": ("State", "init_state"),
     "runtime.prefix_cache": ("PrefixCache",),
     "scoring.scores": ("Scores",),

@@ -7,13 +7,15 @@ from typing import Any
 from jax.typing import ArrayLike, DTypeLike
 
 from rwkv_jax.checkpoints.blends import Lora, read_choices
-from rwkv_jax.checkpoints.files import fitting_tokenizer, open_checkpoint, read_model, saved_tokenizer
+from rwkv_jax.checkpoints.files import open_checkpoint, read_model
 from rwkv_jax.checkpoints.official import read_config
+from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.errors import UsageError
 from rwkv_jax.generation.chat import chat
 from rwkv_jax.generation.request import Request
 from rwkv_jax.generation.streams import Stream
+from rwkv_jax.model.config import kernel_head_size
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.model import Model
@@ -45,17 +47,17 @@ def load(
     param_dtype: DTypeLike | None = None,
     quantize: str | None = None,
     lora: Lora | None = None,
+    cache_size: int | None = None,
+    cache_overflow: str | None = None,
 ) -> "LanguageModel":
     """Load a model as `load_model` does, with the tokenizer that is named, saved with it, or usual for it."""
     dtypes, adapters = resolve_dtypes(dtype, param_dtype), read_choices(lora)
     container = open_checkpoint(source)
     # What can be refused is refused before the weights are read.
     config = read_config(container)
-    choose_mode(mode, dtypes[0], config.head_size, 1)
-    chosen = fitting_tokenizer(
-        saved_tokenizer(container) if tokenizer is None else tokenizer, config.vocab_size
-    )
-    model, digests = read_model(container, *dtypes, adapters, quantize)
+    choose_mode(mode, dtypes[0], kernel_head_size(config), 1)
+    chosen = fitting_tokenizer(saved_tokenizer(container) if tokenizer is None else tokenizer, config)
+    model, digests = read_model(container, *dtypes, adapters, quantize, (cache_size, cache_overflow))
     lm = LanguageModel(model, chosen, mode=mode)
     lm._maker.digests = digests
     sources = source, *(adapter.path for adapter in adapters)
@@ -71,7 +73,7 @@ class LanguageModel:
     ) -> None:
         resolve_mode(model, mode)
         self._model, self._mode = model, mode
-        self._tokenizer = fitting_tokenizer(tokenizer, model.config.vocab_size)
+        self._tokenizer = fitting_tokenizer(tokenizer, model.config)
         self._maker = Maker(model, self._tokenizer)
         self._reader = Reader(self._maker, mode)
 
@@ -112,7 +114,7 @@ class LanguageModel:
         The order is `after` (or else the start token), context, text; only the text is scored. `batch_size`
         and `step_tokens`, the lanes in a step and the tokens in each, change only speed and memory.
         """
-        encoder = Encoder(self._tokenizer, self._model.config.vocab_size, bool(start_token))
+        encoder = Encoder(self._tokenizer, self._model.config, bool(start_token))
         scorer = self._scorer(batch_size, step_tokens, True)
         return score_texts(scorer, encoder, self._maker, texts, contexts, after)
 
@@ -123,7 +125,7 @@ class LanguageModel:
 
         One context gives a `Scores` with an entry a choice, and a list of contexts gives a list of those.
         """
-        encoder = Encoder(self._tokenizer, self._model.config.vocab_size, bool(start_token))
+        encoder = Encoder(self._tokenizer, self._model.config, bool(start_token))
         return score_choices(self._scorer(None, None, True), encoder, self._reader, contexts, choices, after)
 
     def score_files(
@@ -251,7 +253,7 @@ class LanguageModel:
         options, origin = job.options, self._maker.origin(after)
         encoder = Encoder(
             self._tokenizer,
-            self._model.config.vocab_size,
+            self._model.config,
             bool(options.start_token),
             options.max_tokens,
             Start(origin.state, origin.logits) if origin else None,

@@ -20,11 +20,11 @@ from rwkv_jax.model.init import random_model
 from rwkv_jax.model.lora import add_lora
 from rwkv_jax.model.model import count_weights
 from rwkv_jax.training.batches import Batch
-from rwkv_jax.training.folder import RESULTS
 from rwkv_jax.training.optimizer import make_optimizer, schedule
 from rwkv_jax.training.settings import LoraTable, OptimizerTable
 from rwkv_jax.training.step import Stepper
 
+_METHODS = "full", "lora", "state"
 MEDIUM = Config(
     layers=24, width=1024, vocab_size=65536, decay_rank=64, rate_rank=64, value_rank=32, gate_rank=128
 )
@@ -40,8 +40,8 @@ def bench_train(
     dtype: DTypeLike | None = None,
     mode: str = "auto",
 ) -> dict[str, Any]:
-    if method not in RESULTS:
-        raise UsageError(f"There is no method {method!r}; choose from {', '.join(RESULTS)}.")
+    if method not in _METHODS:
+        raise UsageError(f"There is no method {method!r}; choose from {', '.join(_METHODS)}.")
     config, *usual = (SMALL, 1, 128) if devices.on_cpu() else (MEDIUM, 8, 4096)
     shape = batch or usual[0], length or usual[1]
     model = random_model(Config.from_toml(path) if path else config, jax.random.key(0), dtype=dtype)

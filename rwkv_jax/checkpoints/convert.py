@@ -1,5 +1,6 @@
 """Writing a checkpoint again, without building its model."""
 
+import dataclasses
 import warnings
 from functools import partial
 from pathlib import Path
@@ -12,17 +13,12 @@ from rwkv_jax.checkpoints.blends import Lora
 from rwkv_jax.checkpoints.containers import Container, Tensor
 from rwkv_jax.checkpoints.convert_quantized import convert_quantized
 from rwkv_jax.checkpoints.exports import write_fla, write_st
-from rwkv_jax.checkpoints.files import (
-    _TOKENIZER_KEY,
-    Source,
-    is_pth,
-    open_checkpoint,
-    saved_tokenizer,
-    target_file,
-    write_model,
-)
+from rwkv_jax.checkpoints.files import Source, is_pth, open_checkpoint, target_file, write_model
+from rwkv_jax.checkpoints.layouts.hybrid import hybrid_metadata
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.quantized import TABLE_KEY
+from rwkv_jax.checkpoints.tokenizers import TOKENIZER_KEY, saved_tokenizer
+from rwkv_jax.checkpoints.tuned import tuned_matrices
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.text import default_tokenizer_name, open_tokenizer
@@ -39,12 +35,19 @@ def convert(
     tokenizer: Source | None = None,
     quantize: str | None = None,
     lora: Lora | None = None,
+    after: Source | None = None,
 ) -> Path:
-    """Check a checkpoint and write it again. Only `dtype`, `quantize`, `lora` and `.st` change its values."""
+    """Check a checkpoint and write it again. `lora` and the tuned state `after` are merged in."""
     layout, target = _destination(path, layout)
     stored = _stored_dtype(dtype, layout)
     container = open_checkpoint(source)
+    if after is not None:
+        if target.resolve() in (container.path.resolve(), Path(after).expanduser().resolve()):
+            raise UsageError(f"Merging into {target} would lose one of its two sources. Name another file.")
+        container = dataclasses.replace(container, tensors=container.tensors | tuned_matrices(after))
     config = read_config(container)
+    if config.hybrid and layout != "official":
+        raise UsageError(f"The {layout} layout cannot hold a hybrid. Name a .safetensors file.")
     chosen = saved_tokenizer(container) if tokenizer is None else open_tokenizer(tokenizer)
     if is_pth(target) and chosen and chosen.name != default_tokenizer_name(config.vocab_size):
         warnings.warn(
@@ -68,10 +71,12 @@ def convert(
         return np.asarray(merged_tensor(name, values, adapter) if adapter else values, stored or values.dtype)
 
     if layout == "official":
-        return write_model(path, {name: read(name) for name in container.tensors}, chosen)
+        return write_model(
+            path, {name: read(name) for name in container.tensors}, chosen, hybrid_metadata(config.hybrid)
+        )
     tensors = {n: Tensor(t.shape, stored or t.dtype, partial(read, n)) for n, t in container.tensors.items()}
     _EXPORTS[layout](
-        target, tensors, {"format": "pt"} | ({_TOKENIZER_KEY: chosen.serialize()} if chosen else {})
+        target, tensors, {"format": "pt"} | ({TOKENIZER_KEY: chosen.serialize()} if chosen else {})
     )
     return target
 

@@ -14,25 +14,27 @@ from rwkv_jax.checkpoints.adapter_files import is_adapter
 from rwkv_jax.checkpoints.adapters import attach_adapter, merged_tensor, open_adapter
 from rwkv_jax.checkpoints.blends import Lora
 from rwkv_jax.checkpoints.containers import Container, write_safetensors
+from rwkv_jax.checkpoints.layouts.hybrid import HYBRID_KEY, hybrid_metadata
 from rwkv_jax.checkpoints.names import official_name
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
-from rwkv_jax.checkpoints.quantized import Packed, gather_packed, packed_tensors, plan_kinds
+from rwkv_jax.checkpoints.quantized import TABLE_KEY, Packed, gather_packed, packed_tensors, plan_kinds
 from rwkv_jax.checkpoints.sources import open_source
+from rwkv_jax.checkpoints.tokenizers import TOKENIZER_KEY, as_tokenizer
 from rwkv_jax.display.progress import bytes_bar
 from rwkv_jax.errors import CheckpointError, UsageError
+from rwkv_jax.model.config import with_cache
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import weight_digest
 from rwkv_jax.model.lora import lora_projections
 from rwkv_jax.model.model import Model, count_weights, map_weights, outline
 from rwkv_jax.model.quantizing import assemble, quantization, quantize_matrix, unwrap_quantized
-from rwkv_jax.text import Tokenizer, default_tokenizer_name, deserialize_tokenizer, open_tokenizer
+from rwkv_jax.text import Tokenizer
 
 Source = str | os.PathLike[str]
 
-# Only a file with quantised matrices has the later version, so that older releases read all the others.
-_VERSION_KEY, _VERSION, _QUANTIZED_VERSION = "rwkv_jax.version", "1", "2"
-_TOKENIZER_KEY = "rwkv_jax.tokenizer"
+# Only a quantised model or a hybrid has the later version, so that older releases read all the others.
+_VERSION_KEY, _VERSION, _LATER_VERSION = "rwkv_jax.version", "1", "2"
 _OTHER_SUFFIXES = (".pt", ".st", ".bin", ".gguf", ".onnx", ".npz")
 
 
@@ -43,6 +45,8 @@ def load_model(
     param_dtype: DTypeLike | None = None,
     quantize: str | None = None,
     lora: Lora | None = None,
+    cache_size: int | None = None,
+    cache_overflow: str | None = None,
 ) -> Model:
     """Load a file, a folder, a Hugging Face `repo[:filename][@revision]` or an alias from `list_models`.
 
@@ -51,9 +55,11 @@ def load_model(
     `quantize` is "int8", "int8-activations", "nf4", or a digit a layer: 0 as it is, 1 int8, 2 NF4.
     `lora` is an adapter's path, a dict of `path` and any of `alpha`, `blends`, `pissa` and `merge`, or a list
     of those. Adapters stay apart from the weights, unless `merge` is true.
+    A hybrid's key/value cache holds `cache_size` tokens, by default 2,048. Past that, `cache_overflow` is
+    "error", or "halve" to forget the older half.
     """
     dtypes = resolve_dtypes(dtype, param_dtype)
-    return read_model(open_checkpoint(source), *dtypes, lora, quantize)[0]
+    return read_model(open_checkpoint(source), *dtypes, lora, quantize, (cache_size, cache_overflow))[0]
 
 
 def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | None = None) -> None:
@@ -69,18 +75,19 @@ def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | No
     if quantization(model) and is_pth(target_file(path)):
         raise UsageError(f"A .pth file cannot hold a quantised model. Name a .safetensors file for {path}.")
     tensors, table = packed_tensors(model)
-    metadata = table | {_VERSION_KEY: _QUANTIZED_VERSION} if table else {}
+    metadata = table | hybrid_metadata(model.config.hybrid)
     write_model(path, tensors, None if tokenizer is None else as_tokenizer(tokenizer), metadata)
 
 
 def open_checkpoint(source: Source) -> Container:
     container = open_source(source)
-    if (version := container.metadata.get(_VERSION_KEY, _VERSION)) == _QUANTIZED_VERSION:
-        return gather_packed(container)
+    if (version := container.metadata.get(_VERSION_KEY, _VERSION)) == _LATER_VERSION:
+        is_plain = HYBRID_KEY in container.metadata and TABLE_KEY not in container.metadata
+        return container if is_plain else gather_packed(container)
     if version != _VERSION:
         raise CheckpointError(
             f"{container.path} has format version {version}, and this release reads up to "
-            f"{_QUANTIZED_VERSION}. Upgrade rwkv-jax."
+            f"{_LATER_VERSION}. Upgrade rwkv-jax."
         )
     return container
 
@@ -91,10 +98,11 @@ def read_model(
     param_dtype: np.dtype,
     lora: Lora | None = None,
     quantize: str | None = None,
+    cache: tuple[int | None, str | None] = (None, None),
 ) -> tuple[Model, dict[str, str]]:
     """The model, and each weight's digest, which costs little while the weight is on the host."""
     digests = {}
-    empty = outline(read_config(container), dtype)
+    empty = outline(with_cache(read_config(container), *cache), dtype)
     kinds, adapter = plan_kinds(container, empty, quantize), open_adapter(lora, empty.config)
     for name, tensor in container.tensors.items():
         if isinstance(tensor, Packed) and adapter.merges_into(name):
@@ -126,32 +134,11 @@ def read_model(
     return attach_adapter(model, adapter), digests
 
 
-def saved_tokenizer(container: Container) -> Tokenizer | None:
-    text = container.metadata.get(_TOKENIZER_KEY)
-    return None if text is None else deserialize_tokenizer(text)
-
-
-def as_tokenizer(tokenizer: Tokenizer | Source) -> Tokenizer:
-    return tokenizer if isinstance(tokenizer, Tokenizer) else open_tokenizer(tokenizer)
-
-
-def fitting_tokenizer(tokenizer: Tokenizer | Source | None, vocab_size: int) -> Tokenizer | None:
-    if tokenizer is None and (tokenizer := default_tokenizer_name(vocab_size)) is None:
-        return None
-    opened = as_tokenizer(tokenizer)
-    if opened.vocab_size > vocab_size:
-        raise UsageError(
-            f"The tokenizer {opened.name} has {opened.vocab_size} ids, but the model has {vocab_size}. "
-            "Name the tokenizer that the model was trained with."
-        )
-    return opened
-
-
 def target_file(path: Source) -> Path:
     target = Path(path).expanduser()
     if target.suffix.lower() in _OTHER_SUFFIXES:
         raise UsageError(
-            f"Cannot write a {target.suffix} file. Name a .safetensors file, a .pth file or a folder."
+            f"Cannot write a {target.suffix} file. Name a .safetensors file, a .pth file or a folder; `convert` also writes .st."
         )
     return target if target.suffix.lower() in (".safetensors", ".pth") else target / "model.safetensors"
 
@@ -168,9 +155,11 @@ def write_model(
 ) -> Path:
     if not is_pth(target := target_file(path)) and is_adapter(target):
         raise CheckpointError(f"{target} is an adapter, so it is left alone. Name another file.")
-    metadata = {"format": "pt", _VERSION_KEY: _VERSION, **(more or {})}
+    if is_pth(target) and HYBRID_KEY in (more or {}):
+        raise UsageError(f"A .pth file cannot hold a hybrid's settings. Name a .safetensors file for {path}.")
+    metadata = {"format": "pt", _VERSION_KEY: _LATER_VERSION if more else _VERSION, **(more or {})}
     if tokenizer is not None:
-        metadata[_TOKENIZER_KEY] = tokenizer.serialize()
+        metadata[TOKENIZER_KEY] = tokenizer.serialize()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -62,12 +62,10 @@ def gather_packed(container: Container) -> Container:
 def plan_kinds(container: Container, empty: Model, quantize: str | None) -> dict[str, str]:
     """The kind that each quantised weight will have, by name: the one asked for, or else the one stored."""
     tensors = {name: container.tensors.get(official_name(name)) for name in named_weights(empty)}
-    # A head that shares the embedding's array takes no memory, and a quantised copy would.
-    is_tied = tensors.get("head.weight") in (None, tensors["embedding"])
     stored = {name: tensor.kind for name, tensor in tensors.items() if isinstance(tensor, Packed)}
     if odd := stored.keys() - choose_kinds("int8", empty).keys():
         raise CheckpointError(f"{container.path} is damaged: {official_name(min(odd))} cannot be quantised.")
-    kinds = stored | choose_kinds(quantize, empty, head=not is_tied)
+    kinds = stored | choose_kinds(quantize, empty)
     for name, kind in stored.items():
         if (kind == "nf4") != (kinds[name] == "nf4"):
             raise UsageError(

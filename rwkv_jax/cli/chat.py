@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 import rwkv_jax
-from rwkv_jax.cli.options import Dtype, Lora, Mode, Quantize, TokenizerName, keep_compilations
+from rwkv_jax.cli.options import (
+    CacheOverflow,
+    CacheSize,
+    Dtype,
+    Lora,
+    Mode,
+    Quantize,
+    TokenizerName,
+    keep_compilations,
+)
 from rwkv_jax.cli.replies import tolerate_any_text
 from rwkv_jax.cli.sampling import (
     After,
@@ -56,6 +65,8 @@ def chat(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    cache_size: CacheSize = None,
+    cache_overflow: CacheOverflow = None,
     template: Annotated[
         str | None, Option(help="world, g1 (no thinking), g1-think or raven. [default: by model]")
     ] = None,
@@ -123,7 +134,14 @@ def chat(
     else:
         if sized:
             warnings.warn("-l, -d, -H and -v have no effect: the weights give the sizes.", stacklevel=1)
-        lm = load("demo" if model is None else model, quantize=quantize, lora=lora, **loading)
+        lm = load(
+            "demo" if model is None else model,
+            quantize=quantize,
+            lora=lora,
+            cache_size=cache_size,
+            cache_overflow=cache_overflow,
+            **loading,
+        )
         if model in (None, "demo"):
             warnings.warn(_NO_ASSISTANT, stacklevel=1)
     if lm.tokenizer is None:

@@ -18,11 +18,19 @@ def convert(
     tokenizer: TokenizerName = None,
     quantize: Quantize = None,
     lora: Lora = None,
+    after: Annotated[str | None, Option(metavar="STATE", help="A tuned state to merge in.")] = None,
 ) -> None:
-    """Check a checkpoint and write it in the official, fla or .st layout, with any adapter folded in."""
+    """Check a checkpoint and write it in the official, fla or .st layout, with any adapter or state merged."""
     from rwkv_jax.checkpoints import convert
 
     written = convert.convert(
-        source, out, layout=layout, dtype=dtype, tokenizer=tokenizer, quantize=quantize, lora=lora
+        source,
+        out,
+        layout=layout,
+        dtype=dtype,
+        tokenizer=tokenizer,
+        quantize=quantize,
+        lora=lora,
+        after=after,
     )
     print(f"Wrote {written}", file=sys.stderr)

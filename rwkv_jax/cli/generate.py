@@ -5,7 +5,17 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from rwkv_jax.cli.options import Dtype, Lora, Mode, ModelName, Quantize, TokenizerName, keep_compilations
+from rwkv_jax.cli.options import (
+    CacheOverflow,
+    CacheSize,
+    Dtype,
+    Lora,
+    Mode,
+    ModelName,
+    Quantize,
+    TokenizerName,
+    keep_compilations,
+)
 from rwkv_jax.cli.replies import show, show_stream, tolerate_any_text
 from rwkv_jax.cli.sampling import (
     After,
@@ -28,6 +38,8 @@ def generate(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    cache_size: CacheSize = None,
+    cache_overflow: CacheOverflow = None,
     after: After = None,
     save: Annotated[
         str | None, Option(metavar="SNAPSHOT", help="Save the state at the end, to go on from with --after.")
@@ -64,7 +76,16 @@ def generate(
     if prompt == "-":
         _, prompt = only_document(["-"], "text", "txt", lines=False)
     keep_compilations()
-    stream = load(model, tokenizer=tokenizer, quantize=quantize, lora=lora, mode=mode, dtype=dtype).stream(
+    stream = load(
+        model,
+        tokenizer=tokenizer,
+        quantize=quantize,
+        lora=lora,
+        cache_size=cache_size,
+        cache_overflow=cache_overflow,
+        mode=mode,
+        dtype=dtype,
+    ).stream(
         prompt,
         after=after,
         stop=stop,

@@ -44,8 +44,10 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
     import jax
     import numpy as np
 
-    from rwkv_jax.checkpoints.files import open_checkpoint, saved_tokenizer
+    from rwkv_jax.checkpoints.files import open_checkpoint
     from rwkv_jax.checkpoints.official import read_config
+    from rwkv_jax.checkpoints.tokenizers import saved_tokenizer
+    from rwkv_jax.model.config import kernel_head_size, title
     from rwkv_jax.model.model import count_weights, outline
     from rwkv_jax.model.state import init_state
     from rwkv_jax.text import default_tokenizer_name
@@ -56,21 +58,32 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
     state = jax.eval_shape(lambda: init_state(empty, 1))
     stored = " and ".join(sorted({getattr(x, "kind", x.dtype.name) for x in container.tensors.values()}))
     saved = getattr(saved_tokenizer(container), "name", None)
-    yield "file", f"{container.path} ({container.path.stat().st_size / 1e6:,.1f} MB, {stored})"
-    yield "architecture", "RWKV-7"
+    size = sum(file.stat().st_size for file in container.shards or [container.path])
+    yield "file", f"{container.path} ({size / 1e6:,.1f} MB, {stored})"
+    yield "layout", container.layout
+    yield "architecture", title(c) + (", with a tuned state" if c.tuned else "")
     yield "parameters", f"{count_weights(empty):,}"
-    yield (
-        "shape",
-        f"{c.layers} layers, width {c.width}, {c.heads} heads of {c.head_size}, feed-forward {c.ffn_width}",
-    )
-    yield "ranks", f"decay {c.decay_rank}, rate {c.rate_rank}, value {c.value_rank}, gate {c.gate_rank}"
+    heads = f"{c.heads} heads of {c.head_size}, " if c.heads > 1 or c.architecture == "rwkv7" else ""
+    yield "shape", f"{c.layers} layers, width {c.width}, {heads}feed-forward {c.ffn_width}"
+    ranks = {name: getattr(c, f"{name}_rank") for name in ("shift", "decay", "rate", "value", "gate")}
+    if any(ranks.values()) and (not c.hybrid or kernel_head_size(c)):
+        yield "ranks", ", ".join(f"{name} {rank}" for name, rank in ranks.items() if rank)
+    if (h := c.hybrid) and h.attention:
+        sizes = f"{h.query_heads} query and {h.key_heads} key heads of {h.head_size}"
+        yield (
+            "attention",
+            f"{len(h.attention)} layers, {sizes}, a cache of {h.cache_size:,} tokens by default",
+        )
     yield "vocabulary", str(c.vocab_size)
     yield (
         "tokenizer",
         tokenizer or saved or default_tokenizer_name(c.vocab_size) or "none; only ids can be scored",
     )
-    yield "state", f"{sum(4 * leaf.size for leaf in jax.tree.leaves(state)) / 1e6:,.2f} MB a sequence"
-    yield from _how_it_runs(dtype, c.head_size, mode)
+    yield (
+        "state",
+        f"{sum(leaf.dtype.itemsize * leaf.size for leaf in jax.tree.leaves(state)) / 1e6:,.2f} MB a sequence",
+    )
+    yield from _how_it_runs(dtype, kernel_head_size(c), mode)
 
 
 def _as_loaded(name: str, dtype: str | None, quantize: str | None, lora: Lora) -> Iterator[tuple[str, str]]:
@@ -96,7 +109,7 @@ def _as_loaded(name: str, dtype: str | None, quantize: str | None, lora: Lora) -
         )
 
 
-def _how_it_runs(dtype: str | None, head_size: int, mode: str) -> Iterator[tuple[str, str]]:
+def _how_it_runs(dtype: str | None, head_size: int | None, mode: str) -> Iterator[tuple[str, str]]:
     from rwkv_jax.model.dtypes import resolve_dtypes
     from rwkv_jax.ops.wkv7.modes import choose_mode, kernel_obstacle
 

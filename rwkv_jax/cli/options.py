@@ -53,6 +53,12 @@ Lora = Annotated[
         help="PATH[,alpha=32][,merge][,pissa=PATH], or a JSON object with blends. May be repeated.",
     ),
 ]
+CacheSize = Annotated[
+    int | None, Option("--cache-size", min=1, help="Tokens in a hybrid's key/value cache. [default: 2048]")
+]
+CacheOverflow = Annotated[
+    str | None, Option("--cache-overflow", help="When that is full: error, or halve. [default: error]")
+]
 Mode = Annotated[str, Option("--mode", help="auto, rnn, parallel or pallas.")]
 BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Lanes in a step. [default: by device]")]
 StepTokens = Annotated[

@@ -7,7 +7,17 @@ from typing import Annotated
 from typer import Exit, Option
 
 from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
-from rwkv_jax.cli.options import Dtype, Lora, Mode, ModelName, Quantize, TokenizerName, keep_compilations
+from rwkv_jax.cli.options import (
+    CacheOverflow,
+    CacheSize,
+    Dtype,
+    Lora,
+    Mode,
+    ModelName,
+    Quantize,
+    TokenizerName,
+    keep_compilations,
+)
 from rwkv_jax.errors import UsageError
 
 
@@ -26,6 +36,8 @@ def read(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    cache_size: CacheSize = None,
+    cache_overflow: CacheOverflow = None,
     after: Follows = None,
     start_token: Annotated[bool, Option(help="Read the start token first.")] = True,
     every: Annotated[int | None, Option(min=1, help="Also store the state after every N tokens.")] = None,
@@ -57,7 +69,16 @@ def read(
     if out is not None:
         check_target(out)
         name, text = only_document(inputs, text_field, format, lines)
-        lm = load(model, tokenizer=tokenizer, quantize=quantize, lora=lora, mode=mode, dtype=dtype)
+        lm = load(
+            model,
+            tokenizer=tokenizer,
+            quantize=quantize,
+            lora=lora,
+            cache_size=cache_size,
+            cache_overflow=cache_overflow,
+            mode=mode,
+            dtype=dtype,
+        )
         (snapshot,) = lm.read([text], after=after, start_token=start_token, metadata={"file": name})
         snapshot.save(out)
         _say(f"Saved the state after {snapshot.n_tokens:,} tokens as {out}.")
@@ -70,6 +91,8 @@ def read(
             tokenizer=tokenizer,
             quantize=quantize,
             lora=lora,
+            cache_size=cache_size,
+            cache_overflow=cache_overflow,
             mode=mode,
             dtype=dtype or job.earlier_dtype(),
         )

@@ -8,6 +8,8 @@ from typer import Exit, Option
 from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
 from rwkv_jax.cli.options import (
     BatchSize,
+    CacheOverflow,
+    CacheSize,
     Dtype,
     Lora,
     Mode,
@@ -33,6 +35,8 @@ def score(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    cache_size: CacheSize = None,
+    cache_overflow: CacheOverflow = None,
     text_field: TextField = "text",
     id_field: IdField = None,
     context_field: Annotated[str | None, Option(help="A field that is read first, and not scored.")] = None,
@@ -65,6 +69,8 @@ def score(
         tokenizer=tokenizer,
         quantize=quantize,
         lora=lora,
+        cache_size=cache_size,
+        cache_overflow=cache_overflow,
         mode=mode,
         dtype=dtype or job.earlier_dtype(),
     )

@@ -82,7 +82,9 @@ def _show_snapshot(snapshot: "Snapshot") -> None:
 
     state, logits = snapshot.state, snapshot.logits
     kept = [index for index, layer in enumerate(state.layers) if layer is not None]
-    _, heads, size, _ = state.layers[kept[0]].wkv.shape
+    shapes = [layer.wkv.shape[1:3] for layer in state.layers if hasattr(layer, "wkv")]
+    parts = [f"{heads} heads of {size}, " for heads, size in shapes[:1]]
+    parts += [f"{c.length[0]:,} of {c.capacity:,} tokens cached, " for c in list(state.caches.values())[:1]]
     some = "" if len(kept) == len(state.layers) else f" (kept: {', '.join(map(str, kept))})"
     size_in_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
     _print_facts(
@@ -93,7 +95,7 @@ def _show_snapshot(snapshot: "Snapshot") -> None:
             "model": snapshot.model_name,
             "fingerprint": snapshot.fingerprint,
             "tokenizer": None if snapshot.tokenizer is None else snapshot.tokenizer.name,
-            "state": f"{len(state.layers)} layers{some}, {heads} heads of {size}, {size_in_bytes:,} bytes",
+            "state": f"{len(state.layers)} layers{some}, {''.join(parts)}{size_in_bytes:,} bytes",
             "logits": None if logits is None else len(logits),
             "metadata": json.dumps(snapshot.metadata, ensure_ascii=False),
         }

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool
 from rwkv_jax.generation.results import Draft, Generation
 from rwkv_jax.generation.sampling import make_rules, sample
 from rwkv_jax.generation.step import feed
+from rwkv_jax.runtime.capacity import check_overflow
 from rwkv_jax.runtime.prefix_cache import PrefixCache
 from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.rows import stack_rows, take_row
@@ -51,6 +52,7 @@ class Batch:
         for part in draw:
             part.copy_to_host_async()
         self.state, self.logits = feed(self.reader.model, self.state, self.logits, draw.tokens, draw.fed)
+        check_overflow(self.reader.model.config, self.state)
         tokens, logprobs, fed = (part.tolist() for part in draw)
         for row, draft in live:
             draft.add(tokens[row], logprobs[row], fed[row])

@@ -10,6 +10,7 @@ from rwkv_jax.generation.batch import Batch, Keeping
 from rwkv_jax.generation.results import Draft, Generation
 from rwkv_jax.generation.sampling import Draw, PerRow, Rules, Scores, count, steer
 from rwkv_jax.generation.step import feed
+from rwkv_jax.runtime.capacity import check_overflow
 from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.rows import copy_rows
 
@@ -28,6 +29,7 @@ def search(reader: Reader, root: Draft, width: int, n: int, keeping: Keeping) ->
         candidates, parents, draw, batch.counts = _expand(batch.logits, batch.rules, batch.counts, totals)
         state = copy_rows(batch.state, parents, batch.state)
         batch.state, batch.logits = feed(reader.model, state, batch.logits[parents], draw.tokens, draw.fed)
+        check_overflow(reader.model.config, batch.state)
         earlier, live, totals = live, {}, np.full(batch.size, -np.inf, np.float32)
         rows = zip(*(part.tolist()[:width] for part in (candidates, parents, *draw)), strict=True)
         for row, (total, parent, token, logprob, fed) in enumerate(rows):

@@ -12,6 +12,7 @@ from rwkv_jax.generation.beams import search
 from rwkv_jax.generation.results import Draft, Generation
 from rwkv_jax.generation.seeds import row_seeds, sampler_state
 from rwkv_jax.generation.settings import STEPS_CHECKED, row_settings
+from rwkv_jax.model.config import special_ids
 from rwkv_jax.runtime.prefix_cache import check_cache
 from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.texts import check_count
@@ -29,6 +30,8 @@ class Request:
         check_cache(options["cache"])
         self._reader, self._keeping = reader, Keeping(bool(options["keep_state"]), options["cache"])
         self._n, self._beams = options["n"], options["beams"] or 1
+        if options["end_ids"] is None:
+            options = {**options, "end_ids": list(special_ids(reader.model.config, reader.tokenizer)[1])}
         self._settings = row_settings(options, len(texts), reader.model.config.vocab_size, reader.tokenizer)
         self._seeds = row_seeds(options["seed"], len(texts))
         if self._beams > 1:

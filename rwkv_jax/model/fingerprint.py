@@ -30,6 +30,8 @@ def fingerprint(model: Model, known: Mapping[str, str]) -> str:
         weights[name] = f"{name} {weight.shape} {digest}"
     lines = [model.config.architecture, *(weights[name] for name in sorted(weights))]
     lines += sorted(f"{name} {lora.alpha!r}" for name, lora in lora_projections(model).items())
+    if h := model.config.hybrid:  # The settings that the weights' shapes do not show.
+        lines.append(f"{h.head_size} {h.rope_theta:g} {h.epsilon:g} {h.group_epsilon:g}")
     return xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
 
 

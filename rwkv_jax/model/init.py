@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable
 
 import jax
@@ -22,7 +23,7 @@ Shape = tuple[int, ...]
 def init_model(
     config: Config, key: PRNGKeyArray, *, dtype: DTypeLike | None = None, param_dtype: DTypeLike | None = None
 ) -> Model:
-    """An untrained model, initialised as the official trainer does. Its blocks start as the identity."""
+    """An untrained model, whose blocks start as the identity. RWKV-7 gets the official trainer's values."""
     return _fill(config, key, *resolve_dtypes(dtype, param_dtype), functools.partial(_official, config))
 
 
@@ -60,7 +61,13 @@ def _official(
         return _orthogonal(key, shape, 0.5 * math.sqrt(max(1, config.vocab_size / config.width)))
     if name.endswith(".up") or name == "att.key.weight":
         return _orthogonal(key, shape, 0.1)
-    if name in ("att.receptance.weight", "att.value.weight", "ffn.key.weight"):
+    if name == "att.shift_up":
+        return jax.random.uniform(key, shape, jnp.float32, -0.01, 0.01)
+    if name in ("att.fade", "att.fade.bias"):  # From a long memory to a short one.
+        return np.linspace(-6, -1, math.prod(shape), dtype=np.float32).reshape(shape)
+    if name.endswith(
+        ("receptance.weight", "query.weight", "gate.weight", "att.value.weight", "ffn.key.weight")
+    ):
         return _orthogonal(key, shape, 1.0)
     if name.endswith("_norm.weight"):
         return np.ones(shape, np.float32)
@@ -81,6 +88,13 @@ def _ramps(config: Config, layer: int) -> dict[str, np.ndarray | float]:
             f"att.mix_{q}": 1 - (channel / config.width) ** (power * remaining) for q, power in powers.items()
         },
         "ffn.mix": 1 - (channel / config.width) ** (remaining**4),
+        **{
+            f"{part}.{word}_{q}": 0.5
+            for part in ("att", "ffn")
+            for word in ("keep", "shift")
+            for q in "xwkvrg"
+        },
+        "att.boost": 0.5,
         "att.decay.bias": -5.5 + 6 * across ** (1 + depth**0.3) + 2.5 * zigzag,
         "att.rate.bias": -0.19 + 0.3 * zigzag + 0.4 * slope,
         "att.residual.bias": 0.73 - 0.4 * slope,
@@ -99,12 +113,12 @@ def _orthogonal(key: PRNGKeyArray, shape: Shape, gain: float) -> Array:
 def _random(layer: int | None, name: str, shape: Shape, key: PRNGKeyArray) -> Array:
     if name.endswith(("norm.weight", "erase_scale", "write_rate")):
         centre, spread = 1.0, 0.3
-    elif "mix" in name:
+    elif re.search(r"mix|(keep|shift)_.$", name):
         centre, spread = 0.5, 0.3
-    elif name == "att.decay.bias":
+    elif name in ("att.decay.bias", "att.fade", "att.fade.bias"):
         centre, spread = -2.0, 3.0  # From almost no decay to the strongest.
-    elif name.endswith((".weight", ".down", ".up")):
-        centre, spread = 0.0, shape[1 if name.endswith(".weight") else 0] ** -0.5
+    elif name.endswith((".weight", "down", "up")):
+        centre, spread = 0.0, shape[-1 if name.endswith(".weight") else -2] ** -0.5
     else:
         centre, spread = 0.0, 0.3
     return _normal(key, shape, centre, spread)

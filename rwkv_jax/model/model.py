@@ -14,6 +14,7 @@ from rwkv_jax.model.block import Block
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.layers import Norm, weight_of
 from rwkv_jax.model.projections import Dense, Projection
+from rwkv_jax.model.quantized import is_quantized
 
 _BLOCKS = {
     "rwkv4": rwkv4.block_outline,
@@ -22,7 +23,6 @@ _BLOCKS = {
     "rwkv7": rwkv7.block_outline,
     "hybrid": hybrid.block_outline,
 }
-from rwkv_jax.model.quantized import is_quantized
 
 
 class Model(struct.PyTreeNode):

@@ -17,8 +17,8 @@ _DIGITS = {"1": "int8", "2": "nf4"}
 _SLAB = 2**17  # Weights rounded at once: few enough to stay in the cache, and to cost no memory.
 
 
-def choose_kinds(quantize: str | None, empty: Model, *, head: bool = True) -> dict[str, str]:
-    """The kind of each weight to quantise, by name. `head` is whether "the whole model" includes that."""
+def choose_kinds(quantize: str | None, empty: Model) -> dict[str, str]:
+    """The kind of each weight to quantise, by name."""
     nodes = jax.tree.leaves_with_path(empty, is_leaf=_is_dense)
     layers = {
         f"{path_name(path)}.weight": split_name(path_name(path))[0] for path, x in nodes if _is_dense(x)
@@ -26,7 +26,7 @@ def choose_kinds(quantize: str | None, empty: Model, *, head: bool = True) -> di
     if quantize is None:
         return {}
     if isinstance(quantize, str) and quantize.lower() in KINDS:
-        return {name: quantize.lower() for name, layer in layers.items() if head or layer is not None}
+        return dict.fromkeys(layers, quantize.lower())
     if not isinstance(quantize, str) or not re.fullmatch("[012]*", quantize):
         raise UsageError(
             f"quantize is {quantize!r:.80}; choose {', '.join(KINDS)}, or a string with a digit for each "

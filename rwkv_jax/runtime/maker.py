@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 from rwkv_jax.errors import SnapshotError, UsageError
 from rwkv_jax.model.fingerprint import fingerprint
 from rwkv_jax.model.model import Model
-from rwkv_jax.model.state import State, check_state
+from rwkv_jax.model.state import State, check_state, init_state
+from rwkv_jax.runtime.capacity import fit_caches
 from rwkv_jax.snapshots.opening import open_state
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.text import Tokenizer
@@ -43,6 +44,7 @@ class Maker:
     def wrap(self, state: State, logits: ArrayLike | None = None, metadata: Any = None) -> Snapshot:
         """A snapshot of the caller's own state, which is copied in case they change or donate it."""
         self._check_shapes(state, logits)
+        state = fit_caches(self.model.config, state)
         state, logits = (
             jax.tree.map(jnp.array, state),
             None if logits is None else jnp.array(logits, "float32"),
@@ -64,6 +66,8 @@ class Maker:
             self._check_shapes(found.state, found.logits)
         except UsageError as error:
             raise SnapshotError(f"{difference or 'The snapshot does not fit.'} {error}") from None
+        if (fitted := fit_caches(self.model.config, found.state)) is not found.state:
+            found = dataclasses.replace(found, state=fitted)
         if not difference:
             return found
         return dataclasses.replace(
@@ -83,7 +87,12 @@ class Maker:
         return [checked[id(item)] for item in after]
 
     def origin(self, after: Saved | None) -> Snapshot | None:
-        return None if after is None else self.restore(after)
+        return self._tuned if after is None else self.restore(after)
+
+    @functools.cached_property
+    def _tuned(self) -> Snapshot | None:
+        """Texts follow a merged state as they would one in a file of its own."""
+        return None if self.model.start is None else self.wrap(init_state(self.model, 1))
 
     def _difference(self, found: Snapshot) -> str | None:
         if found.fingerprint != self.fingerprint:

@@ -7,14 +7,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from rwkv_jax import devices
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.config import special_ids
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.state import State, init_state
+from rwkv_jax.runtime.capacity import check_room
 from rwkv_jax.runtime.maker import Maker, check_origin_count, is_one_origin
 from rwkv_jax.runtime.prefix_cache import Entry, PrefixCache, Prefixes
 from rwkv_jax.runtime.rows import stack_rows, state_bytes, take_row
@@ -72,12 +75,18 @@ class Reader:
     def _empty(self) -> State:
         return init_state(self.model, 1)
 
+    @functools.cached_property
+    def _structure(self) -> int:
+        """It covers what changes results but not the fingerprint: dtype, quantisation, cache and patches."""
+        return hash(jax.tree.structure(self.model))
+
     def prompt(self, text: Any, after: Snapshot | None = None, start_token: bool = True) -> Prompt:
         """`after` must have passed `maker.restore`."""
         ids = as_ids(text, self.tokenizer, self.model.config.vocab_size)
-        if not start_token or (after is not None and after.logits is not None):
-            return Prompt(ids, 0, after)
-        return Prompt(np.insert(ids, 0, self.tokenizer.start_id if self.tokenizer else 0), 1, after)
+        opening = int(bool(start_token) and (after is None or after.logits is None))
+        check_room(self.model.config, None if after is None else after.state, opening + len(ids))
+        start_id, _ = special_ids(self.model.config, self.tokenizer)
+        return Prompt(np.insert(ids, 0, start_id) if opening else ids, opening, after)
 
     def prompts(self, texts: Sequence[Any], after: Any, start_token: bool) -> list[Prompt]:
         """`after` is one for all, or one a text."""
@@ -180,7 +189,7 @@ class Reader:
         return _Reading(at, prefixes, deque([at] if at.due else []))
 
     def _prefixes(self, after: Snapshot | None, ids: Ids) -> Prefixes:
-        return Prefixes(f"{self.maker.fingerprint} {self.model.dtype} {after.id if after else ''}", ids)
+        return Prefixes(f"{self.maker.fingerprint} {self._structure} {after.id if after else ''}", ids)
 
     def _step(
         self,

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from rwkv_jax.model.config import Config, special_ids
 from rwkv_jax.model.state import State
+from rwkv_jax.runtime.capacity import check_room
 from rwkv_jax.runtime.texts import NO_IDS, Ids, as_ids
 from rwkv_jax.text import Tokenizer
 
@@ -89,17 +91,17 @@ class Encoder:
     """Turns a text and its context, each a string or ids, into a document."""
 
     tokenizer: Tokenizer | None
-    vocab_size: int
+    config: Config
     start_token: bool = True
     max_tokens: int | None = None
     start: Start | None = None  # What all the documents of a job follow.
 
     @property
     def start_id(self) -> int:
-        return 0 if self.tokenizer is None else self.tokenizer.start_id
+        return special_ids(self.config, self.tokenizer)[0]
 
     def ids(self, text: Any) -> Ids:
-        return as_ids(text, self.tokenizer, self.vocab_size)
+        return as_ids(text, self.tokenizer, self.config.vocab_size)
 
     def text(self, text: Any) -> Text:
         whole = self.ids(text)
@@ -116,6 +118,7 @@ class Encoder:
         n_tokens = len(text.ids) - (len(ids) == len(text.ids) and predicted is None)
         if n_tokens <= 0:
             return Document(n_bytes=text.n_bytes)
+        check_room(self.config, None if start is None else start.state, len(ids) - 1)
         first = Tally(place=None if start is None else Place(start.state, 0))
         if predicted is not None and len(ids) == n_tokens:
             logprob = predicted[ids[0]]

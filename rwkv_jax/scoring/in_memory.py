@@ -19,10 +19,11 @@ def score_texts(
     texts = _encoded(encoder, one_or_many("texts", texts)[0])
     rows = zip(texts, _contexts(encoder, contexts, len(texts)), maker.origins(after, len(texts)), strict=True)
     documents, start = [], None
-    for text, context, origin in rows:
+    for index, (text, context, origin) in enumerate(rows):
         if origin is not None and (start is None or start.state is not origin.state):
             start = Start(origin.state, origin.logits)
-        documents.append(encoder.document(text, context, start if origin else None))
+        with naming("Text", index):
+            documents.append(encoder.document(text, context, start if origin else None))
     return scores_of(_score(scorer, documents, sum(document.length for document in documents)))
 
 

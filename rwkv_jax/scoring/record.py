@@ -10,6 +10,8 @@ import xxhash
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.data.sources import Source, digest
 from rwkv_jax.errors import JobError, UsageError
+from rwkv_jax.model.config import special_ids
+from rwkv_jax.model.patching import patched_points
 from rwkv_jax.model.quantizing import quantization
 from rwkv_jax.runtime.maker import Maker
 from rwkv_jax.runtime.texts import check_count
@@ -18,6 +20,7 @@ from rwkv_jax.snapshots.snapshot import Snapshot
 FORMAT, VERSION = "rwkv-jax scores", 1
 # A corpus may have millions of files. A finished output lists this many; a digest covers them all.
 _LISTED_INPUTS = 1000
+_UNUSUAL = "quantize", "cache", "patches"  # In a record only where they apply.
 START_AGAIN = "Pass --overwrite (overwrite=True) to start again, or name another output."
 
 Record = dict[str, Any]
@@ -39,13 +42,16 @@ class Options:
 
 
 def identity(maker: Maker, after: Snapshot | None) -> Record:
-    tokenizer, quantize = maker.tokenizer, quantization(maker.model)
+    tokenizer, config = maker.tokenizer, maker.model.config
+    hybrid = config.hybrid
+    cache = f"{hybrid.cache_size} {hybrid.overflow}" if hybrid and hybrid.attention else None
+    unusual = zip(_UNUSUAL, (quantization(maker.model), cache, patched_points(maker.model)), strict=True)
     return {
         "model": {"name": maker.name, "fingerprint": maker.fingerprint},
         "tokenizer": {key: getattr(tokenizer, key, None) for key in ("name", "fingerprint")},
         "dtype": maker.model.dtype.name,
-        **({"quantize": quantize} if quantize else {}),
-        "start_id": 0 if tokenizer is None else tokenizer.start_id,
+        **{key: value for key, value in unusual if value},
+        "start_id": special_ids(config, tokenizer)[0],
         "after": after.id if after else None,
     }
 
@@ -114,8 +120,11 @@ def _changes(old: Record, new: Record, more_options: str) -> list[str]:
     if old.get("after") != new.get("after"):
         was, now = ((record.get("after") or "none")[:8] for record in (old, new))
         found.append(f"the snapshot that the texts follow (was {was}, now {now})")
-    if old.get("quantize") != new.get("quantize"):
-        found.append(f"quantize (was {old.get('quantize', 'none')}, now {new.get('quantize', 'none')})")
+    found += [
+        f"{key} (was {old.get(key, 'none')}, now {new.get(key, 'none')})"
+        for key in _UNUSUAL
+        if old.get(key) != new.get(key)
+    ]
     options = "dtype start_token text_field id_field context_field keep_fields token_logprobs max_tokens"
     found += [
         f"{key.replace('_', '-')} (was {old[key]}, now {new[key]})"

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from rwkv_jax.errors import SnapshotError, UsageError
+from rwkv_jax.model.rwkv4 import Rwkv4State
 from rwkv_jax.model.state import State, alike
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.text import Tokenizer
@@ -75,9 +76,8 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
             )
         if a.logits is not None and b.logits is not None:
             kl, rose, fell = _predictions(a.logits, b.logits, a.tokenizer or b.tokenizer, top)
-    distance, relative, cosine = _measure(*([layer.wkv[0] for layer in side] for side in (first, second)))
-    shifts = ([(layer.att_shift[0], layer.ffn_shift[0]) for layer in side] for side in (first, second))
-    shift_distance, shift_relative, _ = _measure(*shifts)
+    distance, relative, cosine = _measure(*(list(map(_memory, side)) for side in (first, second)))
+    shift_distance, shift_relative, _ = _measure(*(list(map(_shifts, side)) for side in (first, second)))
     return Comparison(
         layers=layers,
         distance=distance,
@@ -89,6 +89,17 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
         rose=rose,
         fell=fell,
     )
+
+
+def _memory(layer: Any) -> np.ndarray:
+    """RWKV-4 counts as one head, which holds its weighted mean of values."""
+    if isinstance(layer, Rwkv4State):
+        return layer.numerator / np.where(layer.denominator == 0, 1, layer.denominator)
+    return layer.wkv[0]
+
+
+def _shifts(layer: Any) -> tuple[np.ndarray, np.ndarray]:
+    return layer.att_shift[0], getattr(layer, "ffn_shift", np.zeros_like(layer.att_shift))[0]
 
 
 def _state(item: Any) -> State:
@@ -105,12 +116,16 @@ def _shared_layers(a: State, b: State) -> tuple[tuple[int, ...], Any, Any]:
     layers = tuple(index for index, (x, y) in pairs if x is not None and y is not None)
     if not layers or len(a.layers) != len(b.layers):
         raise UsageError(f"Cannot compare states that differ in their layers: {a} and {b}.")
+    # A cache has no heads of memory to measure. Its effect shows in later layers and in the next token.
+    layers = tuple(index for index in layers if index not in a.caches or index not in b.caches)
     first, second = alike([State(tuple(state.layers[i] for i in layers)) for state in (a, b)], "compare")
     return layers, jax.device_get(first.layers), jax.device_get(second.layers)
 
 
 def _measure(first: Any, second: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distance, relative distance and cosine, over all axes but the first two."""
+    if not first:
+        return np.zeros((0, 2)), np.zeros((0, 2)), np.zeros((0, 2))
     a, b = (np.array(side, np.float64).reshape(len(side), len(side[0]), -1) for side in (first, second))
     distance, size_a, size_b = (np.linalg.norm(x, axis=-1) for x in (a - b, a, b))
     tiny = np.finfo(np.float64).tiny

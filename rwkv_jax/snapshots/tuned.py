@@ -3,11 +3,9 @@
 import os
 from pathlib import Path
 
-import numpy as np
-
 from rwkv_jax.checkpoints.containers import open_container
-from rwkv_jax.checkpoints.layouts import to_official
 from rwkv_jax.checkpoints.pth_writer import write_pth
+from rwkv_jax.checkpoints.tuned import tuned_matrices
 from rwkv_jax.errors import CheckpointError, SnapshotError, UsageError
 from rwkv_jax.model.exchange import TUNED_SUFFIX, import_state, tuned_tensors
 from rwkv_jax.model.model import Model
@@ -16,7 +14,9 @@ from rwkv_jax.model.state import State
 
 def read_tuned(path: str | os.PathLike[str], model: Model) -> State:
     try:
-        return import_state(model, _matrices(Path(path).expanduser()), layout="tuned")
+        return import_state(
+            model, {name: x.read() for name, x in tuned_matrices(path).items()}, layout="tuned"
+        )
     except (CheckpointError, UsageError) as error:
         raise SnapshotError(f"Cannot use {path} as a tuned state: {error}") from error
 
@@ -39,11 +39,3 @@ def _is_tuned_state(file: Path) -> bool:
         return not file.stat().st_size or all(n.endswith(TUNED_SUFFIX) for n in open_container(file).tensors)
     except CheckpointError:
         return False
-
-
-def _matrices(path: Path) -> dict[str, np.ndarray]:
-    tensors = to_official(open_container(path)).tensors
-    matrices = {name: tensor for name, tensor in tensors.items() if name.endswith(TUNED_SUFFIX)}
-    if not matrices:
-        raise CheckpointError(f"it has no tensor blocks.0{TUNED_SUFFIX}. If it is a model, load it as one.")
-    return {name: tensor.read() for name, tensor in matrices.items()}

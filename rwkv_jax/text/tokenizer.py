@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +20,11 @@ class Tokenizer(ABC):
     end_ids: tuple[int, ...] = (0,)
     # A digest of what decides the encoding. Users' files store it, so its recipe must never change.
     fingerprint: str
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if (plain := vars(self).get("_plain")) is None:
+            return super().__reduce_ex__(protocol)
+        return with_special_ids, (plain, self.start_id, self.end_ids)
 
     def encode(self, text: str) -> list[int]:
         """The ids of the whole text and nothing more. The spelling of a special token is ordinary text."""
@@ -78,6 +83,13 @@ class Tokenizer(ABC):
     @abstractmethod
     def _definition(self) -> dict[str, Any]:
         """What `serialize` needs beyond the name."""
+
+
+def with_special_ids(tokenizer: Tokenizer, start_id: int, end_ids: tuple[int, ...]) -> Tokenizer:
+    """A twin that shares its tables, for a model whose files name these ids."""
+    twin = object.__new__(type(tokenizer))
+    vars(twin).update(vars(tokenizer), start_id=start_id, end_ids=end_ids, _plain=tokenizer)
+    return twin
 
 
 def digest(kind: str, content: bytes) -> str:

@@ -14,6 +14,7 @@ from rwkv_jax.data.rows import Fields, Row, check_fields, read_rows
 from rwkv_jax.data.sources import Source, digest, find_sources
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import DataError, TokenizerError, UsageError
+from rwkv_jax.model.config import Config, special_ids
 from rwkv_jax.model.ids import check_ids
 from rwkv_jax.runtime.texts import NO_IDS, as_ids
 from rwkv_jax.snapshots.arrays import replace_synced
@@ -76,9 +77,9 @@ class Inputs:
         rows = (row for _, row in self._rows())
         return (text for row in rows for text in (row.context, row.text) if isinstance(text, str))
 
-    def corpus(self, cache: Path, tokenizer: Tokenizer | None, vocab_size: int) -> Corpus:
+    def corpus(self, cache: Path, tokenizer: Tokenizer | None, config: Config) -> Corpus:
         """Tokenise into files named after `cache`, unless that is done."""
-        start_id, end_id = (tokenizer.start_id, tokenizer.end_ids[0]) if tokenizer else (0, 0)
+        vocab_size, (start_id, (end_id, *_)) = config.vocab_size, special_ids(config, tokenizer)
         found = [_from_binidx(*pair, vocab_size, end_id) for pair in self.binidx]
         if self._sources:
             ids, index = cache.with_suffix(".ids"), cache.with_suffix(".npy")

@@ -20,7 +20,12 @@ from rwkv_jax.training.settings import LEARN
 from rwkv_jax.training.step import Learning
 
 FORMAT, VERSION = "rwkv-jax training run", 1
-RESULTS = {"full": "model.safetensors", "lora": "adapter.safetensors", "state": "state.pth"}
+RESULTS = {
+    "full": "model.safetensors",
+    "lora": "adapter.safetensors",
+    "state": "state.pth",
+    "attention": "model.safetensors",
+}
 METRICS, PLOT, TOKENIZER = "metrics.csv", "loss.png", "tokenizer.model"
 
 _WORK, _ARRAYS = "training", "arrays"

@@ -14,17 +14,12 @@ import numpy as np
 
 from rwkv_jax.checkpoints.adapter_files import save_lora
 from rwkv_jax.checkpoints.containers import Container
-from rwkv_jax.checkpoints.files import (
-    fitting_tokenizer,
-    open_checkpoint,
-    read_model,
-    save_model,
-    saved_tokenizer,
-)
+from rwkv_jax.checkpoints.files import open_checkpoint, read_model, save_model
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
+from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.errors import TrainingError, UsageError
-from rwkv_jax.model.config import Config
+from rwkv_jax.model.config import Config, kernel_head_size, title
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import fingerprint
 from rwkv_jax.model.init import init_model
@@ -45,6 +40,7 @@ from rwkv_jax.training.optimizer import make_optimizer, schedule
 from rwkv_jax.training.settings import LEARN, Settings, read_settings
 from rwkv_jax.training.step import Learning, Stepper
 
+_CARRIED_CACHE = 2048
 # A run may resume with these changed. The files themselves are compared by content.
 _FREE: dict[str, Any] = {
     "output": True,
@@ -88,7 +84,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], *, overwrite: bool
                 tokenizer = _learnt_tokenizer(
                     folder.path / TOKENIZER, splits["train"], model.config.vocab_size
                 )
-            batches = _batches(settings, splits, folder, tokenizer, model.config.vocab_size)
+            batches = _batches(settings, splits, folder, tokenizer, model.config)
             with _explaining_lack_of_memory():
                 _run(settings, folder, model, tokenizer, batches, progress)
     return Trained(result, progress.steps, progress.tokens, progress.loss, progress.valid_loss)
@@ -114,13 +110,16 @@ def _open_model(
     table, key = settings.model, jax.random.key(settings.train.seed)
     dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
     config = Config(**table.sizes) if container is None else read_config(container)
-    choose_mode(table.mode, dtypes[0], config.head_size, settings.data.context)
+    choose_mode(table.mode, dtypes[0], kernel_head_size(config), settings.data.context)
+    _check_method(settings, config)
     named = table.tokenizer or (saved_tokenizer(container) if container else None)
-    tokenizer = None if named == LEARN else fitting_tokenizer(named, config.vocab_size)
+    tokenizer = None if named == LEARN else fitting_tokenizer(named, config)
     if container is None:
         return init_model(config, key, dtype=dtypes[0], param_dtype=dtypes[1]), tokenizer, None
-    model, digests = read_model(container, *dtypes)
-    if settings.train.method == "full" and quantization(model):
+    # A row needs no more than its own tokens, unless it goes on from the last.
+    size = max(settings.data.context, _CARRIED_CACHE if settings.data.carry_state else 0)
+    model, digests = read_model(container, *dtypes, cache=(size, "halve"))
+    if settings.train.method in ("full", "attention") and quantization(model):
         raise UsageError(
             f'{container.path} is quantised, so it cannot all learn. Use the original, or the method "lora".'
         )
@@ -130,8 +129,22 @@ def _open_model(
     return model, tokenizer, source
 
 
+def _check_method(settings: Settings, config: Config) -> None:
+    method = settings.train.method
+    if method == "attention" and not (config.hybrid and config.hybrid.attention):
+        raise UsageError(
+            'The method "attention" is for a hybrid\'s attention blocks, and this model has none.'
+        )
+    if method == "state" and (config.hybrid or config.architecture == "rwkv4"):
+        raise UsageError(
+            f'The method "state" tunes the matrices of RWKV-5, 6 or 7, and this is {title(config)}.'
+        )
+    if config.tuned and settings.data.carry_state:
+        raise UsageError("Every row begins from this model's tuned state. Leave out data.carry_state.")
+
+
 def _needed(settings: Settings, container: Container | None) -> list[Path]:
-    files = [container.path] if container else []
+    files = [container.path, *container.shards] if container else []
     if settings.model.tokenizer:
         named = Path(settings.model.tokenizer).expanduser()
         files += [named, named / TOKENIZER]
@@ -162,12 +175,14 @@ def _batches(
     splits: Mapping[str, Inputs],
     folder: RunFolder,
     tokenizer: Tokenizer | None,
-    size: int,
+    config: Config,
 ) -> dict[str, Batches]:
     data, table = settings.data, settings.train
     packing: Packing = "whole" if data.prompt_field and not data.carry_state else "stream"
-    packing = "alone" if table.method == "state" else packing
-    corpora = {split: inputs.corpus(folder.cache(split), tokenizer, size) for split, inputs in splits.items()}
+    packing = "alone" if table.method == "state" or config.tuned else packing
+    corpora = {
+        split: inputs.corpus(folder.cache(split), tokenizer, config) for split, inputs in splits.items()
+    }
     return {
         split: Batches(corpus, table.batch_size, data.context, packing, data.carry_state, table.seed)
         for split, corpus in corpora.items()

@@ -15,7 +15,7 @@ from rwkv_jax.model.config import Config
 
 LEARN = "learn"
 _SHAPE_KEYS = tuple(field.name for field in dataclasses.fields(Config))
-_LEARNING_RATES = {"scratch": 6e-4, "full": 1e-5, "lora": 2e-4, "state": 1e-2}
+_LEARNING_RATES = {"scratch": 6e-4, "full": 1e-5, "attention": 1e-5, "lora": 2e-4, "state": 1e-2}
 # What other trainers call them, which is too unlike for a comparison of letters.
 _OTHER_NAMES = {
     **dict.fromkeys(("lr", "lr_init"), "optimizer.learning_rate"),
@@ -78,7 +78,7 @@ class DataTable(_Table):
 
 
 class TrainTable(_Table):
-    method: Literal["full", "lora", "state"] = "full"
+    method: Literal["full", "lora", "state", "attention"] = "full"
     steps: PositiveInt | None = None
     epochs: Positive | None = None
     batch_size: PositiveInt = 16

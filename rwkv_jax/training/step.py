@@ -13,7 +13,7 @@ from rwkv_jax.model.exchange import import_state, tuned_tensors
 from rwkv_jax.model.forward import hidden_states
 from rwkv_jax.model.logprobs import judge_targets
 from rwkv_jax.model.lora import get_lora
-from rwkv_jax.model.model import Model, map_weights, named_weights
+from rwkv_jax.model.model import Model, map_weights, named_weights, split_name
 from rwkv_jax.model.state import State, init_state
 from rwkv_jax.runtime.step import COMPILER_OPTIONS
 from rwkv_jax.training.batches import Batch
@@ -72,6 +72,11 @@ class Stepper:
     def _learnt(self, model: Model) -> Weights:
         if self._method == "state":
             return jax.tree.map(jnp.asarray, tuned_tensors(init_state(model, 1)))
+        if self._method == "attention" and (hybrid := model.config.hybrid):
+            weights = named_weights(model).items()
+            return {
+                name: x.astype(jnp.float32) for name, x in weights if split_name(name)[0] in hybrid.attention
+            }
         return get_lora(model) if self._method == "lora" else named_weights(model)
 
     def _assembled(self, weights: Weights, frozen: Weights) -> Model:
@@ -85,7 +90,7 @@ class Stepper:
         model = self._assembled(weights, frozen)
         is_tuned = self._method == "state"
         start = import_state(model, weights, layout="tuned").fork(len(batch.tokens)) if is_tuned else state
-        starts = None if is_tuned else batch.starts
+        starts = None if is_tuned or model.start is not None else batch.starts
         hidden, last = hidden_states(
             model, batch.tokens, start, starts=starts, mode=self._mode, remat=self._remat
         )
