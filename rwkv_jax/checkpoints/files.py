@@ -138,7 +138,8 @@ def target_file(path: Source) -> Path:
     target = Path(path).expanduser()
     if target.suffix.lower() in _OTHER_SUFFIXES:
         raise UsageError(
-            f"Cannot write a {target.suffix} file. Name a .safetensors file, a .pth file or a folder; `convert` also writes .st."
+            f"Cannot write a {target.suffix} file. Name a .safetensors file, a .pth file or a folder. "
+            "`convert` also writes .st."
         )
     return target if target.suffix.lower() in (".safetensors", ".pth") else target / "model.safetensors"
 

@@ -117,7 +117,7 @@ def _rwkv7_sizes(tensors: Tensors, mixers: list[str], width: int, gate: bool) ->
         {"gate_rank": "g1"} if gate else {}
     )
     names = {size: f"{mixers[0]}.{name}" for size, name in places.items()}
-    names |= {"value_rank": f"{mixer}.v1" for mixer in mixers[1:2]}
+    names |= {"value_rank": f"{mixers[1]}.v1"} if mixers[1:] else {}
     return {size: _shape(tensors, name)[1] for size, name in names.items()}
 
 
@@ -128,7 +128,8 @@ def _check_tensors(tensors: Tensors, config: Config) -> None:
         raise CheckpointError(f"it lacks {_some(missing)}. Is the file complete?")
     if unused := tensors.keys() - shapes.keys() - (_NEVER_READ if config.architecture == "rwkv7" else set()):
         raise CheckpointError(
-            f"it has {_some(unused)}, which {title(config)} does not use. Ignoring that would give wrong results."
+            f"it has {_some(unused)}, which {title(config)} does not use. "
+            "Ignoring that would give wrong results."
         )
     for name, shape in shapes.items():
         tensor = tensors[name]

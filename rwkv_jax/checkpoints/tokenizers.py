@@ -35,8 +35,8 @@ def fitting_tokenizer(tokenizer: Named | None, config: Config) -> Tokenizer | No
     opened = as_tokenizer(tokenizer)
     if opened.vocab_size > config.vocab_size:
         raise UsageError(
-            f"The tokenizer {opened.name} has {opened.vocab_size} ids, but the model has {config.vocab_size}. "
-            "Name the tokenizer that the model was trained with."
+            f"The tokenizer {opened.name} has {opened.vocab_size} ids, but the model has "
+            f"{config.vocab_size}. Name the tokenizer that the model was trained with."
         )
     hybrid = config.hybrid
     return with_special_ids(opened, hybrid.start_id, hybrid.end_ids) if hybrid else opened

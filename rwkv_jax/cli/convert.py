@@ -20,7 +20,7 @@ def convert(
     lora: Lora = None,
     after: Annotated[str | None, Option(metavar="STATE", help="A tuned state to merge in.")] = None,
 ) -> None:
-    """Check a checkpoint and write it in the official, fla or .st layout, with any adapter or state merged."""
+    """Check a checkpoint and write it in the official, fla or .st layout, merging any adapter or state."""
     from rwkv_jax.checkpoints import convert
 
     written = convert.convert(

@@ -43,7 +43,8 @@ class Hybrid:
             or self.head_size % 2
         ):
             raise UsageError(
-                f"Attention cannot have {self.query_heads} query heads and {self.key_heads} key heads of {self.head_size}."
+                f"Attention cannot have {self.query_heads} query heads "
+                f"and {self.key_heads} key heads of {self.head_size}."
             )
 
 

@@ -117,7 +117,7 @@ def _swapped(state: State) -> State:
 
 
 def merge_state(model: Model, state: State) -> Model:
-    """The model with the matrices of `state`, a batch of one, as the state that all its documents begin from."""
+    """The model with the matrices of `state`, a batch of one, as the start of all its documents."""
     check_state(model, state, 1)
     start = tuple(jnp.asarray(matrix) for matrix in tuned_tensors(state).values())
     return model.replace(start=start, config=dataclasses.replace(model.config, tuned=True))

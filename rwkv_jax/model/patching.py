@@ -16,7 +16,7 @@ Patch = Callable[[Array], Array | None]
 
 
 def hook_points(model: Model) -> list[str]:
-    """The names of the values that can be reached, such as "layers.3.output", in the order that they arise."""
+    """The names of the values that can be reached, such as "layers.3.output", in the order of the pass."""
     check_model(model)
     return [f"layers.{index}.{point}" for index, layer in enumerate(model.layers) for point in layer.points]
 

@@ -36,7 +36,7 @@ class MatrixMix(struct.PyTreeNode):
     gate: Projection | None
     output: Projection
     norm: Norm
-    boost: Float[Array, "H *N"] | None
+    boost: Float[Array, "H ..."] | None
     log_boost: Float[Array, " H"] | None  # RWKV-5.0 has this instead.
 
     def __call__(
@@ -66,7 +66,7 @@ class MatrixMix(struct.PyTreeNode):
         return "r", "k", "v", "log_decay", "y", *(("gate",) if self.gate else ()), "heads"
 
     @property
-    def _boost(self) -> Float[Array, "H #N"]:
+    def _boost(self) -> Float[Array, "H N"]:
         boost = self.boost if self.log_boost is None else jnp.exp(self.log_boost.astype(jnp.float32))
         return boost.reshape(len(boost), -1)  # type: ignore[union-attr, arg-type]
 
@@ -81,7 +81,7 @@ class TimeMix(MatrixMix):
     keep_k: Vector
     keep_v: Vector
     keep_g: Vector | None
-    fade: Float[Array, "H *N"]
+    fade: Float[Array, "H ..."]
 
     def blended(self, x: Stream, previous: Stream) -> tuple[Any, ...]:
         shares = self.keep_r, self.keep_k, self.keep_v, self.keep_g

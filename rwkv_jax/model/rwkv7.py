@@ -93,7 +93,7 @@ class TimeMix(struct.PyTreeNode):
 
     @property
     def points(self) -> tuple[str, ...]:
-        return "r", "k", "v", "log_decay", "rate", "y", *(("gate",) if self.gate else ()), "heads"
+        return "r", "k", "log_decay", "rate", "v", "y", *(("gate",) if self.gate else ()), "heads"
 
     def empty_state(self, batch: int) -> Any:
         heads, size = self.bonus.shape

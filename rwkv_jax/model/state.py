@@ -103,8 +103,8 @@ def _mixed(layers: Sequence[Any], shares: Any) -> Any:
 def refuse_cache(state: State, verb: str) -> None:
     if state.caches:
         raise UsageError(
-            f"A state with a key/value cache cannot be {verb}: its entries are tokens, each at its own position. "
-            "A snapshot holds it whole."
+            f"A state with a key/value cache cannot be {verb}: its entries are tokens, "
+            "each at its own position. A snapshot holds it whole."
         )
 
 

@@ -39,8 +39,8 @@ def fit_caches(config: Config, state: State) -> State:
     def resized(cache: Cache) -> Cache:
         if (position := int(cache.position.max())) > min(size, cache.capacity):
             raise SnapshotError(
-                f"The state has read {position:,} tokens into a cache of {cache.capacity:,}, and this model's "
-                f"holds {size:,}. Load the model with cache_size={cache.capacity}."
+                f"The state has read {position:,} tokens into a cache of {cache.capacity:,}, and this "
+                f"model's holds {size:,}. Load the model with cache_size={cache.capacity}."
             )
         widths = [(0, 0), (0, max(size - cache.capacity, 0)), (0, 0), (0, 0)]
         return cache.replace(

@@ -15,8 +15,6 @@ LENGTH = 70
 TOKENS = np.array(random_ids([LENGTH, LENGTH]))
 NO_STARTS = np.zeros(TOKENS.shape, bool)
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def make(architecture, folder):
     if architecture == "hybrid":

@@ -9,6 +9,8 @@ import rwkv_jax as rj
 from tests import oracle
 from tests.checks import assert_equal
 
+OLDER = "v6-random", "v6-tiny", "v5.2-tiny", "v5.1-random", "v5.0-tiny", "v4-random", "v4-tiny"
+
 
 def golden(data, name):
     entry = json.loads((data / "golden/index.json").read_text())[name]
@@ -16,10 +18,11 @@ def golden(data, name):
 
 
 @pytest.mark.parametrize("mode", ["rnn", "parallel"])
-@pytest.mark.parametrize("name", ["v7-random", "v7-small", "v7-reverse", "v7-tiny"])
+@pytest.mark.parametrize("name", ["v7-random", "v7-small", "v7-reverse", "v7-tiny", *OLDER])
 def test_float32_matches(data, name, mode):
     path, wanted, _ = golden(data, name)
     model, tokens = rj.load_model(path, dtype="float32"), wanted["tokens"]
+    assert model.config.architecture == f"rwkv{name[1:].split('-')[0]}"
     hidden, state = rj.hidden_states(model, tokens[None], mode=mode)
     np.testing.assert_allclose(
         rj.head(model, hidden[0, wanted["logit_positions"]]), wanted["logits"], 0, 1e-4

@@ -75,7 +75,7 @@ def test_overflow_is_an_error_for_text(small, folder, command):
         lambda: small.score("abcde", after=doc),
         lambda: small.generate("", after=doc, max_tokens=4, end_ids=[]),
     ):
-        with pytest.raises(rj.RWKVError, match="cache holds 12.*cache_size"):
+        with pytest.raises(rj.RWKVError, match=r"cache holds 12.*cache_size"):
             too_long()
     Path("in.jsonl").write_text("".join(json.dumps({"text": "a" * n}) + "\n" for n in (12, 13, 2)))
     command("score", "in.jsonl", "-o", "out.jsonl", "--cache-size=12", model=folder, status=3)
@@ -150,7 +150,7 @@ def test_functions_run_before_and_after_a_block(small):
     logits, _ = rj.forward(rj.patch(small.model, patches), tokens)
     jax.effects_barrier()
     assert_equal((seen, logits[0, 2]), ([np.full((1, 3, 32), 2)], logits[0, 0]))
-    with pytest.raises(rj.RWKVError, match="nearest is 'layers.1.output'"):
+    with pytest.raises(rj.RWKVError, match=r"nearest is 'layers.1.output'"):
         rj.patch(small.model, {"layer.1.output": abs})
     with pytest.raises(rj.RWKVError, match="must keep the shape"):
         rj.forward(rj.patch(small.model, {"*.input": lambda x: x[0]}), tokens)

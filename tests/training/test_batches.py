@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rwkv_jax as rj
+from rwkv_jax.model.config import Config
 from rwkv_jax.text import open_tokenizer
 from rwkv_jax.text.learning import learn_sentencepiece
 from rwkv_jax.text.subword import SentencePieceTokenizer
@@ -88,7 +89,9 @@ def test_long_rows_are_reported():
 
 def documents_in(tmp_path, *names, **data):
     inputs = Inputs([str(tmp_path / name) for name in names], DataTable(train="x", **data), tmp_path / "run")
-    corpus = inputs.corpus(tmp_path / "cache", open_tokenizer("bytes"), 256)
+    corpus = inputs.corpus(
+        tmp_path / "cache", open_tokenizer("bytes"), Config(layers=1, width=64, vocab_size=256)
+    )
     return [(corpus.ids(n, 0, size + 2).tolist(), corpus.prompts[n]) for n, size in enumerate(corpus.lengths)]
 
 
