@@ -99,4 +99,5 @@ def _attention(width: int, settings: Hybrid) -> Attention:
 def _time_mix(config: Config, settings: Hybrid, index: int) -> TimeMix:
     parts = rwkv7.time_mix_parts(config, all(earlier in settings.attention for earlier in range(index)))
     lacking = (*(() if settings.gate else ("gate", "mix_g")), *(() if settings.group_norm else ("norm",)))
-    return TimeMix(**parts | dict.fromkeys(lacking), epsilon=settings.group_epsilon)
+    parts.update(dict.fromkeys(lacking))
+    return TimeMix(**parts, epsilon=settings.group_epsilon)

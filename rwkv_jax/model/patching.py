@@ -37,8 +37,9 @@ def patch(model: Model, patches: Mapping[str, Patch]) -> Model:
         for name in matching_points(model, pattern):
             _, index, point = name.split(".")
             layer = layers[int(index)]
-            added = (*layer.hooks.functions, (point, _Checked(point, function)))
-            layers[int(index)] = layer.replace(hooks=Hooks(added))
+            layers[int(index)] = layer.replace(
+                hooks=Hooks((*layer.hooks.functions, (point, _Checked(point, function))))
+            )
     return model.replace(layers=tuple(layers))
 
 

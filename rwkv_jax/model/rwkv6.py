@@ -54,9 +54,9 @@ class ChannelMix(struct.PyTreeNode):
 
 def block_outline(config: Config, index: int) -> Block:
     width, vector = config.width, weight_of(config.width)
+    parts = matrix_mix_parts(config) | {f"shift_{letter}": vector for letter in "xwkvrg"}
     att = TimeMix(
-        **matrix_mix_parts(config),
-        **{f"shift_{letter}": vector for letter in "xwkvrg"},
+        **parts,
         shift_down=weight_of(width, 5 * config.shift_rank),
         shift_up=weight_of(5, config.shift_rank, width),
         fade=LowRank(weight_of(width, config.decay_rank), weight_of(config.decay_rank, width), vector),

@@ -1,7 +1,6 @@
 """The RWKV-4 recurrence: for each channel, a mean of past values weighted by exp(key) and by a decay."""
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,11 +54,13 @@ def _follow(sums: Sums, later: Stretch) -> Sums:
 
 
 def _emptied(sums: Sums, where: Array) -> Sums:
-    return Sums(*map(functools.partial(jnp.where, where[..., None]), (0, 0, EMPTY), sums))
+    return Sums(
+        *(jnp.where(where[..., None], empty, t) for empty, t in zip((0, 0, EMPTY), sums, strict=True))
+    )
 
 
 def _by_token(sums: Sums, tokens: Stretch) -> tuple[Sums, Sums]:
-    def swapped(tree: Stretch | Sums) -> Sums:
+    def swapped(tree: Any) -> Any:
         return jax.tree.map(lambda t: t.swapaxes(0, 1), tree)
 
     last, before = lax.scan(lambda sums, token: (_follow(sums, token), sums), sums, swapped(tokens))

@@ -94,7 +94,7 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
 def _memory(layer: Any) -> np.ndarray:
     """RWKV-4 counts as one head, which holds its weighted mean of values."""
     if isinstance(layer, Rwkv4State):
-        return layer.numerator / np.where(layer.denominator == 0, 1, layer.denominator)
+        return np.divide(layer.numerator, np.where(layer.denominator == 0, 1, layer.denominator))
     return layer.wkv[0]
 
 
