@@ -88,7 +88,7 @@ def matches(container: Container) -> bool:
 
 def to_official(container: Container) -> Container:
     stated = _stated(container)
-    tensors = collected((_renamed(name), tensor) for name, tensor in container.tensors.items())
+    tensors = collected((renamed(name), tensor) for name, tensor in container.tensors.items())
     tensors = configured(tensors, stated.model_dump())
     hybrid = _settings(stated, tensors)
     mixers = [index for index in range(count_layers(tensors)) if index not in hybrid.attention]
@@ -118,7 +118,7 @@ def stored_hybrid(metadata: Mapping[str, str]) -> Hybrid | None:
         raise CheckpointError(f"its hybrid settings are wrong: {error.errors()[0]['msg']}") from None
 
 
-def _renamed(name: str) -> str:
+def renamed(name: str) -> str:
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name
