@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from rwkv_jax.checkpoints.containers import Container, Tensor
+from rwkv_jax.checkpoints.layouts import hybrid
 from rwkv_jax.checkpoints.layouts.shapes import is_factor, transposed
 from rwkv_jax.errors import CheckpointError
 
@@ -49,7 +50,7 @@ def sort_tensors(
 
     def place(name: str) -> str | None:
         name = _WRAPPERS.sub("", name)
-        return places.get(name) or places.get(name.removeprefix("model."))
+        return places.get(name.removeprefix("model.")) or places.get(hybrid.renamed(name))
 
     factors: dict[str, dict[bool, Whole]] = {}
     wholes: dict[str, Whole] = {}

@@ -9,7 +9,9 @@ from safetensors.numpy import load_file, save_file
 
 import rwkv_jax as rj
 from rwkv_jax.checkpoints.convert import convert
-from tests import oracle
+from rwkv_jax.checkpoints.names import official_tensors
+from rwkv_jax.model.model import map_weights, outline
+from tests import hybrid_oracle, oracle
 from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal, assert_identical
 from tests.model.test_quantized import TOKENS, as_int8, as_nf4, rounded
@@ -83,6 +85,36 @@ def test_each_programs_file_means_the_same(tensors, write, check, tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 6, "use_rslora": true}')
     with pytest.raises(rj.RWKVError, match="use_rslora"):
         check([{"path": path}], wanted)
+
+
+def test_web_rwkvs_names_for_rwkv_6(write):
+    config = rj.Config(architecture="rwkv6", layers=1, width=32, head_size=16, vocab_size=256)
+    empty, random = outline(config, np.dtype("f")), np.random.default_rng(0)
+    old, new = (official_tensors(map_weights(lambda _, x: random.random(x.shape, "f"), empty)) for _ in "ab")
+    att, ones = "blocks.0.att", np.ones((32, 1), "f")
+    theirs = {
+        f"{att}.time_first": new[f"{att}.time_faaaa"],
+        f"{att}.time_mix_x": new[f"{att}.time_maa_x"],
+        f"{att}.time_mix_w2": new[f"{att}.time_maa_w2"].mT.copy(),
+        f"{att}.gate.lora.0": ones,
+        f"{att}.gate.lora.1": ones,
+    }
+    lora = {"path": write("a.st", theirs), "alpha": 2, "merge": True}
+    wanted = old | {f"{att}.{x}": new[f"{att}.{x}"] for x in ("time_faaaa", "time_maa_x", "time_maa_w2")}
+    wanted[f"{att}.gate.weight"] = old[f"{att}.gate.weight"] + 2
+    assert_equal(official_tensors(rj.load_model(write("m.safetensors", old), lora=lora)), wanted)
+
+
+def test_qwens_names_over_a_quantised_hybrid(write, tmp_path):
+    tensors, name = hybrid_oracle.random_tensors("ra"), "model.layers.1.self_attn.k_proj"
+    hybrid_oracle.write_folder(tmp_path, tensors)
+    outputs, inputs = tensors[f"{name}.weight"].shape
+    shapes = {"A": (1, inputs), "B": (outputs, 1)}
+    factors = {f"base_model.model.{name}.lora_{q}.weight": np.ones(shapes[q], "f") for q in "AB"}
+    lora = {"path": write("a.pth", factors), "alpha": 2}
+    model = rj.merge_lora(rj.load_model(tmp_path, dtype="float32", quantize="nf4", lora=lora))
+    assert_equal(model.layers[1].att.key.weight, as_nf4(tensors[f"{name}.weight"]) + 2)
+    assert (model.head.kind, model.layers[0].ffn.gate.kind) == ("nf4", "nf4")
 
 
 def test_pissa_takes_away_its_start(tensors, write, check):
