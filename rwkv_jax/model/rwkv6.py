@@ -54,7 +54,8 @@ class ChannelMix(struct.PyTreeNode):
 
 def block_outline(config: Config, index: int) -> Block:
     width, vector = config.width, weight_of(config.width)
-    parts = matrix_mix_parts(config) | {f"shift_{letter}": vector for letter in "xwkvrg"}
+    parts = matrix_mix_parts(config)
+    parts |= {f"shift_{letter}": vector for letter in "xwkvrg"}
     att = TimeMix(
         **parts,
         shift_down=weight_of(width, 5 * config.shift_rank),
