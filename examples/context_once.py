@@ -22,9 +22,7 @@ def main() -> None:
 
     # In bfloat16, rounding alone can change a greedy answer.
     lm = rj.load(args.model, dtype="float32")
-    ledger = [(day, ITEMS[day % 8], TOWNS[day % 8]) for day in range(1, args.days + 1)]
-    context = " ".join(f"On day {day}, a cart took {item} to {town}." for day, item, town in ledger)
-    questions = [f"\n\nQuestion: Where did the {item} go?\n\nAnswer:" for item in ITEMS]
+    context, questions = ledger(args.days)
 
     def answer(question: str, after: rj.Snapshot) -> rj.Generation:
         return lm.generate(question, after=after, max_tokens=12, temperature=0, stop="\n")
@@ -48,6 +46,12 @@ def main() -> None:
     if [list(result.tokens) for result in once] != [list(result.tokens) for result in each]:
         sys.exit("The answers differ.")
     print("The answers agree.")
+
+
+def ledger(days: int) -> tuple[str, list[str]]:
+    """A context, and questions about it."""
+    entries = (f"On day {n}, a cart took {ITEMS[n % 8]} to {TOWNS[n % 8]}." for n in range(1, days + 1))
+    return " ".join(entries), [f"\n\nQuestion: Where did the {item} go?\n\nAnswer:" for item in ITEMS]
 
 
 def timed(work: Callable[[], list[rj.Generation]]) -> tuple[list[rj.Generation], float]:

@@ -12,6 +12,9 @@ from rwkv_jax import cli
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 
+# On a GPU, tuning may choose other kernels in each process, and some tests compare processes bit for bit.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

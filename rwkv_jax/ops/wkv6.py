@@ -46,7 +46,7 @@ def _by_token(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> 
 
 @jax.checkpoint
 def _by_chunk(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
-    """Decays are only ever multiplied, never divided, so they may be zero. docs/kernels.md explains."""
+    """Decays are only ever multiplied, never divided, so they may be zero. docs/architectures.md explains."""
     (batch, length, heads, size), dtype = r.shape, r.dtype
 
     def split(t: Vectors, padding: int) -> Float[Array, "chunks B H C N"]:

@@ -111,6 +111,14 @@ def test_settings_come_from_metadata_or_config_and_survive_converting(small, fol
         rj.save_model(small.model, tmp_path / "out.pth")
 
 
+def test_the_frozen_model_opens(small):
+    frozen = rj.load(FROZEN / "hybrid-v2.safetensors", cache_size=12)
+    assert (frozen.fingerprint, frozen.model.config) == (
+        "03d7f5f46ca8754afabc491924db2786",
+        small.model.config,
+    )
+
+
 def test_the_folders_tokenizer_gets_the_models_ids(tmp_path):
     oracle.write_folder(tmp_path, TENSORS)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [3, 4]}')

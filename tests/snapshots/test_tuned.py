@@ -46,14 +46,19 @@ def test_torch_reads_what_is_exported(tmp_path):
     np.testing.assert_equal({name: tensor.numpy() for name, tensor in loaded.items()}, MATRICES)
 
 
+def test_a_state_converted_for_web_rwkv_is_transposed_back(model, tmp_path):
+    halves = {name: x.astype(np.float16) for name, x in MATRICES.items()}
+    write_safetensors(tmp_path / "web.st", {name: x.mT for name, x in halves.items()}, {})
+    state = open_state(tmp_path / "web.st", model)
+    np.testing.assert_equal(rj.export_state(model, state, layout="tuned"), halves)
+
+
 def test_mistakes_are_named(model, tensors, tmp_path):
     write_pth(tmp_path / "model.pth", tensors)
     sample(layers=2).save_tuned(tmp_path / "narrow.pth")
-    write_safetensors(tmp_path / "web.st", {name: x.astype(np.float16) for name, x in MATRICES.items()}, {})
     for call, message in [
         (lambda: open_state(tmp_path / "model.pth", model), "load it as one"),
         (lambda: open_state(tmp_path / "narrow.pth", model), r"narrow\.pth.*has shape \(2, 4, 4\)"),
-        (lambda: open_state(tmp_path / "web.st", model), "transposed for web-rwkv"),
         (lambda: open_state(tmp_path / "absent", model), "no snapshot"),
         (lambda: SNAPSHOT.save_tuned(tmp_path / "model.pth"), "left alone"),
         (lambda: SNAPSHOT.save_tuned(tmp_path / "state.safetensors"), r"is a \.pth"),
