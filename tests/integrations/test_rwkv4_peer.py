@@ -45,7 +45,7 @@ def test_reading_a_context_once(data, tmp_path, monkeypatch, capsys):
     command = [sys.executable, "-c", SCRIPT.replace("PACKAGE", "rwkv"), *arguments]
     run = subprocess.run(command, env=os.environ | {"RWKV_V7_ON": "0"}, stdout=subprocess.PIPE, check=True)
     answers, *numbers = json.loads(run.stdout.splitlines()[-1])
-    assert len(set(answers)) > 1
+    assert all(answers)
     assert printed.splitlines()[:8] == [
         f"{item:8} {text!r}" for item, text in zip(example["ITEMS"], answers, strict=True)
     ]
