@@ -63,7 +63,7 @@ def test_a_folder_with_several_checkpoints_or_none_is_an_error():
     ("source", "message"),
     [
         ("models/x.pth", "models/x.pth does not exist"),
-        ("rwkv7-world-0.2b", "one of: rwkv7-world-0.1b, .*rwkv7-g1j-13.3b"),
+        ("rwkv7-world-0.2b", "one of: demo, rwkv7-world-0.1b, .*rwkv7-g1j-13.3b"),
     ],
 )
 def test_mistakes_are_explained_without_the_hub(hub, source, message):
