@@ -13,6 +13,7 @@ import rwkv_jax as rj
 from rwkv_jax.checkpoints.convert import convert
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
+from tests.checks import assert_identical
 from tests.hub_mock import hub_fixture  # noqa: F401
 
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -108,9 +109,9 @@ def test_a_later_format_is_refused(tmp_path, tensors):
     ("name", "value", "message"),
     [
         ("blocks.1.att.k_a", None, "lacks blocks.1.att.k_a"),
-        ("blocks.0.att.r_k", None, "lacks the RWKV-7 tensor blocks.0.att.r_k"),
+        ("blocks.0.att.r_k", None, "lacks the RWKV tensor blocks.0.att.r_k"),
         ("blocks.0.ffn.s_emb.weight", np.zeros((2, 2), "f"), r"DeepEmbed.*blocks.0.ffn.s_emb.weight"),
-        ("blocks.0.att.time_state", np.zeros((2, 16, 16), "f"), "tuned state"),
+        ("blocks.0.att.time_state", np.zeros((2, 16, 16), "f"), "lacks blocks.1.att.time_state"),
         ("blocks.1.att.extra", np.zeros(2, "f"), "blocks.1.att.extra, which RWKV-7 does not use"),
         ("blocks.999999999.ln1.bias", np.zeros(32, "f"), "lacks blocks.2"),
         ("blocks.1.att.g2", np.zeros((32, 10), "f"), r"blocks.1.att.g2 has shape \(32, 10\).*\(10, 32\)"),
@@ -124,16 +125,13 @@ def test_a_model_that_would_be_misread_is_refused_by_name(tmp_path, tensors, nam
         rj.load_model(tmp_path / "m.safetensors")
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("models/v4-random.pth", "RWKV-4"),
-        ("models/v6-random.pth", "RWKV-6"),
-    ],
-)
-def test_other_architectures_and_layouts_are_named(data, name, message):
-    with pytest.raises(rj.RWKVError, match=message):
-        rj.load_model(data / name)
+@pytest.mark.parametrize("name", ["v4-random", "v4-tiny"])
+def test_a_transformers_folder_is_the_model_of_its_golden(data, name):
+    folder, official = (
+        rj.load_model(data / x) for x in (f"layouts/{name}-transformers", f"models/{name}.pth")
+    )
+    assert folder.config == official.config
+    assert_identical(folder, official)
 
 
 def test_dtypes(checkpoint, model, tmp_path):
