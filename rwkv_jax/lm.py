@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from rwkv_jax.checkpoints.blends import Lora, read_choices
@@ -11,6 +12,7 @@ from rwkv_jax.checkpoints.files import open_checkpoint, read_model
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
+from rwkv_jax.embedding import embed_texts
 from rwkv_jax.errors import UsageError
 from rwkv_jax.generation.chat import chat
 from rwkv_jax.generation.request import Request
@@ -156,6 +158,14 @@ class LanguageModel:
         job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite)
         return self._run_job(job, after, batch_size, step_tokens)
 
+    def embed(self, texts: Any, *, layer: int = -1, pool: str = "last") -> np.ndarray:
+        """A float32 vector [N, D] for each text, from the output of `layer`. They are not normalised.
+
+        The last layer's has passed the final norm, as in `hidden_states`. `pool` is "last", for the last
+        token's, or "mean", over the text's tokens. An empty text has the start token's.
+        """
+        return embed_texts(self._reader, one_or_many("texts", texts)[0], layer, pool)
+
     def read(
         self,
         text: Any,
@@ -214,6 +224,7 @@ class LanguageModel:
         banned_tokens: Any = (),
         stop: Any = (),
         end_ids: Any = None,
+        grammar: Any = None,
         seed: Any = None,
         n: int | None = None,
         beams: int = 1,
@@ -226,7 +237,8 @@ class LanguageModel:
 
         The options from `after` to `seed` are one for all, or a list with one a prompt. `temperature` is 0
         for greedy, and may be a function of the step. `stop` holds strings and ids. An empty prompt after a
-        result's snapshot, with no seed, carries on that result's random stream and penalty counts.
+        result's snapshot, with no seed, carries on that result's random stream and penalty counts. `grammar`
+        is a JSON schema as a dict, a compiled regular expression, or a Lark or GBNF grammar as a string.
         """
         options = dict(locals())
         texts, is_one = one_or_many("prompt", prompt)

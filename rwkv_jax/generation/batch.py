@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
 
 from rwkv_jax.generation.results import Draft, Generation
 from rwkv_jax.generation.sampling import make_rules, sample
@@ -40,7 +39,7 @@ class Batch:
             [draft.settings for draft in padded], [draft.sampler for draft in padded], self.logits.shape[1]
         )
 
-    def advance(self, allowed: Bool[Array, "B V"] | None = None) -> None:
+    def advance(self) -> None:
         """Add a token to each unfinished sample. The device is left reading them while the host decodes."""
         live = [(row, draft) for row, draft in enumerate(self.drafts) if not draft.reason]
         temperature, steps = np.zeros(self.size, np.float32), np.zeros(self.size, np.uint32)
@@ -48,6 +47,12 @@ class Batch:
         for row, draft in live:
             step = draft.step
             temperature[row], steps[row], active[row] = draft.settings.temperature(step), step, True
+        allowed = None
+        if any(draft.settings.grammar for draft in self.drafts):
+            allowed = np.ones(self.logits.shape, bool)
+            for row, draft in live:
+                if (mask := draft.allowed()) is not None:
+                    allowed[row] = mask
         draw, self.counts = sample(self.logits, self.rules, self.counts, temperature, steps, active, allowed)
         for part in draw:
             part.copy_to_host_async()
@@ -73,9 +78,7 @@ class Batch:
             if keeping.cache is not None:
                 self.reader.remember(keeping.cache, end, draft.tokens)
             if keeping.snapshot:
-                counts = np.asarray(self.counts)[row]
-                seen = np.flatnonzero(counts).astype(np.int32)
-                sampler = draft.sampler._replace(step=draft.step, seen=seen, counts=counts[seen])
+                sampler = draft.sampler_now(np.asarray(self.counts)[row])
                 snapshot = self.reader.snapshot(end, draft.tokens, _sampler=sampler)
         return draft.result(snapshot)
 

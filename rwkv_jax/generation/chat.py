@@ -1,7 +1,7 @@
 """From conversations to prompts."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.generation.request import Request
@@ -10,7 +10,24 @@ from rwkv_jax.generation.settings import with_stops
 from rwkv_jax.generation.streams import Stream, cleaned
 from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.texts import is_iterable
-from rwkv_jax.text.chat import choose_template
+from rwkv_jax.text.chat import Template, choose_template
+
+
+class Turn(NamedTuple):
+    """The prompt for a reply, the strings that end it, and what makes a message of its text."""
+
+    prompt: str
+    stops: tuple[str, ...]
+    clean: Callable[[str], str]
+
+
+def next_turn(template: Template, messages: Any, tail: bytes, has_grammar: bool) -> Turn:
+    prompt, begun = template.render(messages, tail), _is_begun(messages)
+    if has_grammar:
+        # The grammar alone shapes the reply, so the model cannot close the template's open tag itself.
+        return Turn(prompt + (">" if template.opening and not begun else ""), (), str)
+    # More of a message that was begun must keep the space that joins it on.
+    return Turn(prompt, template.stops, str.rstrip if begun else template.reply)
 
 
 def chat(
@@ -25,10 +42,15 @@ def chat(
     is_many = isinstance(messages, list) and bool(messages) and isinstance(messages[0], list | tuple)
     conversations = messages if is_many else [messages]
     origins = reader.maker.origins(options["after"], len(conversations))
-    prompts = [chosen.render(c, o._tail if o else b"") for c, o in zip(conversations, origins, strict=True)]
-    # More of a message that was begun must keep the space that joins it on.
-    cleaners = [str.rstrip if _is_begun(c) else chosen.reply for c in conversations]
-    stop = with_stops(options["stop"], chosen.stops)
+    has_grammar = options["grammar"] is not None
+    if isinstance(options["grammar"], list | tuple) and None in options["grammar"]:
+        raise UsageError("In a chat, give a grammar for every conversation or for none.")
+    turns = [
+        next_turn(chosen, conversation, origin._tail if origin else b"", has_grammar)
+        for conversation, origin in zip(conversations, origins, strict=True)
+    ]
+    prompts, cleaners = [turn.prompt for turn in turns], [turn.clean for turn in turns]
+    stop = with_stops(options["stop"], turns[0].stops)
     request = Request(reader, prompts, {**options, "after": origins, "stop": stop})
     if stream:
         return Stream(request.single(), cleaners[0])

@@ -91,6 +91,8 @@ class Request:
                 f"n is {self._n}, but {self._beams} beams find at most that many. Raise `beams`."
             )
         for s in self._settings:
+            if s.grammar:
+                raise UsageError("Beam search does not follow a grammar. Leave out `beams` or `grammar`.")
             temperatures = set(map(s.temperature, range(min(s.max_tokens, STEPS_CHECKED))))
             if s.top_k or s.top_p < 1 or s.typical_p < 1 or temperatures - {0, 1}:
                 raise UsageError(

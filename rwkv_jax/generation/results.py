@@ -5,8 +5,9 @@ import dataclasses
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
+from rwkv_jax.errors import UsageError
 from rwkv_jax.generation.settings import Settings
 from rwkv_jax.runtime.reading import Reached
 from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
@@ -51,11 +52,28 @@ class Draft:
         # Only a generation that goes straight on has a character or a stop string to finish.
         before = after._tail if after and after._sampler and not start.read else b""
         self._text = tokenizer and TextStream(tokenizer, settings.stop_strings, before)
+        self._grammar = settings.grammar and settings.grammar.copy()
+        if self._grammar and self._grammar.complete and not self._grammar.allowed().any():
+            self.reason = "stop"
 
     @property
     def step(self) -> int:
         """The draws made from its random stream."""
         return self.sampler.step + len(self.tokens) + (self.end_logprob is not None)
+
+    def sampler_now(self, counts: Float[np.ndarray, " V"]) -> SamplerState:
+        seen = np.flatnonzero(counts).astype(np.int32)
+        return self.sampler._replace(step=self.step, seen=seen, counts=counts[seen])
+
+    def allowed(self) -> Bool[np.ndarray, " V"] | None:
+        """The tokens that its grammar lets come next, if it has one."""
+        if self._grammar is None:
+            return None
+        allowed = self._grammar.allowed(self.settings.end_ids)
+        allowed[[token for token, amount in self.settings.bias.items() if amount == -np.inf]] = False
+        if not allowed.any():
+            raise UsageError("Every token that the grammar allows next is banned, or ends the text too soon.")
+        return allowed
 
     def add(self, token: int, logprob: float, fed: bool) -> None:
         if not fed:
@@ -67,7 +85,9 @@ class Draft:
             return self.finish("stop")
         if self._text and (piece := self._text.push(token)):
             self.pieces.append(piece)
-        if self._text and self._text.stopped:
+        if self._grammar:
+            self._grammar.push(token)
+        if (self._text and self._text.stopped) or (self._grammar and self._grammar.finished):
             self.finish("stop")
         elif len(self.tokens) == self.settings.max_tokens:
             self.finish("length")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.generation.grammar import Grammar, compile_grammar
 from rwkv_jax.model.ids import check_ids
 from rwkv_jax.runtime.texts import is_iterable
 from rwkv_jax.text import Tokenizer
@@ -43,6 +44,7 @@ class Settings:
     end_ids: tuple[int, ...]
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...]
+    grammar: Grammar | None = None
 
 
 def row_settings(
@@ -94,11 +96,15 @@ def row_settings(
         )
         return dict(zip(ids(name, list(value or {})), amounts, strict=True))
 
+    def grammar(name: str, value: Any) -> Grammar | None:
+        return None if value is None else compile_grammar(value, tokenizer, vocab_size)
+
     columns = {name: spread(name, _whole) for name in ("max_tokens", "top_k")}
     for name, (low, high) in _RANGES.items():
         columns[name] = spread(name, functools.partial(_number, low=low, high=high))
     steps = min(max(columns["max_tokens"], default=0), STEPS_CHECKED)
     columns["temperature"] = spread("temperature", functools.partial(_schedule, steps=steps))
+    columns["grammar"] = spread("grammar", grammar) if "grammar" in options else [None] * count
     usual_ends = (0,) if tokenizer is None else tokenizer.end_ids
     ends = [usual_ends] * count if options["end_ids"] is None else spread_lists("end_ids", ids)
     lists = (

@@ -1,0 +1,129 @@
+"""Grammars, which say at each step what tokens may come next. llguidance does the parsing."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from rwkv_jax.errors import UsageError
+from rwkv_jax.text import Tokenizer
+
+# With free whitespace, a weak model can write nothing else until it runs out of tokens.
+_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """A place in a grammar. `push` moves it, so each sample has a copy."""
+
+    def __init__(self, matcher: Any, vocab_size: int, end_id: int) -> None:
+        self._matcher, self._vocab_size, self._end_id = matcher, vocab_size, end_id
+
+    @property
+    def complete(self) -> bool:
+        """Whether the text so far is a whole sentence."""
+        return self._matcher.is_accepting()
+
+    @property
+    def finished(self) -> bool:
+        """Whether nothing can follow."""
+        return self._matcher.is_stopped()
+
+    def allowed(self, end_ids: Sequence[int] = ()) -> Bool[np.ndarray, " V"]:
+        """The tokens that may come next. `end_ids` are among them once the text is complete."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check("The grammar cannot go on")
+        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
+        allowed[self._end_id] = False
+        allowed[list(end_ids)] = self.complete
+        return allowed
+
+    def push(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check(f"The grammar does not take token {token}")
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._vocab_size, self._end_id)
+
+    def _check(self, what: str) -> None:
+        if self._matcher.is_error():
+            # The rest is a dump of the parser and the whole grammar.
+            reason = re.split(r"\n<state>|\nbacktrace", self._matcher.get_error())[0]
+            raise UsageError(f"{what}: {reason.strip():.600}")
+
+
+def compile_grammar(source: Any, tokenizer: Tokenizer | None, vocab_size: int) -> Grammar:
+    """`source` is a JSON schema as a dict, a compiled regular expression, or a grammar in Lark or GBNF."""
+    if not isinstance(source, Mapping | re.Pattern | str):
+        raise UsageError(
+            f"`grammar` is {source!r:.40}; give a JSON schema as a dict, a compiled regular expression, "
+            "or a Lark or GBNF grammar as a string."
+        )
+    if tokenizer is None:
+        raise UsageError("A grammar describes text, so it needs a tokenizer. Name one.")
+    try:
+        import llguidance
+    except ImportError as error:
+        raise UsageError(
+            "Grammars need the `grammar` extra. In a clone of rwkv-jax, run: pip install '.[grammar]'"
+        ) from error
+    try:
+        if isinstance(source, Mapping):
+            definition = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(dict(source)), _JSON_LAYOUT)
+        elif isinstance(source, re.Pattern):
+            definition = llguidance.grammar_from("regex", _with_flags(source))
+        else:
+            definition = llguidance.grammar_from("grammar", source)
+        matcher = llguidance.LLMatcher(_vocabulary(tokenizer, vocab_size), definition, log_level=0)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"The grammar cannot be used: {error!s:.600}") from None
+    grammar = Grammar(matcher, vocab_size, tokenizer.end_ids[0])
+    grammar._check("The grammar cannot be used")
+    return grammar
+
+
+def _with_flags(pattern: re.Pattern[str]) -> str:
+    letters = {re.IGNORECASE: "i", re.DOTALL: "s", re.VERBOSE: "x"}
+    if pattern.flags & re.ASCII:
+        raise ValueError("re.ASCII is not supported. Spell the classes out, as in [0-9].")
+    flags = "".join(letter for flag, letter in letters.items() if pattern.flags & flag)
+    return (f"(?{flags})" if flags else "") + pattern.pattern
+
+
+@functools.lru_cache(4)
+def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Any:
+    import llguidance
+
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Spelling(tokenizer, vocab_size)))
+
+
+class _Spelling:
+    """A tokenizer, in the form that llguidance asks for."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, tokenizer.end_ids[0]
+        spelled = [b"" if i in tokenizer.end_ids else tokenizer.token_bytes(i) for i in range(vocab_size)]
+        self.special_token_ids = [id_ for id_, token in enumerate(spelled) if not token]
+        self.tokens = [token or b"\xff<%d>" % id_ for id_, token in enumerate(spelled)]
+        self._ids = {token: id_ for id_, token in enumerate(spelled) if token}
+        self._longest = max(map(len, spelled))
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The tokens of text that a grammar leaves no choice about."""
+        ids = self._tokenizer.encode(data.decode(errors="replace"))
+        if b"".join(self.tokens[id_] for id_ in ids) == data:
+            return ids
+        # Some tokenizers add a space to a text, or normalise it.
+        ids, at = [], 0
+        while at < len(data):
+            size = next((n for n in range(self._longest, 0, -1) if data[at : at + n] in self._ids), 0)
+            if not size:
+                break
+            ids.append(self._ids[data[at : at + size]])
+            at += size
+        return ids

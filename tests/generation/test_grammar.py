@@ -1,0 +1,59 @@
+import json
+import re
+import sys
+
+import pytest
+
+import rwkv_jax as rj
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 4}, "age": {"enum": [7, 40]}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+
+
+def test_every_sample_follows_its_own_grammar(lm):
+    grammars = [SCHEMA, re.compile(r"[a-c]{3}-é", re.IGNORECASE), 'start: "yes" | "no"', None]
+    person, code, answer, free = lm.generate(["a", "b", "c", "d"], grammar=grammars, seed=[1, 2, 3, 4])
+    found = json.loads(person.text)
+    assert list(found) == ["name", "age"] and len(found["name"]) <= 4 and found["age"] in (7, 40)
+    assert grammars[1].fullmatch(code.text)
+    assert answer.text in ("yes", "no")
+    assert [r.finish_reason for r in (person, code, answer)] == ["stop"] * 3
+    assert free.tokens == lm.generate("d", seed=4).tokens
+
+
+def test_the_end_token_comes_only_where_the_text_is_complete(lm):
+    result = lm.generate("a", grammar='root ::= "ab" "c"*', logit_bias={0: 100})
+    assert (result.text, result.finish_reason) == ("ab", "end")
+    assert lm.generate("a", grammar=re.compile("abc*"), end_ids=[], max_tokens=5).text == "abccc"
+    assert lm.generate("a", grammar=re.compile(""), end_ids=[]).tokens == []
+
+
+@pytest.mark.parametrize("template", ["world", "g1"])
+def test_a_reply_is_exactly_what_the_grammar_allows(lm, template):
+    messages = [{"role": "user", "content": "Hi"}]
+    assert lm.chat(messages, template=template, grammar=re.compile(">a\n\nb ")).text == ">a\n\nb "
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grammar": 3}, "JSON schema"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": {"type": "colour"}}, "colour"),
+        ({"grammar": re.compile("a"), "beams": 2}, "Beam"),
+        ({"grammar": re.compile("a"), "banned_tokens": [97]}, "banned"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(lm, options, message):
+    with pytest.raises(rj.RWKVError, match=message):
+        lm.generate("a", **options)
+
+
+def test_a_missing_library_names_its_extra(lm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    with pytest.raises(rj.RWKVError, match=r"pip install '\.\[grammar\]'"):
+        lm.generate("a", grammar=SCHEMA)
