@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import rwkv_jax
-from rwkv_jax.cli import bench, chat, convert, generate, info, read, score, state, train
+from rwkv_jax.cli import bench, chat, convert, generate, info, read, score, serve, state, train
 from rwkv_jax.errors import RWKVError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(score.score)
 app.command()(read.read)
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(train.train)
 app.command()(info.info)
 app.command()(convert.convert)

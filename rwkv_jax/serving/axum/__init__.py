@@ -1,0 +1,1 @@
+"""The WebSocket protocol of web-rwkv-axum."""

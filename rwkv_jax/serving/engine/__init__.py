@@ -1,0 +1,1 @@
+"""One loop that owns the device, and the jobs that it runs. It needs no web library."""

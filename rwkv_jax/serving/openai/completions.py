@@ -1,0 +1,161 @@
+"""Completions and chats. A whole reply is a stream that gives out nothing until its end."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from rwkv_jax.generation.chat import next_turn
+from rwkv_jax.generation.seeds import row_seeds
+from rwkv_jax.generation.settings import row_settings
+from rwkv_jax.runtime.reading import Prompt
+from rwkv_jax.serving.engine.analysis import Scoring
+from rwkv_jax.serving.engine.chunks import Passage
+from rwkv_jax.serving.engine.jobs import Done
+from rwkv_jax.serving.engine.sampling import Sampling, Token
+from rwkv_jax.serving.names import keys
+from rwkv_jax.serving.openai.choices import ChatChoice, Choice, TextChoice
+from rwkv_jax.serving.openai.schemas import MOST_CHOICES, Chat, Completion, Generating
+from rwkv_jax.serving.openai.texts import listed, prompts_of
+from rwkv_jax.serving.refusals import Refusal, TooLarge
+from rwkv_jax.serving.service import Service, off_loop
+from rwkv_jax.snapshots.snapshot import Snapshot
+
+_AS_IN_GENERATE = {
+    "temperature", "top_p", "top_k", "typical_p", "presence_penalty", "frequency_penalty", "penalty_decay",
+    "end_ids",
+}  # fmt: skip
+
+
+async def reply(service: Service, body: Completion | Chat) -> AsyncGenerator[dict[str, Any], None]:
+    """The chunks of a stream, or else the one whole reply."""
+    service.engine.check_room()
+    # One that only reads a state needs its turn just to look it up.
+    async with service.turns.hold(keys("state", body.state, body.save_state) if body.save_state else []):
+        async with service.turns.hold([] if body.save_state else keys("state", body.state)):
+            after = await service.find(body.state)
+        if body.save_state:
+            service.states.check_room(body.save_state, replace=True)
+        plan = await off_loop(_Plan, service, body, after)
+        await plan.echo()
+        head, made = plan.head(), 0
+        with service.running(plan.jobs) as events:
+            async for index, event in events:
+                choice = plan.choices[index]
+                if not isinstance(event, Done):
+                    choice.add(event.text, [event.token] if event.token else [])
+                else:
+                    made += len(event.result.tokens)
+                    choice.finish_reason = "length" if event.result.finish_reason == "length" else "stop"
+                    if body.save_state:
+                        await off_loop(
+                            service.states.put, body.save_state, event.result.snapshot, replace=True
+                        )
+                if body.stream:
+                    yield head | {"choices": [choice.take(streaming=True)]}
+    read = sum(len(prompt.ids) - prompt.opening for prompt in plan.prompts)
+    usage = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+    if not body.stream:
+        choices = await off_loop(lambda: [choice.take(streaming=False) for choice in plan.choices])
+        yield head | {"choices": choices, "usage": usage}
+    elif body.stream_options.include_usage:
+        yield head | {"choices": [], "usage": usage}
+
+
+class _Plan:
+    """A request, checked whole and tokenised. It has a job and a choice for each sample of each prompt."""
+
+    def __init__(self, service: Service, body: Completion | Chat, after: Snapshot | None) -> None:
+        self._service, self._body = service, body
+        tokenizer, grammar = service.tokenizer, _grammar(body)
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop
+        if isinstance(body, Chat):
+            if body.tools or body.functions:
+                raise Refusal("Tools are not supported. For structured replies, use `response_format`.")
+            messages, template = [m.plain() for m in body.messages], service.template(body.template)
+            turn = next_turn(template, messages, after._tail if after else b"", grammar is not None)
+            texts, stops, self._top = [turn.prompt], [*stops, *turn.stops], body.top_logprobs * body.logprobs
+        else:
+            if body.best_of not in (None, body.n):
+                raise Refusal(
+                    "`best_of` is not supported. Ask for `n` choices with `logprobs`, and pick one."
+                )
+            texts, self._top = listed("prompt", body.prompt, MOST_CHOICES // body.n), body.logprobs or 0
+        if body.save_state and len(texts) * body.n > 1:
+            raise Refusal("`save_state` keeps one state, so it takes one prompt and an `n` of 1.")
+        options = body.model_dump(include=_AS_IN_GENERATE) | {
+            "max_tokens": _max_tokens(body, service.limits.max_completion_tokens),
+            "logit_bias": {int(id_): amount for id_, amount in body.logit_bias.items()},
+            "banned_tokens": (),
+            "stop": stops,
+            "grammar": grammar,
+        }
+        (settings,) = row_settings(options, 1, service.vocab_size, tokenizer)
+        self.prompts = prompts_of(service, texts, after, body.start_token)
+        self.jobs: list[Sampling] = []
+        self.choices: list[Choice] = []
+        self._echoes: list[str] = []
+        keeping: Any = {"top": self._top, "keep_state": bool(body.save_state), "cache": service.engine.cache}
+        for text, prompt, seed in zip(texts, self.prompts, row_seeds(body.seed, len(texts)), strict=True):
+            passage = Passage(prompt)
+            self._echoes.append(text if isinstance(text, str) else tokenizer.decode(text))
+            for sample in range(body.n):
+                index = len(self.jobs)
+                self.jobs.append(Sampling(service.reader, passage, settings, seed, sample=sample, **keeping))
+                if isinstance(body, Chat):
+                    self.choices.append(ChatChoice(index, tokenizer, body.logprobs, turn.clean))
+                else:
+                    offset = 0 if body.echo else len(self._echoes[-1])
+                    self.choices.append(TextChoice(index, tokenizer, body.logprobs is not None, offset))
+
+    def head(self) -> dict[str, Any]:
+        prefix, kind = "cmpl", "text_completion"
+        if isinstance(self._body, Chat):
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if self._body.stream else "chat.completion"
+        name = self._service.name
+        return {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": name,
+        }
+
+    async def echo(self) -> None:
+        """Begin each choice with its prompt, if that is asked for."""
+        body, service = self._body, self._service
+        if isinstance(body, Chat) or not body.echo:
+            return
+        scored: list[list[Token]] = [[]] * len(self.prompts)
+        if body.logprobs is not None:
+            jobs = [Scoring(service.reader, p, service.analysis_length, self._top) for p in self.prompts]
+            scored = list(map(_with_first, self.prompts, await service.results(jobs)))
+        for choice in self.choices:
+            choice.add(self._echoes[choice.index // body.n], scored[choice.index // body.n])
+
+
+def _with_first(prompt: Prompt, scored: list[Token]) -> list[Token]:
+    """With nothing before it, the first token is listed but has no score."""
+    is_missing = len(scored) < len(prompt.ids) - prompt.opening
+    return [Token(int(prompt.ids[0]), None, []), *scored] if is_missing else scored
+
+
+def _max_tokens(body: Completion | Chat, limit: int) -> int:
+    asked = getattr(body, "max_completion_tokens", None)
+    if asked is None and "max_tokens" not in body.model_fields_set:
+        return min(body.max_tokens, limit)
+    if (asked := body.max_tokens if asked is None else asked) > limit:
+        raise TooLarge(f"This asks for {asked:,} tokens, and the limit is {limit:,}.")
+    return asked
+
+
+def _grammar(body: Generating) -> Any:
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return body.grammar
+    if body.grammar is not None:
+        raise Refusal("Give `response_format` or `grammar`, not both.")
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if wanted.json_schema is None:
+        raise Refusal('`response_format` needs `json_schema`: {"name": ..., "schema": {...}}.')
+    return wanted.json_schema.definition

@@ -1,0 +1,83 @@
+"""The routes under /v1. Their docstrings are the OpenAPI document's."""
+
+import contextlib
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from rwkv_jax.serving.openai import completions, measures, named, schemas
+from rwkv_jax.serving.refusals import Missing
+from rwkv_jax.serving.responses import Error, EventStream, Json
+from rwkv_jax.serving.service import Service, off_loop
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1", responses={"4XX": {"model": Error}})
+    card = {"id": service.name, "object": "model", "created": service.started, "owned_by": "rwkv-jax"}
+
+    async def generated(body: schemas.Completion | schemas.Chat) -> Response:
+        chunks = completions.reply(service, body)
+        if body.stream:
+            return EventStream(chunks)
+        async with contextlib.aclosing(chunks):
+            return await _json(await anext(chunks))
+
+    @router.post("/completions")
+    async def complete(body: schemas.Completion) -> Response:
+        """Continue one prompt or many, each text or token ids. With `stream`, as server-sent events."""
+        return await generated(body)
+
+    @router.post("/chat/completions")
+    async def chat(body: schemas.Chat) -> Response:
+        """Reply to a conversation. After a `state`, send only the messages that it has not read."""
+        return await generated(body)
+
+    @router.post("/embeddings")
+    async def embed(body: schemas.Embeddings) -> Response:
+        """A vector for each text, from the hidden states of one layer."""
+        return await _json(await measures.embeddings(service, body))
+
+    @router.post("/score")
+    async def score(body: schemas.Score) -> Response:
+        """Each text's log-probability, perplexity and bits a byte, and the score of each token."""
+        return await _json(await measures.score(service, body))
+
+    @router.get("/models")
+    async def list_models() -> Response:
+        """A list with the one model that is served."""
+        return Json({"object": "list", "data": [card]})
+
+    @router.get("/models/{id:path}")
+    async def get_model(id: str) -> Response:
+        """The model, by its name."""
+        if id != service.name:
+            raise Missing(f"There is no model {id!r:.100}; this server has {service.name!r}.")
+        return Json(card)
+
+    @router.post("/states")
+    async def create_state(body: schemas.NewState) -> Response:
+        """Read a text or a conversation into a new named state."""
+        return Json(await named.create(service, body))
+
+    @router.get("/states")
+    async def list_states() -> Response:
+        """Each state's `id`, `n_tokens` and `ends_with`, the last of its text."""
+        data = [named.describe(*item) for item in service.states.listing().items()]
+        return Json({"object": "list", "data": data})
+
+    @router.post("/states/{id:path}/fork")
+    async def fork_state(id: str, body: schemas.Fork | None = None) -> Response:
+        """Copy a state under a new id."""
+        return Json(await named.fork(service, id, body.id if body else None))
+
+    @router.delete("/states/{id:path}")
+    async def delete_state(id: str) -> Response:
+        """Forget a state. Its forks stay."""
+        return Json(await named.delete(service, id))
+
+    return router
+
+
+async def _json(content: Any) -> Response:
+    return await off_loop(Json, content)  # It can be many megabytes.

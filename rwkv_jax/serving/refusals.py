@@ -1,0 +1,96 @@
+"""Reasons not to serve a request. Any other `RWKVError` is a bad request."""
+
+import logging
+from typing import Any
+
+from pydantic import ValidationError
+
+from rwkv_jax.errors import RWKVError
+
+log = logging.getLogger("rwkv_jax.serving")
+
+
+class Refusal(RWKVError):
+    status, code = 400, "invalid_request"
+
+
+class BadKey(Refusal):
+    status, code = 401, "invalid_api_key"
+
+
+class Forbidden(Refusal):
+    status, code = 403, "origin_not_allowed"
+
+
+class Missing(Refusal):
+    status, code = 404, "not_found"
+
+
+class Taken(Refusal):
+    status, code = 409, "already_exists"
+
+
+class TooLarge(Refusal):
+    status, code = 413, "too_large"
+
+
+class Overflowed(Refusal):
+    status, code = 413, "context_length_exceeded"
+
+    def __init__(self) -> None:
+        super().__init__("The text is longer than this model's attention cache holds. Send less.")
+
+
+class NotFinite(Refusal):
+    status, code = 422, "not_finite"
+
+    def __init__(self) -> None:
+        super().__init__("The model's result is not finite for this text or state.")
+
+
+class Busy(Refusal):
+    status, code = 429, "busy"
+
+
+class Full(Refusal):
+    status, code = 429, "full"
+
+
+class Broken(Refusal):
+    status, code = 500, "server_error"
+
+    def __init__(self) -> None:
+        super().__init__("The server failed. Its log has the cause.")
+
+
+class Stopping(Refusal):
+    status, code = 503, "stopping"
+
+    def __init__(self) -> None:
+        super().__init__("The server is stopping.")
+
+
+def as_refusal(error: BaseException) -> Refusal:
+    """What to tell the client. The details of an unexpected error go only to the log."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, ValidationError):
+        return Refusal(explain(error.errors()))
+    if isinstance(error, RWKVError):
+        return Refusal(str(error))
+    log.error("A request failed.", exc_info=error)
+    return Broken()
+
+
+def explain(problems: Any) -> str:
+    """One sentence from pydantic's list. Of a union's failures, the deepest is nearest to what was meant."""
+    problem = max(problems, key=lambda problem: len(problem["loc"]))
+    place = ".".join(str(part) for part in problem["loc"] if not _is_type_name(part))
+    found = problem.get("input")
+    shown = f"; found {found!r:.40}" if isinstance(found, str | int | float) else ""
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"`{place:.200}`: {message}{shown}." if place else f"{message}{shown}."
+
+
+def _is_type_name(part: Any) -> bool:
+    return isinstance(part, str) and ("[" in part or part in ("str", "int", "bool", "constrained-str"))

@@ -1,0 +1,72 @@
+"""JSON, errors and event streams, as OpenAI's clients expect them."""
+
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from rwkv_jax.serving.refusals import Refusal, as_refusal
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class Error(BaseModel):
+    error: Problem
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        # ASCII, since an error may quote a lone surrogate, which UTF-8 cannot hold.
+        return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
+
+
+def error_body(refusal: Refusal, param: str | None = None) -> dict[str, Any]:
+    kind = _TYPES.get(refusal.status, "server_error" if refusal.status >= 500 else "invalid_request_error")
+    return {"error": {"message": str(refusal), "type": kind, "param": param, "code": refusal.code}}
+
+
+def error_response(refusal: Refusal, param: str | None = None) -> Response:
+    return Json(error_body(refusal, param), refusal.status, _HEADERS.get(refusal.status))
+
+
+class EventStream(Response):
+    """The status waits for the first chunk, so that an early refusal is an ordinary error response."""
+
+    def __init__(self, chunks: AsyncGenerator[Any, None]) -> None:
+        super().__init__()
+        self._chunks = chunks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def emit(chunk: Any) -> None:
+            data = json.dumps(chunk, separators=(",", ":"))
+            await send(
+                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True}
+            )
+
+        async with contextlib.aclosing(self._chunks) as chunks:
+            first = await anext(chunks)
+            headers = [
+                (b"content-type", b"text/event-stream"),
+                (b"cache-control", b"no-cache"),
+                (b"x-accel-buffering", b"no"),
+            ]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await emit(first)
+            try:
+                async for chunk in chunks:
+                    await emit(chunk)
+            except Exception as error:
+                await emit(error_body(as_refusal(error)))
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

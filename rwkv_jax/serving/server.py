@@ -1,0 +1,114 @@
+"""Running the application on uvicorn, from the first bind to a clean end."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+
+from rwkv_jax.errors import UsageError
+from rwkv_jax.serving.app import make_app
+from rwkv_jax.serving.config import MB, ServeConfig, ServerTable
+from rwkv_jax.serving.guard import is_loopback
+from rwkv_jax.serving.loading import load_served
+from rwkv_jax.serving.service import Service
+from rwkv_jax.serving.warming import start_warm
+
+_GRACE_SECONDS = 10
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        settings = uvicorn.Config(
+            make_app(service),
+            lifespan="off",
+            log_level="warning",
+            access_log=False,  # A WebSocket's address may hold the key.
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+            # Up to this, a frame that is too large gets an error frame and the connection stays.
+            ws_max_size=int(max(4 * service.limits.max_body_mb, 16) * MB),
+        )
+        super().__init__(settings)
+        self._service, self._listener = service, listener
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.on_ready: Callable[[], object] = lambda: None
+
+    def run_warm(self) -> None:
+        async def run() -> None:
+            try:
+                await start_warm(self._service)
+                await self.serve([self._listener])
+            finally:
+                self._service.engine.close()
+
+        asyncio.run(run())
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self.on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Running texts get an error at once, so that only dumps that are being written are waited for.
+        await asyncio.to_thread(self._service.engine.close)
+        await asyncio.sleep(0.1)
+        await super().shutdown(sockets)
+
+
+def bind(settings: ServerTable) -> socket.socket:
+    """It listens only once the server is ready, so until then a client is refused and does not hang."""
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    )
+    if sys.platform != "win32":
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        listener.close()
+        raise UsageError(
+            f"Cannot listen on {settings.host}, port {settings.port}: {error.strerror}. "
+            "Choose another with --host or --port."
+        ) from None
+    return listener
+
+
+@contextlib.contextmanager
+def in_background(service: Service) -> Iterator[str]:
+    """Serve from another thread, and give the address."""
+    with bind(service.limits) as listener, ThreadPoolExecutor(1) as thread:
+        server, settled = Server(service, listener), threading.Event()
+        server.on_ready = settled.set
+        run = thread.submit(server.run_warm)
+        run.add_done_callback(lambda _: settled.set())
+        try:
+            settled.wait()
+            if server.started:
+                yield server.url
+        finally:
+            server.should_exit = True
+            run.result()
+
+
+def serve(config: ServeConfig) -> None:
+    """Until SIGTERM or Ctrl-C. The port is taken first, since a model may take minutes to load."""
+    # uvicorn sends the signal on to these once it has stopped.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))
+    with bind(config.server) as listener:
+        if config.server.api_key is None and not is_loopback(listener.getsockname()[0]):
+            warnings.warn("There is no API key, so anyone who can reach this port can use it.", stacklevel=1)
+        service = Service(load_served(config), config)
+        server = Server(service, listener)
+        server.on_ready = lambda: print(f"Serving {service.name} at {server.url}", file=sys.stderr)
+        print(
+            f"Compiling for {service.engine.slots} texts at once; {service.states.limit:,} states fit.",
+            file=sys.stderr,
+        )
+        server.run_warm()

@@ -1,0 +1,115 @@
+"""What both protocols share: the engine, the named states and the limits, as seen from the event loop."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from rwkv_jax import devices
+from rwkv_jax.errors import UsageError
+from rwkv_jax.lm import LanguageModel
+from rwkv_jax.runtime.prefix_cache import PrefixCache
+from rwkv_jax.runtime.reading import Prompt
+from rwkv_jax.runtime.texts import Ids
+from rwkv_jax.serving.config import MB, ServeConfig
+from rwkv_jax.serving.engine.jobs import Done, Job
+from rwkv_jax.serving.engine.loop import Engine, hand_out, usual_slots
+from rwkv_jax.serving.refusals import TooLarge
+from rwkv_jax.serving.states import States
+from rwkv_jax.serving.turns import Turns
+from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.text.chat import Template, choose_template
+
+T = TypeVar("T")
+Events = AsyncIterator[tuple[int, Any]]
+
+_USUAL_IDLE_STATES = 32
+
+
+class Service:
+    def __init__(self, lm: LanguageModel, config: ServeConfig) -> None:
+        if lm.tokenizer is None:
+            raise UsageError("The server needs a tokenizer, and none is known for this model. Name one.")
+        self.lm, self.reader, self.tokenizer, self.config = lm, lm._reader, lm.tokenizer, config
+        self.name, self.started = lm._maker.name or "rwkv", int(time.time())
+        self.vocab_size = lm.model.config.vocab_size
+        self.template(None)
+        model, self.limits = config.model, config.server
+        slots = model.max_concurrency or usual_slots(self.reader)
+        on_device = model.max_batch_count or slots + min(slots, _USUAL_IDLE_STATES)
+        slots, cache_bytes = min(slots, on_device), int(self.limits.prefix_cache_mb * MB)
+        self.engine = Engine(
+            self.reader,
+            slots=slots,
+            chunk=model.max_chunk_count,
+            max_queue=self.limits.max_queue,
+            cache=PrefixCache(cache_bytes) if cache_bytes else None,
+        )
+        on_host = int(self.limits.host_states_mb * MB) // self.reader.state_bytes
+        self.states, self.turns = States(on_device - slots, on_host, self.limits.max_states), Turns()
+        # Scoring holds the logits of a whole step, and most texts that are scored are short.
+        self.analysis_length = min(self.engine.chunks.limit, 64 if devices.on_cpu() else 512)
+
+    def start(self) -> None:
+        """Call it on the event loop."""
+        loop = asyncio.get_running_loop()
+        self.engine.post = lambda mail: loop.call_soon_threadsafe(hand_out, mail)
+        self.engine.start()
+
+    def template(self, name: str | None) -> Template:
+        return choose_template(name or self.config.model.template, self.vocab_size, self.name)
+
+    def empty_state(self) -> Snapshot:
+        prompt = self.prompt([], None, start_token=False)
+        return self.reader.snapshot(self.reader._begin(0, prompt, None).at)
+
+    def prompt(self, text: Any, after: Snapshot | None, *, start_token: bool = True) -> Prompt:
+        return self.reader.prompt(text, after or self.reader.maker.origin(None), start_token)
+
+    def check_length(self, texts: Sequence[Ids]) -> None:
+        if (total := sum(map(len, texts))) > (limit := self.limits.max_prompt_tokens):
+            raise TooLarge(f"This request has {total:,} tokens to read, and the limit is {limit:,}.")
+
+    async def find(self, name: str | None) -> Snapshot | None:
+        return None if name is None else await off_loop(self.states.get, name)
+
+    @contextlib.contextmanager
+    def running(self, jobs: Sequence[Job]) -> Iterator[Events]:
+        """Submit jobs, and give their events, each with its job's index. Leaving early cancels them."""
+        queue: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
+
+        async def events() -> Events:
+            left = len(jobs)
+            while left:
+                index, event = await queue.get()
+                if isinstance(event, Done):
+                    left -= 1
+                    if event.error:
+                        raise event.error
+                yield index, event
+
+        for index, job in enumerate(jobs):
+            job.listen = functools.partial(lambda index, event: queue.put_nowait((index, event)), index)
+        self.engine.submit(jobs)
+        try:
+            yield events()
+        finally:
+            for job in jobs:
+                job.cancelled = True
+
+    async def results(self, jobs: Sequence[Job]) -> list[Any]:
+        with self.running(jobs) as events:
+            found = {index: event.result async for index, event in events if isinstance(event, Done)}
+        return [found[index] for index in range(len(jobs))]
+
+
+async def off_loop(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Run in a thread. A thread cannot be stopped, so a cancelled caller keeps its turn until the end."""
+    future = asyncio.ensure_future(asyncio.to_thread(function, *arguments, **options))
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        await asyncio.gather(future, return_exceptions=True)
+        raise

@@ -1,0 +1,100 @@
+import pytest
+from websockets.exceptions import InvalidStatus
+
+ELSEWHERE = "https://elsewhere.example"
+
+
+def socket_status(open_socket, url, *query, **options):
+    try:
+        with open_socket(url, *query, **options) as ws:
+            return ws("echo", 101)
+    except InvalidStatus as error:
+        return error.response.status_code
+
+
+def test_a_key_guards_all_but_health_and_the_page(launch, open_socket):
+    with launch(api_key="sesame") as server:
+        right, wrong = ({"authorization": f"Bearer {key}"} for key in ("sesame", "sesam"))
+        paths = server.http.get("/openapi.json", headers=right).json()["paths"]
+        routes = [(method, path) for path in paths.keys() - {"/health"} for method in paths[path]]
+        for route in [
+            *routes,
+            ("get", "/openapi.json"),
+            ("get", "/docs"),
+            ("get", "/v1/models?api_key=sesame"),
+        ]:
+            for headers in ({}, wrong):
+                response = server.http.request(*route, headers=headers)
+                assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+        assert {server.http.get(path).status_code for path in ("/health", "/", "/page.js")} == {200}
+        assert socket_status(open_socket, server.url) == 401
+        assert socket_status(open_socket, server.url, "?api_key=sesam") == 401
+        assert socket_status(open_socket, server.url, "?api_key=sesame") == 101
+        assert socket_status(open_socket, server.url, additional_headers=right) == 101
+
+
+@pytest.mark.parametrize("origin", [ELSEWHERE, "null", "http://127.0.0.1:1"])
+def test_pages_from_elsewhere_are_refused(server, open_socket, origin):
+    assert server.http.post("/v1/states", json={}, headers={"origin": origin}).status_code == 403
+    assert socket_status(open_socket, server.url, origin=origin) == 403
+    assert socket_status(open_socket, server.url, origin=server.url) == 101
+
+
+def test_a_name_that_was_pointed_here_is_refused(server):
+    assert server.http.get("/v1/states", headers={"host": "elsewhere.example:5678"}).status_code == 403
+    assert server.http.get("/v1/states", headers={"host": "localhost:5678"}).status_code == 200
+
+
+def test_an_origin_can_be_allowed(launch, open_socket):
+    with launch(allowed_origins=[ELSEWHERE + "/"], api_key="k") as server:
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        responses = [
+            server.http.options("/v1/states", headers={"origin": ELSEWHERE, **asking}),
+            server.http.post(
+                "/v1/states", json={}, headers={"origin": ELSEWHERE, "authorization": "Bearer k"}
+            ),
+        ]
+        assert {(r.status_code, r.headers["access-control-allow-origin"]) for r in responses} == {
+            (200, ELSEWHERE)
+        }
+        assert socket_status(open_socket, server.url, "?api_key=k", origin=ELSEWHERE) == 101
+        assert socket_status(open_socket, server.url, "?api_key=k", origin="https://third.example") == 403
+
+
+def test_each_limit_holds(launch, open_socket, lm, until):
+    limits = {"max_body_mb": 0.01, "max_prompt_tokens": 100, "max_queue": 2, "max_pipelines": 1}
+    with (
+        launch(host_states_mb=1.5 * lm._reader.state_bytes / 2**20, **limits) as server,
+        open_socket(server.url) as ws,
+    ):
+
+        def status(route, **body):
+            return server.http.post(f"/v1/{route}", json=body).status_code
+
+        assert status("completions", user="a" * 11_000) == 413
+        assert server.http.post("/v1/completions", content=iter([b" " * 6000] * 2)).status_code == 413
+        ws.send("echo", "a" * 11_000)
+        assert "limit" in ws.receive()["error"]
+        assert [status("completions", prompt="a" * n) for n in (100, 101)] == [200, 413]
+        assert status("score", input=["a"] * 3, context="a" * 40) == 413
+        assert status("completions", max_tokens=10**6) == status("completions", n=7) == 413
+
+        # Two on the device, and one on the host.
+        assert [status("states", id=name) for name in "abcd"] == [200, 200, 200, 429]
+        assert "limit" in ws.error("create_state", {"id": "d"})
+        assert "limit" in ws.error("update_state", {"states": ["a"], "tokens": "a" * 101})
+        parts = {
+            "transformers": [[]],
+            "sampler": {"type_id": "nucleus", "params": {"top_p": 1, "temp": 1}},
+            "terminal": {"type_id": "lengthed", "params": {"length": 1}},
+        }
+        ws("create_pipeline", {"id": "p", **parts})
+        assert "limit" in ws.error("create_pipeline", {"id": "q", **parts})
+
+        hog = {"max_tokens": 30000, "end_ids": [], "n": 6, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=hog):
+            response = server.http.post("/v1/completions", json={})
+            assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+            assert "queue is full" in ws.error("infer", {"states": ["a"], "tokens": "a", "pipeline": "p"})
+        until(lambda: server.engine.slots_used == 0)
+        assert status("completions") == 200
