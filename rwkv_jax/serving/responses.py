@@ -1,5 +1,6 @@
 """JSON, errors and event streams, as OpenAI's clients expect them."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator
@@ -67,6 +68,7 @@ class EventStream(Response):
             try:
                 async for chunk in chunks:
                     await emit(chunk)
+                    await asyncio.sleep(0)  # A backlog would otherwise hide a client's leaving.
             except Exception as error:
                 await emit(error_body(as_refusal(error)))
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
