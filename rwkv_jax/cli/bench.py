@@ -8,6 +8,7 @@ import typer
 from typer import Option
 
 from rwkv_jax.cli.options import BatchSize, Dtype, Lora, Mode, Quantize, StepTokens, TokenizerName
+from rwkv_jax.cli.serve import require_extra
 
 app = typer.Typer(no_args_is_help=True, help="Measure speed on this machine. Each prints a JSON object.")
 
@@ -107,6 +108,41 @@ def store(
     from rwkv_jax.bench.store import bench_store
 
     _report(bench_store(config, count, folder))
+
+
+@app.command()
+def serve(
+    config: Annotated[
+        Path | None,
+        Option(help="A shape from configs/, to fill with random weights. [default: 1.5B, or 0.1B on a CPU]"),
+    ] = None,
+    clients: Annotated[int, Option(min=1, max=1024, help="Streams at once.")] = 64,
+    tokens: Annotated[int, Option(min=1, max=32768, help="New tokens in each.")] = 128,
+    rounds: Annotated[int | None, Option(min=1, help="[default: 4, or 2 on a CPU]")] = None,
+    engine_only: Annotated[
+        bool, Option("--engine-only", help="Leave out HTTP, so that it needs no extra.")
+    ] = False,
+    soak: Annotated[
+        int | None,
+        Option(
+            min=1, help="Instead, send this many mixed requests, by default to a tiny model, and drop some."
+        ),
+    ] = None,
+    dtype: Dtype = None,
+    mode: Mode = "auto",
+) -> None:
+    """Time the server on loopback beside `lm.generate`, or look for lost requests, compiling and leaks."""
+    if soak and engine_only:
+        raise typer.BadParameter("give --soak or --engine-only, not both")
+    if not engine_only:
+        require_extra()
+    from rwkv_jax.bench import serve as bench
+    from rwkv_jax.bench.score import random_lm
+
+    lm = bench.tiny_lm() if soak and config is None else random_lm(config, dtype=dtype, mode=mode)
+    if soak:
+        return _report(bench.soak(lm, clients, soak))
+    _report(bench.bench_serve(lm, clients, tokens, rounds or bench.usual_rounds(), engine_only))
 
 
 def _report(figures: dict[str, Any]) -> None:
