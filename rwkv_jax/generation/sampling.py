@@ -1,7 +1,7 @@
 """From logits to tokens, on the device. Each setting is an array with an entry a row, so none recompiles."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,11 @@ def make_rules(
     settings: Sequence[Settings], samplers: Sequence[SamplerState], vocab_size: int
 ) -> tuple[Rules, Scores]:
     """The rules, and how often each token has been generated."""
+    return jax.device_put(host_rules(settings, samplers, vocab_size))
+
+
+def host_rules(settings: Sequence[Settings], samplers: Sequence[SamplerState], vocab_size: int) -> Any:
+    """The same in NumPy arrays."""
     shape = len(settings), vocab_size
     bias, counts, ends = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape, bool)
     for row, (setting, sampler) in enumerate(zip(settings, samplers, strict=True)):
@@ -54,8 +59,7 @@ def make_rules(
     top_k = np.array([min(setting.top_k, vocab_size) for setting in settings], np.int32)
     floats = [np.array([getattr(s, name) for s in settings], np.float32) for name in Rules._fields[1:6]]
     keys = np.array([sampler.key for sampler in samplers], np.uint32)
-    rules, on_device = jax.device_put(([top_k, *floats, bias, ends, keys], counts))
-    return Rules(*rules), on_device
+    return Rules._make([top_k, *floats, bias, ends, keys]), counts
 
 
 @jax.jit

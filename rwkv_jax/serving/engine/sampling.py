@@ -7,7 +7,7 @@ import numpy as np
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.generation.results import Draft
-from rwkv_jax.generation.sampling import Scores, make_rules
+from rwkv_jax.generation.sampling import Scores, host_rules
 from rwkv_jax.generation.seeds import Seed, sampler_state
 from rwkv_jax.generation.settings import Settings
 from rwkv_jax.runtime.prefix_cache import PrefixCache
@@ -59,7 +59,7 @@ class Sampling(Decoding):
     def start(self, blank: Rows) -> list[Rows]:
         at = self.passages[0].at
         self._draft = Draft(at, self._settings, self._sampler, self.reader.tokenizer)
-        rules, counts = make_rules([self._settings], [self._sampler], blank.logits.shape[1])
+        rules, counts = host_rules([self._settings], [self._sampler], blank.logits.shape[1])
         if self._draft.reason:
             self._finish(at, counts)
         return [rows_at(at, blank)._replace(rules=rules, counts=counts)]
