@@ -50,8 +50,9 @@ def make_app(service: Service) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Response:
-        """200 while the engine runs. It needs no key."""
-        return Json({"status": "ok"}) if service.engine.alive else error_response(Stopping())
+        """200 while the engine runs. `warm` says that all is compiled. It needs no key."""
+        report = {"status": "ok", "warm": service.warm}
+        return Json(report) if service.engine.alive else error_response(Stopping())
 
     @app.get("/metrics")
     async def show_metrics() -> Response:

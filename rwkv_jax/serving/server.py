@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import signal
 import socket
 import sys
@@ -17,14 +18,15 @@ from rwkv_jax.serving.app import make_app
 from rwkv_jax.serving.config import MB, ServeConfig, ServerTable
 from rwkv_jax.serving.guard import is_loopback
 from rwkv_jax.serving.loading import load_served
+from rwkv_jax.serving.refusals import Broken, Stopping, as_refusal
 from rwkv_jax.serving.service import Service
-from rwkv_jax.serving.warming import start_warm
+from rwkv_jax.serving.warming import warm_up
 
 _GRACE_SECONDS = 10
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, listener: socket.socket) -> None:
+    def __init__(self, service: Service, listener: socket.socket, say: Callable[[str], None]) -> None:
         settings = uvicorn.Config(
             make_app(service),
             lifespan="off",
@@ -38,21 +40,32 @@ class Server(uvicorn.Server):
         self._service, self._listener = service, listener
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self.on_ready: Callable[[], object] = lambda: None
+        self._say, self._warming = say, list[asyncio.Task[None]]()
+        self.settled = threading.Event()  # The warm-up has ended, well or not.
 
-    def run_warm(self) -> None:
-        async def run() -> None:
-            try:
-                await start_warm(self._service)
-                await self.serve([self._listener])
-            finally:
-                self._service.engine.close()
-
-        asyncio.run(run())
+    def run_to_end(self) -> None:
+        try:
+            self.run([self._listener])
+        finally:
+            self.settled.set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self.on_ready()
+        self._service.start()
+        self._say(f"Serving {self._service.name} at {self.url}")
+        self._warming.append(asyncio.create_task(self._warm_up()))
+
+    async def _warm_up(self) -> None:
+        service = self._service
+        self._say("Compiling. Until that is done, a request may wait for it.")
+        try:
+            await warm_up(service)
+            self._say(f"Ready for {service.engine.slots} texts at once, and {service.states.limit:,} states.")
+        except Stopping:
+            pass
+        except Exception as error:
+            self._say(f"The warm-up failed, so requests may fail too. {as_refusal(error)}")
+        self.settled.set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Running texts get an error at once, so that only dumps that are being written are waited for.
@@ -62,7 +75,7 @@ class Server(uvicorn.Server):
 
 
 def bind(settings: ServerTable) -> socket.socket:
-    """It listens only once the server is ready, so until then a client is refused and does not hang."""
+    """It listens only once the model is loaded, so until then a client is refused and does not hang."""
     listener = socket.socket(
         socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )
@@ -81,16 +94,15 @@ def bind(settings: ServerTable) -> socket.socket:
 
 @contextlib.contextmanager
 def in_background(service: Service) -> Iterator[str]:
-    """Serve from another thread, and give the address."""
+    """Serve from another thread, and give the address once it is warm."""
     with bind(service.limits) as listener, ThreadPoolExecutor(1) as thread:
-        server, settled = Server(service, listener), threading.Event()
-        server.on_ready = settled.set
-        run = thread.submit(server.run_warm)
-        run.add_done_callback(lambda _: settled.set())
+        server = Server(service, listener, say=lambda news: None)
+        run = thread.submit(server.run_to_end)
         try:
-            settled.wait()
-            if server.started:
-                yield server.url
+            server.settled.wait()
+            if not service.warm:
+                raise Broken
+            yield server.url
         finally:
             server.should_exit = True
             run.result()
@@ -104,11 +116,5 @@ def serve(config: ServeConfig) -> None:
     with bind(config.server) as listener:
         if config.server.api_key is None and not is_loopback(listener.getsockname()[0]):
             warnings.warn("There is no API key, so anyone who can reach this port can use it.", stacklevel=1)
-        service = Service(load_served(config), config)
-        server = Server(service, listener)
-        server.on_ready = lambda: print(f"Serving {service.name} at {server.url}", file=sys.stderr)
-        print(
-            f"Compiling for {service.engine.slots} texts at once; {service.states.limit:,} states fit.",
-            file=sys.stderr,
-        )
-        server.run_warm()
+        say = functools.partial(print, file=sys.stderr, flush=True)
+        Server(Service(load_served(config), config), listener, say).run_to_end()

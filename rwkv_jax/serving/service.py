@@ -34,6 +34,7 @@ class Service:
             raise UsageError("The server needs a tokenizer, and none is known for this model. Name one.")
         self.lm, self.reader, self.tokenizer, self.config = lm, lm._reader, lm.tokenizer, config
         self.name, self.started = lm._maker.name or "rwkv", int(time.time())
+        self.warm = False
         self.vocab_size = lm.model.config.vocab_size
         self.template(None)
         model, self.limits = config.model, config.server

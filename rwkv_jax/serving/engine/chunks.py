@@ -1,6 +1,7 @@
 """Reading prompts a chunk at a time, through three shapes, with the library's reader and prefix cache."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,9 @@ class Chunks(RowShapes):
         self.limit, self._steps = limit, 8
         self._shapes = [Shape(min(limit // short, 64), short), Shape(1, limit)]
 
-    def begin(self, passage: Passage) -> None:
-        passage.reading = passage.reading or self._reader._begin(0, passage.prompt, self._cache)
+    def begin(self, passage: Passage, cached: bool) -> None:
+        if passage.reading is None:
+            passage.reading = self._reader._begin(0, passage.prompt, self._cache if cached else None)
 
     def advance(self, passages: Sequence[Passage]) -> int:
         """One step, of the first passage and those that fit beside it. Returns its cost in tokens."""
@@ -46,11 +48,14 @@ class Chunks(RowShapes):
         self._planned, chosen = super().plan(lengths)
         return self._planned, chosen
 
-    def warm_up(self) -> None:
-        cache, self._cache = self._cache, None
-        for count, length in ((1, 1), (self._shapes[0].lanes, 1), (1, self.limit * self._steps + 1)):
+    def warm_ups(self) -> list[Callable[[], None]]:
+        """A function for each shape, which compiles it."""
+
+        def step(count: int, length: int) -> None:
             passages = [Passage(Prompt(np.zeros(length, np.int32), 0, None)) for _ in range(count)]
             for passage in passages:
-                self.begin(passage)
+                self.begin(passage, cached=False)
             self.advance(passages)
-        self._cache = cache
+
+        cases = (1, 1), (1, self.limit * self._steps + 1), (self._shapes[0].lanes, 1)
+        return [functools.partial(step, *case) for case in cases]

@@ -29,6 +29,7 @@ class Job:
         self.reader, self.passages, self.slots = reader, list(passages), slots
         self.listen: Callable[[Any], None] = lambda event: None
         self.cancelled = False
+        self.rehearsal = False  # Run only to compile, so it is neither counted nor cached.
         self.deadline: float | None = None  # For getting its slots, on the monotonic clock.
         self.events: list[Any] = []
         self.result: Any = None

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from rwkv_jax import devices
 from rwkv_jax.generation.sampling import make_rules
 from rwkv_jax.generation.seeds import sampler_state
@@ -52,7 +50,7 @@ class Engine:
         vocab_size = reader.model.config.vocab_size
         rules, counts = make_rules([PLAIN], [sampler_state((0,), 0, None)], vocab_size)
         self._blank = Rows(reader._empty, counts, rules, counts)
-        self._pool = Pool(reader.model, slots, self._blank)
+        self.pool = Pool(reader.model, slots, self._blank)
         self._waiting: collections.deque[Job] = collections.deque()
         self._preparing: collections.deque[Job] = collections.deque()
         self._running: set[Job] = set()
@@ -68,26 +66,8 @@ class Engine:
     def alive(self) -> bool:
         return self._thread.is_alive() and not self._closed
 
-    def warm_up(self) -> None:
-        """Compile every shape of reading and decoding. Call it before `start`."""
-        self.chunks.warm_up()
-        for size in reversed(self._pool.sizes):
-            self._pool.reset(size)
-            lanes, orders = self._pool.lanes, Orders(size)
-            orders.wants_top, orders.allowed[0] = True, np.ones(self._blank.logits.shape[1], bool)
-            lanes.step(orders)
-            lanes.put(0, lanes.take(0))
-            lanes.logits(0)
-
     def start(self) -> None:
         self._thread.start()
-
-    def forget(self) -> None:
-        """Set the figures to 0, after jobs that were run only to compile."""
-        self.totals = dict.fromkeys(self.totals, 0)
-        if self.cache is not None:
-            self.cache.clear()
-            self.cache.hits = self.cache.misses = self.cache.tokens_reused = 0
 
     def close(self) -> None:
         """End every job with an error, and wait for the loop to end."""
@@ -114,7 +94,8 @@ class Engine:
         with self._changed:
             self.check_room(len(jobs))
             self._waiting.extend(jobs)
-            self.totals["accepted"] += len(jobs)
+            for job in jobs:
+                self._count(job, "accepted")
             self._changed.notify()
 
     def _run(self) -> None:
@@ -124,7 +105,7 @@ class Engine:
             except Exception as error:
                 # The batch may have been donated to the step that failed, so all who were in it are lost.
                 self._end_all(list(self._running), as_refusal(error))
-                self._pool.reset()
+                self.pool.reset()
             self._send()
         self._end_all([*self._running, *self._waiting], Stopping())
         self._waiting.clear()
@@ -134,8 +115,8 @@ class Engine:
         for job in [job for job in self._running if job.cancelled]:
             self._end(job, "cancelled")
         self._prepare()
-        self._pool.shrink(self.slots_used + self.waiting)
-        if self._pool.seats:
+        self.pool.shrink(self.slots_used + self.waiting)
+        if self.pool.seats:
             self._decode()
 
     def _admit(self) -> bool:
@@ -148,7 +129,7 @@ class Engine:
                     self._end(job, "cancelled")
                 elif not self._waiting and self.slots_used + job.slots <= self.slots:
                     self.slots_used += job.slots
-                    self.totals["prompt_tokens"] += job.prompt_tokens
+                    self._count(job, "prompt_tokens", job.prompt_tokens)
                     self._running.add(job)
                     self._preparing.append(job)
                 elif job.deadline is not None and now > job.deadline:
@@ -161,7 +142,7 @@ class Engine:
         """Jobs take turns within one chunk, so a long prompt stalls neither short ones nor decoding."""
         for job in self._preparing:
             for passage in job.passages:
-                self.chunks.begin(passage)
+                self.chunks.begin(passage, cached=not job.rehearsal)
         budget = self.chunks.limit
         while self._seat_ready() and budget > 0:
             job = self._preparing[0]
@@ -179,19 +160,19 @@ class Engine:
                 rows = self._guarded(job, job.start, self._blank)
                 if job in self._running:
                     self._preparing.remove(job)
-                    self._pool.seat(job, rows)
+                    self.pool.seat(job, rows)
         return bool(self._preparing)
 
     def _decode(self) -> None:
-        pool = self._pool
+        pool = self.pool
         orders = Orders(pool.lanes.size)
         for job, rows in list(pool.seats.items()):
             self._guarded(job, job.plan, pool.lanes, rows, orders)
         if pool.seats:
             outcome = pool.lanes.step(orders)
-            self.totals["steps"] += 1
-            self.totals["generated_tokens"] += sum(outcome.fed[rows[0]] for rows in pool.seats.values())
+            self._count(next(iter(pool.seats)), "steps")
             for job, rows in list(pool.seats.items()):
+                self._count(job, "generated_tokens", outcome.fed[rows[0]])
                 self._guarded(job, job.follow, pool.lanes, rows, outcome)
 
     def _guarded(self, job: Job, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -213,11 +194,15 @@ class Engine:
             with contextlib.suppress(ValueError):
                 self._preparing.remove(job)
             if isinstance(job, Decoding):
-                self._pool.unseat(job)
-        self.totals[how] += 1
+                self.pool.unseat(job)
+        self._count(job, how)
         # An error's frames would keep a whole batch alive for as long as the client keeps the error.
         self._mail.append((job, Done(job.result, error and error.with_traceback(None))))
         job.release()
+
+    def _count(self, job: Job, name: str, amount: int = 1) -> None:
+        if not job.rehearsal:
+            self.totals[name] += amount
 
     def _end_all(self, jobs: list[Job], error: Refusal) -> None:
         for job in jobs:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rwkv_jax import devices
 from rwkv_jax.model.model import Model
 from rwkv_jax.serving.engine.jobs import Decoding
-from rwkv_jax.serving.engine.lanes import Lanes, Rows
+from rwkv_jax.serving.engine.lanes import Lanes, Orders, Rows
 
 # Below this, a smaller batch saves an accelerator too little to be worth compiling.
 _SMALLEST_ON_ACCELERATOR = 64
@@ -23,6 +23,15 @@ class Pool:
         self.seats: dict[Decoding, list[int]] = {}
         self.lanes = Lanes(self._model, size or self.sizes[0], self._blank)
         self._free = list(range(self.lanes.size))
+
+    def warm_up(self, size: int) -> None:
+        """Compile for a size. No job may be seated."""
+        self.reset(size)
+        orders = Orders(size)
+        orders.wants_top = True
+        self.lanes.step(orders)
+        self.lanes.put(0, self.lanes.take(0))
+        self.lanes.logits(0)
 
     def seat(self, job: Decoding, rows: Sequence[Rows]) -> None:
         if len(rows) > len(self._free):
