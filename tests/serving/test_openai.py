@@ -158,7 +158,7 @@ def test_the_server_describes_itself(server, client):
     assert client.models.retrieve("random.pth") == model
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("other")
-    assert server.http.get("/health").json() == {"status": "ok"}
+    assert server.http.get("/health").json() == {"status": "ok", "warm": True}
     description = server.http.get("/openapi.json").json()
     assert description["info"]["version"] == rj.__version__
     assert {"/v1/score", "/v1/chat/completions", "/v1/states/{id}/fork"} <= description["paths"].keys()

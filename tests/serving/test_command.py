@@ -1,0 +1,127 @@
+import contextlib
+import importlib.util
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+from websockets.exceptions import ConnectionClosed
+
+import rwkv_jax as rj
+from rwkv_jax import cli
+from rwkv_jax.bench.serve import bench_serve, soak
+from rwkv_jax.serving.config import read_config
+from rwkv_jax.serving.server import bind
+
+ROOT = Path(__file__).parents[2]
+AXUM = """
+[axum]
+state_dump = "states"
+
+[model]
+path = '{model}'
+max_batch_count = 2
+max_state_size = 2
+max_concurrency = 1
+max_chunk_count = 16
+max_infer_tokens = 256
+preference = "HighPerformance"
+adapter = 0
+colour = "blue"
+
+[tokenizer]
+path = "vocab.json"
+"""
+
+
+def test_it_runs_on_axums_config_and_sigterm_leaves_every_dump_whole(checkpoint, lm, tmp_path, open_socket):
+    (tmp_path / "config.toml").write_text(AXUM.format(model=checkpoint))
+    (tmp_path / "vocab.json").write_text(json.dumps({byte + 1: [byte] for byte in range(255)}))
+    command = [sys.executable, "-m", "rwkv_jax", "serve", "config.toml", "--port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            unknown, idle, serving = (process.stderr.readline() for _ in range(3))
+            assert "unknown keys, which are ignored: model.colour." in unknown
+            assert "no effect here: model.max_state_size, model.preference, model.adapter." in idle
+            with open_socket(re.search(r"http://127\.0\.0\.1:\d+", serving)[0]) as ws:
+                ws("create_state", {"id": "s"})
+                for name in map(str, range(100)):
+                    ws.send("dump_state", {"state_id": "s", "dump_id": name}, echo_id=name)
+                replies = [ws.receive()]
+                process.send_signal(signal.SIGTERM)
+                with contextlib.suppress(ConnectionClosed):
+                    while True:
+                        replies.append(ws.receive())
+            assert process.wait(60) == 0
+            assert "Traceback" not in process.stderr.read()
+        finally:
+            process.kill()
+    store = rj.SnapshotStore(tmp_path / "states" / "store")
+    assert {reply["echo_id"] for reply in replies} <= store.keys()
+    assert {(s.fingerprint, s.tokenizer.name) for s in store.values()} == {(lm.fingerprint, "vocab.json")}
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_example_config_has_only_known_keys_and_options_override_it():
+    config = read_config(ROOT / "configs/serve.toml", server={"port": 1, "host": None})
+    assert (config.server.host, config.server.port, config.model.path) == ("127.0.0.1", 1, "demo")
+    assert read_config(None).server.host == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[model", "Cannot read"),
+        ("model = 3", "`model`"),
+        ("[model]\nmax_concurrency = 0", "model.max_concurrency"),
+        ("[model]\nlora_config = []\nlora_configs = []", "keep one"),
+        ("[model]\nlora_configs = [{ blends = [] }]", "lora_configs.0.path"),
+        ("[server]\napi_key = ''", "api_key"),
+        ("[server]\nallowed_origins = ['example.org']", "not an origin"),
+    ],
+)
+def test_a_bad_config_is_explained(tmp_path, text, message):
+    (tmp_path / "config.toml").write_text(text)
+    with pytest.raises(rj.RWKVError, match=message):
+        read_config(tmp_path / "config.toml")
+
+
+def test_a_port_in_use_is_explained():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(rj.RWKVError, match="--port"):
+        bind(read_config(None, server={"port": taken.getsockname()[1]}).server)
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert "pip install '.[serve]'" in str(CliRunner().invoke(cli.app, ["serve"]).exception)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_the_manuals_clients_run(launch, tmp_path, monkeypatch, capsys):
+    """They need a server, so they are fenced as `py`, which the test of the other examples passes over."""
+    monkeypatch.chdir(tmp_path)
+    manual = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("serving.md", "websocket.md"))
+    with launch(dumps=tmp_path / "states") as server:
+        for code in re.findall(r"```py\n(.*?)```", manual, re.DOTALL):
+            exec(code.replace("127.0.0.1:5678", server.url.removeprefix("http://")), {})
+    assert capsys.readouterr().out.endswith(f"model 'random.pth {server.service.lm.fingerprint[:8]}')\n")
+
+
+@pytest.mark.parametrize("engine_only", [True, False])
+def test_bench_serve(lm, engine_only):
+    figures = bench_serve(lm, clients=4, tokens=3, rounds=1, engine_only=engine_only)
+    assert figures["share"] > 0
+    assert figures["compilations"] == 0
+
+
+def test_bench_soak(lm):
+    figures = soak(lm, clients=8, count=40)
+    requests, jobs = figures["requests"], figures["jobs"]
+    assert requests["finished"] + requests["left"] == 40
+    assert jobs["accepted"] == jobs["finished"] + jobs["cancelled"]
+    assert figures["compilations"] == figures["slots_still_held"] == 0
