@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rwkv_jax.cli.options import Dtype, Lora, TokenizerName, keep_compilations
+from rwkv_jax.cli.options import Dtype, Lora, Quantize, TokenizerName, keep_compilations
 from rwkv_jax.errors import UsageError
 
 _EXTRA = ("fastapi", "prometheus_client", "uvicorn", "websockets")
@@ -36,6 +36,7 @@ def serve(
     ] = None,
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     lora: Lora = None,
     mode: Annotated[str | None, Option(help="auto, rnn, parallel or pallas. [default: auto]")] = None,
 ) -> None:
@@ -50,7 +51,8 @@ def serve(
             "path": model,
             "dtype": dtype,
             "mode": mode,
-            "lora_config": [{"path": lora}] if lora else None,
+            "quantization": quantize,
+            "lora_config": [dict(one) for one in lora] if lora else None,
         },
         tokenizer={"path": tokenizer},
     )

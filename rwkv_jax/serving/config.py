@@ -31,6 +31,9 @@ class Blend(Table):
 class Lora(Table):
     path: str
     blends: list[Blend] | None = None
+    alpha: float | None = None
+    merge: bool | None = None
+    pissa: str | None = None
 
 
 class AxumTable(Table):
@@ -108,7 +111,7 @@ def read_config(path: str | os.PathLike[str] | None, **overrides: dict[str, Any]
     except ValidationError as error:
         raise UsageError(f"{path or 'The options'}: {explain(error.errors())}") from None
     if unknown := list(_unknown_keys(config, "")):
-        warnings.warn(f"{path} has unknown keys, which are ignored: {', '.join(unknown)}.", stacklevel=2)
+        warnings.warn(f"These keys are unknown, and are ignored: {', '.join(unknown)}.", stacklevel=2)
     return config
 
 

@@ -39,7 +39,7 @@ class Service:
         self.template(None)
         model, self.limits = config.model, config.server
         slots = model.max_concurrency or usual_slots(self.reader)
-        on_device = model.max_batch_count or slots + min(slots, _USUAL_IDLE_STATES)
+        self.on_device = on_device = model.max_batch_count or slots + min(slots, _USUAL_IDLE_STATES)
         slots, cache_bytes = min(slots, on_device), int(self.limits.prefix_cache_mb * MB)
         self.engine = Engine(
             self.reader,

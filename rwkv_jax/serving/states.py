@@ -14,7 +14,7 @@ from rwkv_jax.snapshots.snapshot import Snapshot
 
 
 class States:
-    """`get` and `put` may copy between host and device, so they are called off the event loop."""
+    """`put` may copy between host and device, and the others may wait for it, so keep them off the loop."""
 
     def __init__(self, on_device: int, on_host: int, most: int) -> None:
         self._room, self.limit = on_device, min(on_device + on_host, most)
@@ -40,21 +40,18 @@ class States:
             raise Full(f"There are {self.limit} states, which is the limit. Delete some.")
 
     def get(self, name: str) -> Snapshot:
+        """One on the host stays there, so that requests that wait for a slot take no device memory."""
         with self._lock:
-            snapshot = self._existing(name)
-            if name not in self._resident:
-                snapshot = _moved(snapshot, jax.device_put)
-                if not self._room:
-                    return snapshot
-            self._keep(name, snapshot)
-            return snapshot
+            if name in self._resident:
+                self._resident.move_to_end(name)
+            return self._existing(name)
 
     def put(self, name: str, snapshot: Snapshot, *, replace: bool = False) -> None:
         # Whatever follows it asks for its id, which would otherwise be worked out in the device loop.
         snapshot.id  # noqa: B018
         with self._lock:
             self.check_room(name, replace=replace)
-            self._keep(name, snapshot)
+            self._keep(name, _moved(snapshot, jax.device_put) if _is_on_host(snapshot) else snapshot)
 
     def delete(self, name: str) -> None:
         with self._lock:
@@ -80,6 +77,10 @@ def _moved(snapshot: Snapshot, move: Callable[[Any], Any]) -> Snapshot:
     moved = dataclasses.replace(snapshot, state=state, logits=logits)
     vars(moved)["id"] = snapshot.id  # Where `cached_property` keeps it.
     return moved
+
+
+def _is_on_host(snapshot: Snapshot) -> bool:
+    return isinstance(jax.tree.leaves(snapshot.state)[0], np.ndarray)
 
 
 def _to_host(arrays: Any) -> Any:

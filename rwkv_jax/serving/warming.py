@@ -47,7 +47,7 @@ async def warm_up(service: Service) -> None:
     empty, scratch = await off_loop(service.empty_state), States(on_device=0, on_host=2, most=2)
     await off_loop(scratch.put, "read", read)
     await off_loop(scratch.put, "empty", empty)
-    # A state that was on the host may come back placed differently, which is enough to compile anew.
+    # States come from the device and from the host, with logits and without.
     for after in (read, empty, scratch.get("read"), scratch.get("empty")):
         prompt = service.prompt("a", after)
         pipeline = Pipeline([[]], Nucleus(temp=1, top_p=0.5), Lengthed(length=2), None)

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import save_file
 from typer.testing import CliRunner
 from websockets.exceptions import ConnectionClosed
 
@@ -16,7 +17,10 @@ import rwkv_jax as rj
 from rwkv_jax import cli
 from rwkv_jax.bench.serve import bench_serve, soak
 from rwkv_jax.serving.config import read_config
+from rwkv_jax.serving.loading import load_served
 from rwkv_jax.serving.server import bind
+from tests.checkpoints.test_adapters import for_web_rwkv, trained
+from tests.checks import assert_identical
 
 ROOT = Path(__file__).parents[2]
 AXUM = """
@@ -46,7 +50,7 @@ def test_it_runs_on_axums_config_and_sigterm_leaves_every_dump_whole(checkpoint,
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         try:
             unknown, idle, serving = (process.stderr.readline() for _ in range(3))
-            assert "unknown keys, which are ignored: model.colour." in unknown
+            assert "unknown, and are ignored: model.colour." in unknown
             assert "no effect here: model.max_state_size, model.preference, model.adapter." in idle
             with open_socket(re.search(r"http://127\.0\.0\.1:\d+", serving)[0]) as ws:
                 ws("create_state", {"id": "s"})
@@ -64,6 +68,21 @@ def test_it_runs_on_axums_config_and_sigterm_leaves_every_dump_whole(checkpoint,
     store = rj.SnapshotStore(tmp_path / "states" / "store")
     assert {reply["echo_id"] for reply in replies} <= store.keys()
     assert {(s.fingerprint, s.tokenizer.name) for s in store.values()} == {(lm.fingerprint, "vocab.json")}
+
+
+@pytest.mark.parametrize("key", ["lora_config", "lora_configs"])
+def test_axums_quantization_and_adapters_reach_the_model(checkpoint, tensors, lm, tmp_path, key):
+    save_file(for_web_rwkv(trained(tensors, 0)), adapter := tmp_path / "lora.st")
+    (tmp_path / "config.toml").write_text(
+        f"""[model]
+        path = '{checkpoint}'
+        quantization = "x2222"
+        {key} = [{{ path = '{adapter}', blends = [{{ pattern = 'att.key', alpha = 6 }}] }}]"""
+    )
+    served = load_served(read_config(tmp_path / "config.toml"))
+    lora = {"path": adapter, "blends": [{"pattern": "", "alpha": 0}, {"pattern": "att.key", "alpha": 6}]}
+    assert_identical(served.model, rj.load_model(checkpoint, quantize="02", lora=[lora]))
+    assert served.fingerprint != lm.fingerprint
 
 
 @pytest.mark.filterwarnings("error")

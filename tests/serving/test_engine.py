@@ -8,25 +8,28 @@ import jax
 import numpy as np
 import pytest
 
+import rwkv_jax as rj
 from rwkv_jax.bench.clients import mixed_request
 from rwkv_jax.bench.serve import _compilations
 from rwkv_jax.generation.seeds import row_seeds
 from rwkv_jax.generation.settings import row_settings
 from rwkv_jax.lm import _complete
+from rwkv_jax.model.config import Hybrid
+from rwkv_jax.model.init import random_model
 from rwkv_jax.serving.engine.chunks import Passage
 from rwkv_jax.serving.engine.jobs import Done
 from rwkv_jax.serving.engine.lanes import Lanes
 from rwkv_jax.serving.engine.loop import Engine
 from rwkv_jax.serving.engine.sampling import Sampling
-from rwkv_jax.serving.refusals import Broken, NotFinite, Stopping
+from rwkv_jax.serving.refusals import Broken, NotFinite, Overflowed, Stopping
 from tests.checks import assert_equal, random_ids
 
 
 class Bench:
     """An engine with no server, whose events are kept in the order in which they came."""
 
-    def __init__(self, lm):
-        self.lm, self.engine = lm, Engine(lm._reader, slots=4, chunk=64, max_queue=100, cache=None)
+    def __init__(self, lm, slots=4):
+        self.lm, self.engine = lm, Engine(lm._reader, slots=slots, chunk=64, max_queue=100, cache=None)
         self.events, self._ends = [], queue.Queue()
 
     def job(self, prompt, after=None, seed=0, **options):
@@ -82,6 +85,20 @@ def test_a_result_depends_on_neither_its_neighbours_nor_its_slots_last_user(benc
     assert bench.engine.slots_used == 0
 
 
+def test_a_text_that_overflows_a_hybrids_cache_is_refused_and_its_slot_is_clean_again():
+    sizes = {"query_heads": 1, "key_heads": 1, "head_size": 16, "cache_size": 8, "rope_theta": 1e4}
+    flags = {"bias": False, "gate": False, "group_norm": False, "epsilon": 1e-6, "group_epsilon": 1e-6}
+    hybrid = Hybrid(attention=(0,), start_id=0, end_ids=(0,), **sizes, **flags)
+    config = rj.Config(layers=1, width=16, head_size=16, vocab_size=256, architecture="hybrid", hybrid=hybrid)
+    bench = Bench(rj.LanguageModel(random_model(config, jax.random.key(0))), slots=1)
+    bench.engine.start()
+    with contextlib.closing(bench.engine):
+        cases = ("abc", 5), ("abc", 6), ("a" * 8, 1), ("abc", 5)
+        fits, grows, long, again = bench.run([bench.job(p, max_tokens=n, end_ids=[]) for p, n in cases])
+    assert isinstance(grows.error, Overflowed) and isinstance(long.error, Overflowed)
+    assert len(fits.result.tokens) == 5 and again.result.tokens == fits.result.tokens
+
+
 def test_a_long_prompt_does_not_stall_others(bench):
     long, short = bench.job([1] * 64 * 30, max_tokens=1), bench.job("a", max_tokens=20, end_ids=[])
     bench.run([long, short])
@@ -131,7 +148,8 @@ def test_states_beyond_the_pool_move_to_the_host_and_back(server, lm):
         return [name for name, snapshot in states if isinstance(snapshot.logits, jax.Array)]
 
     assert on_device() == ["d", "e"]
-    reply = server.http.post("/v1/completions", json={"prompt": "!", "state": "a", "seed": 0}).json()
+    body = {"prompt": "!", "state": "a", "save_state": "a", "seed": 0}
+    reply = server.http.post("/v1/completions", json=body).json()
     assert reply["choices"][0]["text"] == lm.generate("a!", seed=0, max_tokens=16).text
     assert on_device() == ["a", "e"]
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from pydantic import TypeAdapter
 
@@ -17,12 +18,12 @@ from rwkv_jax.serving.axum.components import NORMALIZERS, SAMPLERS, TERMINALS, T
 from rwkv_jax.serving.axum.pipeline import Inference, Pipeline
 from rwkv_jax.serving.engine.jobs import Reading
 from rwkv_jax.serving.names import Key, Name, keys
-from rwkv_jax.serving.refusals import Full, Missing, Taken
+from rwkv_jax.serving.refusals import Full, Missing, Taken, TooLarge
 from rwkv_jax.serving.service import Service, off_loop
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.snapshots.store import SnapshotStore
 
-_USUAL_TIMEOUT_MS = 20_000
+_USUAL_TIMEOUT_MS, _MOST_PROBABILITIES = 20_000, 2**23
 # The store has a folder of its own, so that axum's dumps may stay where they are.
 DUMPS = "store"
 
@@ -81,7 +82,11 @@ class Commands:
         def create() -> None:
             if data.dump_id is None:
                 return self._states.put(data.id, self._service.empty_state())
-            self._states.put(data.id, self._service.lm.restore(self._dumps[self._dumped(data.dump_id)]))
+            snapshot = self._service.lm.restore(self._dumps[self._dumped(data.dump_id)])
+            # The library takes a hybrid's state with a cache of any size, but a slot has only one.
+            if _shapes(snapshot.state) != _shapes(self._service.reader._empty):
+                raise UsageError(f"The dump {data.dump_id!r} has a cache of another size than this server's.")
+            self._states.put(data.id, snapshot)
 
         self._states.check_room(data.id, replace=False)
         await off_loop(create)
@@ -94,6 +99,9 @@ class Commands:
 
     async def update_state(self, data: m.UpdateState) -> list[list[float]]:
         service = self._service
+        service.engine.check_room()
+        if len(data.states) * len(data.probs_dist or []) > _MOST_PROBABILITIES:
+            raise TooLarge(f"This asks for more than {_MOST_PROBABILITIES:,} probabilities, the limit.")
         wanted = check_ids(np.array(data.probs_dist or []), service.vocab_size)
         prompts = await off_loop(self._prompts, data.states, data.tokens, data.probs_dist is not None)
         (snapshots,) = await service.results([Reading(service.reader, prompts, service.engine.slots)])
@@ -217,6 +225,8 @@ class Commands:
     def _prompts(self, names: list[str], texts: str | list[m.Text], predicts: bool) -> list[Prompt]:
         if len(set(names)) < len(names):
             raise UsageError("A state is named twice. To use one twice, copy it.")
+        if len(names) > (limit := self._service.on_device):
+            raise TooLarge(f"This has {len(names)} states, and `max_batch_count` is {limit}.")
         prompts = []
         for name, ids in zip(names, self._encoded(texts, len(names)), strict=True):
             after = self._states.get(name)
@@ -245,6 +255,10 @@ class Commands:
         if len(self.pipelines) >= (limit := self._service.limits.max_pipelines):
             raise Full(f"There are {limit} pipelines, which is the limit. Delete some.")
         self.pipelines[name] = pipeline
+
+
+def _shapes(state: Any) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in jax.tree.leaves(state)]
 
 
 def _softmax(logits: Any) -> np.ndarray:

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rwkv_jax.serving.axum.components import Component, Count, Data
-from rwkv_jax.serving.axum.pipeline import Choice
+from rwkv_jax.serving.axum.pipeline import MOST_TRANSFORMERS, Choice
 from rwkv_jax.serving.names import Name
 
 Text = str | list[str | int]
+Chain = Annotated[list[Component], Field(max_length=MOST_TRANSFORMERS)]
 Names = Annotated[list[Name], Field(min_length=1, max_length=1024)]
 
 
@@ -31,7 +32,7 @@ class Copy(Data):
 class UpdateState(Data):
     states: Names
     tokens: str | list[Text]
-    probs_dist: Annotated[list[int], Field(max_length=2**18)] | None = None
+    probs_dist: list[int] | None = None
 
 
 class DumpState(Data):
@@ -41,7 +42,7 @@ class DumpState(Data):
 
 class CreatePipeline(Data):
     id: Name
-    transformers: Annotated[list[list[Component]], Field(min_length=1, max_length=1024)]
+    transformers: Annotated[list[Chain], Field(min_length=1, max_length=1024)]
     sampler: Component
     terminal: Component
     normalizer: Component | None = None

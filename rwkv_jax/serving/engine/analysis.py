@@ -12,7 +12,7 @@ from rwkv_jax.embedding import Piece, pooled, walk
 from rwkv_jax.runtime.reading import Prompt, Reader
 from rwkv_jax.runtime.shapes import Shape
 from rwkv_jax.serving.engine.jobs import Job
-from rwkv_jax.serving.engine.lanes import has_overflowed, likeliest
+from rwkv_jax.serving.engine.lanes import likeliest
 from rwkv_jax.serving.engine.sampling import Token
 from rwkv_jax.serving.refusals import NotFinite, Overflowed
 
@@ -93,4 +93,4 @@ def _judge(logits: Float[Array, "T V"], targets: Int[Array, " T"]) -> tuple[Arra
 
 _judge_one = jax.jit(lambda logits, targets: _judge(logits[None], targets))
 _judge_hidden = jax.jit(lambda head, hidden, targets: _judge(head(hidden[0], jnp.float32), targets))
-_overflowed = jax.jit(has_overflowed)
+_overflowed = jax.jit(lambda state: state.overflowed)

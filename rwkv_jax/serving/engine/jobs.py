@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from rwkv_jax.model.state import State
 from rwkv_jax.runtime.reading import Prompt, Reached, Reader
 from rwkv_jax.serving.engine.chunks import Passage
-from rwkv_jax.serving.engine.lanes import Lanes, Orders, Outcome, Rows, has_overflowed
+from rwkv_jax.serving.engine.lanes import Lanes, Orders, Outcome, Rows
 from rwkv_jax.serving.refusals import NotFinite, Overflowed, Refusal
 
 
@@ -45,7 +45,7 @@ class Job:
 
 
 class Reading(Job):
-    """Its result is a snapshot for each prompt. With fewer slots than prompts, it takes them all."""
+    """Its result is a snapshot for each prompt. With more prompts than there are slots, it takes them all."""
 
     def __init__(self, reader: Reader, prompts: Sequence[Prompt], slots: int) -> None:
         super().__init__(reader, list(map(Passage, prompts)), min(len(prompts), slots))
@@ -90,7 +90,7 @@ def checked(at: Reached) -> Reached:
 
 @jax.jit
 def _health(state: State, logits: Float[Array, " V"]) -> Array:
-    return jnp.stack([has_overflowed(state)[0], jnp.isfinite(logits).all()])
+    return jnp.stack([state.overflowed[0], jnp.isfinite(logits).all()])
 
 
 _as_row = jax.jit(lambda logits: logits[None])

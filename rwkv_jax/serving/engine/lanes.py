@@ -81,10 +81,6 @@ class Lanes:
         return Outcome(tokens, logprobs, fed, overflowed, jax.device_get(top))
 
 
-def has_overflowed(state: State) -> Bool[Array, " B"]:
-    return jnp.asarray(getattr(state, "overflowed", np.zeros(state.batch, bool)))
-
-
 @jax.jit
 def likeliest(logits: Float[Array, "B V"]) -> tuple[Float[Array, "B K"], Int[Array, "B K"]]:
     best, tokens = lax.top_k(logits, min(TOP, logits.shape[-1]))
@@ -111,7 +107,7 @@ def _choose(
     )
     draw, counts = sample(logits, rules, counts, temperature, steps, sampled, allowed)
     draw = Draw(jnp.where(given < 0, draw.tokens, given), draw.logprobs, draw.fed | (given >= 0))
-    return draw, has_overflowed(state), counts
+    return draw, state.overflowed, counts
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -132,4 +128,4 @@ def _take(rows: Rows, row: int) -> Rows:
 
 @jax.jit
 def _peek(state: State, logits: Array, row: int) -> Any:
-    return logits[row], has_overflowed(state)[row]
+    return logits[row], state.overflowed[row]
