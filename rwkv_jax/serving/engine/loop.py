@@ -99,17 +99,21 @@ class Engine:
             self._changed.notify()
 
     def _run(self) -> None:
-        while self._admit():
-            try:
-                self._turn()
-            except Exception as error:
-                # The batch may have been donated to the step that failed, so all who were in it are lost.
-                self._end_all(list(self._running), as_refusal(error))
-                self.pool.reset()
+        try:
+            while self._admit():
+                try:
+                    self._turn()
+                except Exception as error:
+                    # The batch may have been donated to the step that failed, so all who were in it are lost.
+                    self._end_all(list(self._running), as_refusal(error))
+                    self.pool.reset()
+                self._send()
+        finally:
+            with self._changed:
+                self._closed = True
+            self._end_all([*self._running, *self._waiting], Stopping())
+            self._waiting.clear()
             self._send()
-        self._end_all([*self._running, *self._waiting], Stopping())
-        self._waiting.clear()
-        self._send()
 
     def _turn(self) -> None:
         for job in [job for job in self._running if job.cancelled]:
