@@ -6,7 +6,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rwkv_jax.cli.options import Dtype, Lora, Quantize, TokenizerName, keep_compilations
+from rwkv_jax.cli.options import (
+    CacheOverflow,
+    CacheSize,
+    Dtype,
+    Lora,
+    Quantize,
+    TokenizerName,
+    keep_compilations,
+)
 from rwkv_jax.errors import UsageError
 
 _EXTRA = ("fastapi", "prometheus_client", "uvicorn", "websockets")
@@ -39,6 +47,8 @@ def serve(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Annotated[str | None, Option(help="auto, rnn, parallel or pallas. [default: auto]")] = None,
+    cache_size: CacheSize = None,
+    cache_overflow: CacheOverflow = None,
 ) -> None:
     """Serve a web page, an OpenAI-style API and web-rwkv-axum's protocol. Options override the config."""
     require_extra()
@@ -51,6 +61,8 @@ def serve(
             "path": model,
             "dtype": dtype,
             "mode": mode,
+            "cache_size": cache_size,
+            "cache_overflow": cache_overflow,
             "quantization": quantize,
             "lora_config": [dict(one) for one in lora] if lora else None,
         },

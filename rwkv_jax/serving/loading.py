@@ -28,6 +28,8 @@ def load_served(config: ServeConfig) -> LanguageModel:
         tokenizer=config.tokenizer.path,
         dtype=table.dtype,
         mode=table.mode,
+        cache_size=table.cache_size,
+        cache_overflow=table.cache_overflow,
         quantize=_quantize(table),
         lora=list(map(_adapter, table.lora_config)),
     )

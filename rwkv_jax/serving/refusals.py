@@ -35,10 +35,13 @@ class TooLarge(Refusal):
 
 
 class Overflowed(Refusal):
-    status, code = 413, "context_length_exceeded"
+    status, code = 400, "context_length_exceeded"
 
     def __init__(self) -> None:
-        super().__init__("The text is longer than this model's attention cache holds. Send less.")
+        super().__init__(
+            "The text has outgrown this model's key/value cache. Ask for less, or serve with a larger "
+            "--cache-size or with --cache-overflow halve."
+        )
 
 
 class NotFinite(Refusal):

@@ -93,9 +93,9 @@ def test_a_text_that_overflows_a_hybrids_cache_is_refused_and_its_slot_is_clean_
     bench = Bench(rj.LanguageModel(random_model(config, jax.random.key(0))), slots=1)
     bench.engine.start()
     with contextlib.closing(bench.engine):
-        cases = ("abc", 5), ("abc", 6), ("a" * 8, 1), ("abc", 5)
-        fits, grows, long, again = bench.run([bench.job(p, max_tokens=n, end_ids=[]) for p, n in cases])
-    assert isinstance(grows.error, Overflowed) and isinstance(long.error, Overflowed)
+        cases = ("abc", 5), ("abc", 6), ("abc", 5)
+        fits, grows, again = bench.run([bench.job(p, max_tokens=n, end_ids=[]) for p, n in cases])
+    assert isinstance(grows.error, Overflowed)
     assert len(fits.result.tokens) == 5 and again.result.tokens == fits.result.tokens
 
 

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from pydantic import TypeAdapter
 
@@ -82,11 +81,7 @@ class Commands:
         def create() -> None:
             if data.dump_id is None:
                 return self._states.put(data.id, self._service.empty_state())
-            snapshot = self._service.lm.restore(self._dumps[self._dumped(data.dump_id)])
-            # The library takes a hybrid's state with a cache of any size, but a slot has only one.
-            if _shapes(snapshot.state) != _shapes(self._service.reader._empty):
-                raise UsageError(f"The dump {data.dump_id!r} has a cache of another size than this server's.")
-            self._states.put(data.id, snapshot)
+            self._states.put(data.id, self._service.lm.restore(self._dumps[self._dumped(data.dump_id)]))
 
         self._states.check_room(data.id, replace=False)
         await off_loop(create)
@@ -232,7 +227,7 @@ class Commands:
             after = self._states.get(name)
             if predicts and not len(ids) and after.logits is None:
                 raise UsageError(f"The state {name!r} has read nothing, so its prompt cannot be empty.")
-            prompts.append(Prompt(ids, 0, after))  # axum adds no start token.
+            prompts.append(self._service.prompt(ids, after, start_token=False))  # As in axum.
         return prompts
 
     def _replace(self, names: Sequence[str], snapshots: Sequence[Snapshot]) -> None:
@@ -255,10 +250,6 @@ class Commands:
         if len(self.pipelines) >= (limit := self._service.limits.max_pipelines):
             raise Full(f"There are {limit} pipelines, which is the limit. Delete some.")
         self.pipelines[name] = pipeline
-
-
-def _shapes(state: Any) -> list[tuple[int, ...]]:
-    return [leaf.shape for leaf in jax.tree.leaves(state)]
 
 
 def _softmax(logits: Any) -> np.ndarray:

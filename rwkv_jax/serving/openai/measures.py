@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from rwkv_jax.embedding import check_embedding
-from rwkv_jax.runtime.texts import as_ids
 from rwkv_jax.scoring.documents import Encoder, Text
 from rwkv_jax.scoring.scores import bits_per_byte, perplexity
 from rwkv_jax.serving.engine.analysis import Embedding, Scoring
@@ -51,8 +50,8 @@ async def score(service: Service, body: Score) -> dict[str, Any]:
         after = await service.find(body.state)
 
     def prepare() -> tuple[list[Text], list[Scoring]]:
-        encoder = Encoder(service.tokenizer, service.vocab_size)
-        context = as_ids(body.context, service.tokenizer, service.vocab_size)
+        encoder = Encoder(service.tokenizer, service.lm.model.config)
+        context = encoder.ids(body.context)
         texts = [encoder.text(text) for text in listed("input", body.input, MOST_TEXTS)]
         service.check_length([ids for text in texts for ids in (context, text.ids)])
         joined = [np.concatenate([context, text.ids]) for text in texts]
