@@ -80,7 +80,7 @@ def soak(lm: LanguageModel, clients: int, count: int) -> dict[str, Any]:
     service = _service(lm, max(clients // 2, 1), prefix_cache_mb=64 * lm._reader.state_bytes / 2**20)
     chance, engine, ends, memory = random.Random(0), service.engine, collections.Counter[str](), []
     with in_background(service) as url, _compilations() as compiled:
-        for part in np.array_split(np.arange(count), _SOAK_PARTS):
+        for part in np.array_split(np.arange(count), min(_SOAK_PARTS, 1 + count // 100)):
             requests = [client_module.mixed_request(chance, service.vocab_size) for _ in part]
             ends.update(_send(url, clients, requests)["ends"])
             memory.append(_resident_mb())
