@@ -137,6 +137,9 @@ def _integer_product(x: Float[Array, "... In"], codes: Int8[Array, "Out In"]) ->
     x = x.astype(jnp.float32)
     scale = jnp.abs(x).max(-1, keepdims=True) / 127
     rounded = lax.round(x / jnp.where(scale > 0, scale, 1)).clip(-127, 127).astype(jnp.int8)
+    if not devices.on_cpu():
+        # XLA's int8 product gave twice the right sums for some shapes on an H100. Bfloat16 holds any int8.
+        return einsum("...i,oi->...o", rounded.astype(jnp.bfloat16), codes) * scale
     rows = rounded.reshape(-1, x.shape[-1])
     # For a single row, a CPU would first widen the whole matrix to 32 bits.
     padded = jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)])
