@@ -21,6 +21,10 @@ def is_hopper(device: jax.Device) -> bool:
     return getattr(device, "compute_capability", None) == "9.0"
 
 
+def is_tpu(device: jax.Device) -> bool:
+    return device.platform == "tpu"
+
+
 def default_dtype() -> np.dtype:
     return jnp.dtype(jnp.float32 if on_cpu() else jnp.bfloat16)
 

@@ -12,12 +12,12 @@ from jax.typing import DTypeLike
 
 from rwkv_jax import devices
 from rwkv_jax.bench.timing import machine, seconds_per_call
-from rwkv_jax.bench.wkv7 import DOCUMENT_TOKENS
 from rwkv_jax.lm import LanguageModel
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.init import random_model
 from rwkv_jax.model.model import count_weights
 from rwkv_jax.model.state import init_state
+from rwkv_jax.ops.wkv7.check import DOCUMENT_TOKENS
 from rwkv_jax.runtime.shapes import Shape, step_shape
 from rwkv_jax.runtime.step import score_step
 

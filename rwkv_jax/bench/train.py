@@ -12,13 +12,13 @@ from jax.typing import DTypeLike
 from rwkv_jax import devices
 from rwkv_jax.bench.score import SMALL
 from rwkv_jax.bench.timing import machine, seconds_per_call
-from rwkv_jax.bench.wkv7 import DOCUMENT_TOKENS
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.init import random_model
 from rwkv_jax.model.lora import add_lora
 from rwkv_jax.model.model import count_weights
+from rwkv_jax.ops.wkv7.check import DOCUMENT_TOKENS
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import make_optimizer, schedule
 from rwkv_jax.training.settings import LoraTable, OptimizerTable

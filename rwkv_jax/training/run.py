@@ -26,7 +26,7 @@ from rwkv_jax.model.init import init_model
 from rwkv_jax.model.lora import add_lora
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.quantizing import quantization
-from rwkv_jax.ops.wkv7.modes import choose_mode
+from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.snapshots.arrays import replace_synced
 from rwkv_jax.snapshots.packing import as_folder
 from rwkv_jax.text import Tokenizer, open_tokenizer
@@ -110,7 +110,7 @@ def _open_model(
     table, key = settings.model, jax.random.key(settings.train.seed)
     dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
     config = Config(**table.sizes) if container is None else read_config(container)
-    choose_mode(table.mode, dtypes[0], kernel_head_size(config), settings.data.context)
+    check_kernel(table.mode, dtypes[0], kernel_head_size(config), backward=True)
     _check_method(settings, config)
     named = table.tokenizer or (saved_tokenizer(container) if container else None)
     tokenizer = None if named == LEARN else fitting_tokenizer(named, config)

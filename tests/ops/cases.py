@@ -1,21 +1,34 @@
 """The ways to run the recurrence, and inputs that are hard for it."""
 
+import contextlib
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 # bfloat16 rounds by up to 2^-8, and a result passes through a few such roundings.
 BF16_ERROR = 8e-3
 
 
 @pytest.fixture(
-    params=["rnn-float32", "parallel-float32", "parallel-bfloat16", "pallas-bfloat16"], name="way"
+    params=["rnn-float32", "parallel-float32", "parallel-bfloat16", "pallas-bfloat16", "tpu-bfloat16"],
+    name="way",
 )
 def way_fixture(request):
     mode, dtype = request.param.split("-")
     if mode == "pallas":
         request.getfixturevalue("kernel")
-    return mode, dtype
+    with tpu_kernel() if mode == "tpu" else contextlib.nullcontext():
+        yield "pallas" if mode == "tpu" else mode, dtype
+
+
+def tpu_kernel(**settings):
+    """Makes mode "pallas" the TPU kernel: on a TPU itself, and elsewhere under the interpreter."""
+    if jax.default_backend() == "tpu":
+        return contextlib.nullcontext()
+    return pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(**settings))
 
 
 def make(batch, length, heads, dtype="float32", case="mixed", size=64):

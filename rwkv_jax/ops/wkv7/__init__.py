@@ -1,4 +1,4 @@
-"""The RWKV-7 recurrence: one function over a scan, a chunked form and a GPU kernel."""
+"""The RWKV-7 recurrence: one function over a scan, a chunked form, and kernels for GPUs and TPUs."""
 
 import functools
 
@@ -11,7 +11,7 @@ from rwkv_jax.ops.span import check_span
 from rwkv_jax.ops.wkv7.chunked import wkv7_chunked
 from rwkv_jax.ops.wkv7.inputs import Inputs, Matrix, Starts, Vectors, skip_padding
 from rwkv_jax.ops.wkv7.kernel import wkv7_kernel
-from rwkv_jax.ops.wkv7.modes import choose_mode, interpreting
+from rwkv_jax.ops.wkv7.modes import choose_mode, interpreting, kernel_platform
 from rwkv_jax.ops.wkv7.scan import wkv7_scan
 
 
@@ -50,14 +50,17 @@ def wkv7(
     if chosen != "rnn":
         _check_decay(x.log_w, chosen)
     resets = jnp.zeros((batch, length), bool) if span.starts is None else span.starts
-    y, state = _run(x, state, resets, chosen, portable=mode == "auto" and not interpreting())
+    platform = kernel_platform() if chosen == "pallas" else None
+    y, state = _run(x, state, resets, chosen, platform, portable=mode == "auto" and not interpreting())
     return y.astype(dtype), state
 
 
-@functools.partial(jax.jit, static_argnames=("mode", "portable"))
-def _run(x: Inputs, state: Matrix, starts: Starts, mode: str, portable: bool) -> tuple[Vectors, Matrix]:
-    if mode == "pallas":
-        return wkv7_kernel(x, state, starts, portable)
+@functools.partial(jax.jit, static_argnames=("mode", "platform", "portable"))
+def _run(
+    x: Inputs, state: Matrix, starts: Starts, mode: str, platform: str | None, portable: bool
+) -> tuple[Vectors, Matrix]:
+    if platform:
+        return wkv7_kernel(x, state, starts, platform, portable)
     return (wkv7_scan if mode == "rnn" else wkv7_chunked)(x, state, starts)
 
 

@@ -72,7 +72,7 @@ def _group(state: Matrix, chunks: tuple[Inputs, Int[Array, "group B 1 C 1"]]) ->
     rb, rk = (jnp.where(lower, dot(r, t.mT), 0) for t in (b, k))
 
     # U = u_state @ S^T + u_own, and so Y and the next state are affine in S too.
-    inverse = _invert(ab, dot)
+    inverse = invert(ab, dot, row, col)
     u_state, u_own = dot(inverse, jnp.where(first, a, 0)), dot(dot(inverse, ak), v)
     b, k, decay = jnp.where(last, b, 0), jnp.where(last, k, 0), jnp.exp(g[..., -1:, :])
     carried = jnp.where(first[..., -1:, :], jnp.eye(r.shape[-1], dtype=jnp.float32), 0)
@@ -89,9 +89,11 @@ def _compose(earlier: Affine, later: Affine) -> Affine:
     return matmul(earlier[0], later[0]), matmul(earlier[1], later[0]) + later[1]
 
 
-def _invert(strict: Square, dot: Callable[[Array, Array], Array]) -> Square:
-    """(I - strict)^-1, by merging diagonal blocks. Powers of `strict` overflow on repeated tokens."""
-    row, col = jnp.indices((CHUNK, CHUNK))
+def invert(strict: Square, dot: Callable[[Array, Array], Array], row: Array, col: Array) -> Square:
+    """(I - strict)^-1, by merging diagonal blocks. Powers of `strict` overflow on repeated tokens.
+
+    `strict` is either triangle, and `row` and `col` number its entries.
+    """
     inverse = jnp.where(row == col, 1, jnp.where((row ^ col) == 1, strict, 0))
     for level in range(1, CHUNK.bit_length() - 1):
         joining = jnp.where((row ^ col) >> level == 1, strict, 0)

@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """What the forward kernel keeps for the backward one, in bfloat16, with time padded to whole chunks."""
+    """What the forward kernel keeps for the backward one, padded as that kernel's inputs are."""
 
     states: Float[Array, "B T H*N"]  # Each chunk's incoming state, in the place of its tokens.
     u: Float[Array, "B T H*N"]

@@ -1,6 +1,7 @@
 """Which implementation runs. This is decided in Python, before anything is traced."""
 
 import importlib.util
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,11 @@ MODES = ("auto", "rnn", "parallel", "pallas")
 _KERNEL_JAX = (0, 11, 2)
 # Below these lengths the scan is about as fast as a padded chunk, and it is exact.
 _SHORTEST = {"pallas": 2, "parallel": 8}
+_INTERPRETERS = {"InterpretGPUParams": "cuda", "InterpretParams": "tpu"}
+
+# A device, the platform whose kernels it runs, and their dtype.
+KernelUse = tuple[Any, str | None, str]
+faults: dict[KernelUse, str] = {}  # What `check_kernel` has found.
 
 
 def choose_mode(
@@ -49,9 +55,19 @@ def kernel_obstacle(dtype: DTypeLike, head_size: int | None, *, beside: Array | 
     """Why the Pallas kernel cannot run here, or None if it can."""
     if head_size is None:
         return "the kernel is for RWKV-7"
-    device = devices.default_device()
-    if not (devices.is_hopper(device) or interpreting()):
-        return f"the kernel needs a Hopper GPU (H100, H200), and the device is {device.device_kind}"
+    if (platform := kernel_platform()) is None:
+        kind = devices.default_device().device_kind
+        return f"the kernel needs a Hopper GPU (H100, H200) or a TPU, and the device is {kind}"
+    if platform == "cuda" and (obstacle := _hopper_obstacle(dtype)):
+        return obstacle
+    if head_size != 64:
+        return f"the kernel needs heads of 64, and these are of {head_size}"
+    if beside is not None and devices.is_partitioned(beside):
+        return "under a mesh, the kernel must be called inside `shard_map`"
+    return faults.get(kernel_use(dtype))
+
+
+def _hopper_obstacle(dtype: DTypeLike) -> str | None:
     if jax.__version_info__ < _KERNEL_JAX:
         return (
             f"the kernel needs JAX {'.'.join(map(str, _KERNEL_JAX))} or newer, and this is {jax.__version__}"
@@ -60,14 +76,22 @@ def kernel_obstacle(dtype: DTypeLike, head_size: int | None, *, beside: Array | 
         return "the kernel needs absl-py, which the `cuda` extra installs"
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"the kernel needs bfloat16, and the dtype is {jnp.dtype(dtype)}"
-    if head_size != 64:
-        return f"the kernel needs heads of 64, and these are of {head_size}"
-    if beside is not None and devices.is_partitioned(beside):
-        return "under a mesh, the kernel must be called inside `shard_map`"
     return None
 
 
-def interpreting() -> bool:
-    """Whether we are inside Pallas's `force_gpu_interpret_mode`, which has no public getter."""
+def kernel_platform() -> str | None:
+    """Whose kernels apply here: "cuda", "tpu" or None."""
+    device = devices.default_device()
+    return interpreting() or (
+        "cuda" if devices.is_hopper(device) else "tpu" if devices.is_tpu(device) else None
+    )
+
+
+def kernel_use(dtype: DTypeLike) -> KernelUse:
+    return devices.default_device(), kernel_platform(), jnp.dtype(dtype).name
+
+
+def interpreting() -> str | None:
+    """The platform of the Pallas `force_..._interpret_mode` that we are inside. It has no public getter."""
     setting = getattr(jax._src.config, "pallas_tpu_interpret_mode_context_manager", None)
-    return type(getattr(setting, "value", None)).__name__ == "InterpretGPUParams"
+    return _INTERPRETERS.get(type(getattr(setting, "value", None)).__name__)

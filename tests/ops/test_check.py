@@ -1,0 +1,105 @@
+"""The check of a kernel before its first use, on the TPU kernel as it is and with faults put in."""
+
+import json
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import rwkv_jax as rj
+from rwkv_jax import cli
+from rwkv_jax.ops.wkv7 import check, modes
+from tests.ops.cases import tpu_kernel
+
+SCAN = check.outcomes
+
+
+@pytest.fixture
+def tries(monkeypatch):
+    """A device that has checked nothing yet, and the list of its tries of the kernel."""
+    made, outcomes = [], check.outcomes
+
+    def counted(x, state, starts, mode, backward):
+        made.extend([backward] * (mode == "pallas"))
+        return outcomes(x, state, starts, mode, backward)
+
+    monkeypatch.setattr(check, "_passed", set())
+    monkeypatch.setattr(modes, "faults", {})
+    monkeypatch.setattr(check, "outcomes", counted)
+    with tpu_kernel(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Using XLA")
+        yield made
+
+
+@pytest.fixture(scope="module")
+def small():
+    config = rj.Config(layers=1, width=64, vocab_size=256)
+    outline = jax.eval_shape(lambda: rj.init_model(config, jax.random.key(0), dtype="bfloat16"))
+    return jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), outline)
+
+
+def spoil(monkeypatch, name, change):
+    """Put the scan, with one result changed, in the kernel's place. Returns the list of its tries."""
+    made = []
+
+    def spoilt(x, state, starts, mode, backward):
+        found = SCAN(x, state, starts, "rnn", backward)
+        made.extend([backward] * (mode == "pallas"))
+        return found | {name: change(found[name])} if mode == "pallas" else found
+
+    monkeypatch.setattr(check, "outcomes", spoilt)
+    return made
+
+
+def test_a_sound_kernel_is_tried_once_even_from_inside_a_trace(tries, small):
+    rj.LanguageModel(small, mode="rnn")
+    assert tries == []
+    jax.jit(lambda: rj.LanguageModel(small) and None)()
+    assert (rj.LanguageModel(small).mode, tries) == ("pallas", [False])
+
+
+def refuse(_):
+    raise RuntimeError("Mosaic failed to compile")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda y: y * 1.0625, "y differs.* by 0.06"),
+        (lambda y: y * float("nan"), "by nan"),
+        (refuse, "Mosaic"),
+    ],
+)
+def test_after_a_failure_auto_warns_and_pallas_raises(tries, small, monkeypatch, change, reason):
+    tries = spoil(monkeypatch, "y", change)
+    with pytest.warns(UserWarning, match=f"Using XLA.*{reason}"):
+        assert rj.LanguageModel(small).mode != "pallas"
+    with pytest.raises(rj.RWKVError, match=f"failed its check.*{reason}"):
+        rj.LanguageModel(small, mode="pallas")
+    assert (rj.resolve_mode(small) != "pallas", tries) == (True, [False])
+
+
+def test_the_trainer_checks_gradients(tries, monkeypatch, tmp_path):
+    spoil(monkeypatch, "d_b", lambda gradient: -gradient)
+    (tmp_path / "in.txt").write_text("Some text.")
+    config = {
+        "output": str(tmp_path / "run"),
+        "model": {"layers": 1, "width": 64, "vocab_size": 256, "dtype": "bfloat16", "mode": "pallas"},
+        "data": {"train": [str(tmp_path / "in.txt")]},
+        "train": {"steps": 1},
+    }
+    with pytest.raises(rj.RWKVError, match="its d_b differs from the scan's by 2"):
+        rj.train(config)
+
+
+def test_the_benchmark_gives_a_verdict_and_both_times(tries, monkeypatch):
+    monkeypatch.setattr("rwkv_jax.bench.timing._ROUND_SECONDS", 0)
+    monkeypatch.setattr("rwkv_jax.bench.timing._ROUNDS", 1)
+    options = "--batch-size=2", "--length=150", "--heads=8", "--dtype=bfloat16"
+    figures = json.loads(
+        CliRunner().invoke(cli.app, ["bench", "wkv7", *options], catch_exceptions=False).stdout
+    )
+    assert (figures["mode"], figures["correct"], len(check._passed)) == ("pallas", True, 1)
+    assert min(figures["milliseconds"], figures["parallel_milliseconds"], figures["y_error"]) > 0
