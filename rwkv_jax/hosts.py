@@ -4,11 +4,12 @@ import itertools
 import json
 import os
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 
-from rwkv_jax.errors import JobError, UsageError
+from rwkv_jax.errors import JobError, RWKVError, UsageError
 
 _ADDRESS = re.compile(r"(?P<host>[^\s/]+):(?P<port>\d{1,5})", re.ASCII)
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
@@ -16,21 +17,26 @@ _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
 _WAIT_MILLISECONDS = 365 * 24 * 3600 * 1000
 _rounds = itertools.count()
 
+T = TypeVar("T")
+
 
 def join(
     coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None
-) -> None:
+) -> bool:
     """Join `jax.distributed`, if the arguments or the environment say that there are other processes.
 
     Call it before anything touches a device. Deciding reads environment variables and nothing else.
     `coordinator="auto"` leaves the search to JAX, and `num_processes=1` stays alone in any environment.
+    Returns whether there are others.
     """
     if (coordinator, num_processes, process_id) == (None, None, None):
         settings = _from_environment()
     else:
         settings = _from_arguments(coordinator, num_processes, process_id)
     if settings is None or jax.distributed.is_initialized():
-        return
+        return settings is not None
+    # That service swallows SIGTERM, for programs that poll it. Ours stop at once, and resume.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(**settings)
     except (RuntimeError, ValueError, OSError) as error:
@@ -38,6 +44,7 @@ def join(
             f"Cannot join the other hosts: {error} "
             "Give --coordinator, --num-processes and --process-id, or --num-processes 1 to run alone."
         ) from error
+    return True
 
 
 def exchange(value: Any) -> list[Any]:
@@ -45,15 +52,27 @@ def exchange(value: Any) -> list[Any]:
 
     It goes through the coordinator, so devices take no part.
     """
+    return together(lambda: value)
+
+
+def together(work: Callable[[], T]) -> list[T]:
+    """`exchange` the results of `work`. If it raises an RWKVError anywhere, every process raises one."""
     # JAX has no public way to reach the coordinator's store.
     client, prefix = jax._src.distributed.global_state.client, f"rwkv-jax/{next(_rounds)}"
     if client is None:
-        return [value]
-    client.key_value_set(f"{prefix}/{jax.process_index()}", json.dumps(value))
-    return [
-        json.loads(client.blocking_key_value_get(f"{prefix}/{index}", _WAIT_MILLISECONDS))
-        for index in range(jax.process_count())
-    ]
+        return [work()]
+    key, values = f"{prefix}/{jax.process_index()}", []
+    try:
+        client.key_value_set(key, json.dumps({"value": work()}))
+    except RWKVError as error:
+        client.key_value_set(key, json.dumps({"error": str(error)}))
+        raise
+    for index in range(jax.process_count()):
+        outcome = json.loads(client.blocking_key_value_get(f"{prefix}/{index}", _WAIT_MILLISECONDS))
+        if "error" in outcome:
+            raise JobError(f"Process {index} stopped: {outcome['error']}")
+        values.append(outcome["value"])
+    return values
 
 
 def _from_arguments(coordinator: str | None, count: int | None, index: int | None) -> dict[str, Any] | None:

@@ -22,6 +22,7 @@ from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State
+from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.ops.wkv7.modes import choose_mode
 from rwkv_jax.runtime.maker import Maker, Saved, own_metadata
 from rwkv_jax.runtime.prefix_cache import PrefixCache, check_cache
@@ -29,7 +30,7 @@ from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.texts import check_count, is_iterable, one_or_many
 from rwkv_jax.scoring.documents import Encoder, Start
 from rwkv_jax.scoring.in_memory import score_choices, score_texts
-from rwkv_jax.scoring.job import Job, PathLike
+from rwkv_jax.scoring.job import Job, PathLike, Shard
 from rwkv_jax.scoring.record import Options, identity
 from rwkv_jax.scoring.scorer import Scorer
 from rwkv_jax.scoring.scores import Scores
@@ -74,6 +75,7 @@ class LanguageModel:
         self, model: Model, tokenizer: Tokenizer | PathLike | None = None, *, mode: str = "auto"
     ) -> None:
         resolve_mode(model, mode)
+        check_kernel(mode, model.dtype, kernel_head_size(model.config))
         self._model, self._mode = model, mode
         self._tokenizer = fitting_tokenizer(tokenizer, model.config)
         self._maker = Maker(model, self._tokenizer)
@@ -146,16 +148,21 @@ class LanguageModel:
         format: str | None = None,
         lines: bool = False,
         overwrite: bool = False,
+        shard: Shard | None = None,
         batch_size: int | None = None,
         step_tokens: int | None = None,
     ) -> Summary:
-        """Write a row of scores for each input row, as `rwkv-jax score` does. Call it again to resume."""
+        """Write a row of scores for each input row, as `rwkv-jax score` does. Call it again to resume.
+
+        `shard`, as "I/N" or (I, N), scores only that share. Without it, the processes of `jax.distributed`
+        share the work if `out` is a folder or a URL.
+        """
         is_list = is_iterable(keep_fields) and not isinstance(keep_fields, str)
         keep: tuple[Any, ...] = tuple(keep_fields) if is_list else (keep_fields,)
         options = Options(
             Fields(text_field, id_field, context_field, keep), start_token, token_logprobs, max_tokens
         )
-        job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite)
+        job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
         return self._run_job(job, after, batch_size, step_tokens)
 
     def embed(self, texts: Any, *, layer: int = -1, pool: str = "last") -> np.ndarray:

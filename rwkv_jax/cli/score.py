@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
+from rwkv_jax.cli.hosts import Coordinator, NumProcesses, ProcessId
 from rwkv_jax.cli.options import (
     BatchSize,
     CacheOverflow,
@@ -19,6 +20,7 @@ from rwkv_jax.cli.options import (
     TokenizerName,
     keep_compilations,
 )
+from rwkv_jax.errors import UsageError
 
 
 def score(
@@ -26,7 +28,9 @@ def score(
     out: Annotated[
         str | None,
         Option(
-            "-o", "--out", help="A .parquet, .jsonl or .csv file, or a folder. [default: standard output]"
+            "-o",
+            "--out",
+            help="A .parquet, .jsonl or .csv file, or a folder or its URL. [default: standard output]",
         ),
     ] = None,
     model: ModelName = "demo",
@@ -52,8 +56,15 @@ def score(
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, whatever the output holds.")] = False,
     batch_size: BatchSize = None,
     step_tokens: StepTokens = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Score only share I of N, from 0, with no coordinator.")
+    ] = None,
+    coordinator: Coordinator = None,
+    num_processes: NumProcesses = None,
+    process_id: ProcessId = None,
 ) -> None:
     """Score each document of a corpus. Run the same command again to resume."""
+    from rwkv_jax import hosts
     from rwkv_jax.data.rows import Fields
     from rwkv_jax.lm import load
     from rwkv_jax.scoring.job import Job
@@ -61,7 +72,16 @@ def score(
 
     fields = Fields(text_field, id_field, context_field, tuple(keep_field or ()))
     options = Options(fields, start_token, token_logprobs, max_tokens)
-    job = Job(inputs, None if out == "-" else out, options, format=format, lines=lines, overwrite=overwrite)
+    if shard is not None and (coordinator, num_processes, process_id) != (None, None, None):
+        raise UsageError("--shard is for jobs with no coordinator. Give it or the coordinator's flags.")
+    joined = shard is None and hosts.join(coordinator, num_processes, process_id)
+    out = None if out == "-" else out
+    job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
+    if joined and not job.is_shared:
+        raise UsageError(
+            "Many hosts need -o to be a folder that they share, or a URL. "
+            "For each to do a job of its own, give --num-processes 1."
+        )
     keep_compilations()
     # The default dtype depends on the device, and a job may move to another.
     lm = load(

@@ -16,7 +16,7 @@ def write_parquet(
     streams: Path, columns: Columns, metadata: dict[str, str], parts: list[Path], rows_per_part: int
 ) -> None:
     """Write the rows in `streams` to `parts`, in order. The last part takes all that remain."""
-    kinds = {name: kind or _common_type(streams, name) for name, kind in columns.items()}
+    kinds = {name: kind or common_type(streams, name) for name, kind in columns.items()}
     schema = pa.schema(kinds, metadata)
     groups = _row_groups(streams, schema)
     group = next(groups, None)
@@ -30,7 +30,7 @@ def write_parquet(
                 group = group.slice(taken) if taken < len(group) else next(groups, None)
 
 
-def _common_type(streams: Path, name: str) -> pa.DataType:
+def common_type(streams: Path, name: str) -> pa.DataType:
     """A type that holds all of a column's values, and that Parquet can store; failing that, text."""
     kinds = dict.fromkeys(table[name].type for table in read_arrow_streams(streams))
     try:

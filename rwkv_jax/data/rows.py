@@ -3,6 +3,7 @@
 import json
 from collections.abc import Generator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from rwkv_jax.data.fields import Fields
 from rwkv_jax.data.formats import delimited, json_values, parquet, plain
 from rwkv_jax.data.sources import Source, spool
 
-__all__ = ["Fields", "Row", "check_fields", "read_rows", "spool_checked"]
+__all__ = ["Fields", "Row", "check_fields", "count_rows", "read_rows", "spool_checked"]
 
 _READERS = {
     "jsonl": json_values.read,
@@ -35,12 +36,15 @@ class Row(NamedTuple):
     done: float  # roughly how much of the source is read, from 0 to 1; always 0 for a stream
 
 
-def read_rows(source: Source, fields: Fields) -> Generator[Row, None, None]:
-    """Yield every row. A bad row has its `error` set; a wrong field name or a broken file is a DataError."""
+def read_rows(source: Source, fields: Fields, first: int = 0) -> Generator[Row, None, None]:
+    """Yield rows from `first` on. A bad one has an `error`; a wrong field or broken file is a DataError."""
     nothing = (None,) * (3 + len(fields.keep))
     done = 0.0
-    with closing(_READERS[source.format](source, fields)) as records:
-        for index, (values, error, line, estimate) in enumerate(records):
+    can_seek = source.format == "parquet"
+    records = parquet.read(source, fields, first) if can_seek else _READERS[source.format](source, fields)
+    with closing(records):
+        wanted = records if can_seek else islice(records, first, None)
+        for index, (values, error, line, estimate) in enumerate(wanted, first):
             text, id, context, *kept = values or nothing
             error = error or _text_error(text, fields.text)
             if fields.context is not None:
@@ -53,6 +57,12 @@ def read_rows(source: Source, fields: Fields) -> Generator[Row, None, None]:
                 error = f"line {line}: {error}" if line else error
             done = max(done, estimate)
             yield Row(index, id, text, context, tuple(kept), error, done)
+
+
+def count_rows(source: Source, fields: Fields) -> int:
+    if source.format == "parquet":
+        return parquet.count(source)
+    return sum(1 for _ in _READERS[source.format](source, fields))
 
 
 def check_fields(source: Source, fields: Fields) -> None:

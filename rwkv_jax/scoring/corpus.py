@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from rwkv_jax.data.prefetch import prefetch
-from rwkv_jax.data.rows import Row, read_rows
+from rwkv_jax.data.ranges import Selection
 from rwkv_jax.data.sources import Source
 from rwkv_jax.data.writers import Columns, Rows
 from rwkv_jax.display.progress import TokenBar
@@ -58,12 +58,23 @@ def output_columns(options: Options) -> Columns:
     return columns
 
 
+def encode_row(encoder: Encoder, text: Any, context: Any) -> Document:
+    try:
+        before = NO_IDS if context is None else encoder.ids(context)
+        return encoder.document(encoder.text(text), before, encoder.start)
+    except (UsageError, TokenizerError) as error:
+        if encoder.tokenizer is None and (isinstance(text, str) or isinstance(context, str)):
+            raise  # The fault is the job's, not the row's.
+        return Document(error=str(error))
+
+
 @dataclasses.dataclass
 class Corpus:
     sources: list[Source]
     options: Options
     encoder: Encoder
     scorer: Scorer
+    selection: Selection | None = None  # By default, every row.
 
     def score(self, progress: Progress, write: Callable[[Rows, Progress], None], interval: float) -> Progress:
         """Go on from `progress`, passing new rows and the progress to `write` every `interval` seconds."""
@@ -104,29 +115,17 @@ class Corpus:
         return progress
 
     def _documents(self, progress: Progress) -> Iterator[Document]:
-        sizes = [source.size or 0 for source in self.sources]
-        total, before = max(sum(sizes), 1), 0
-        for index, source in enumerate(self.sources):
-            for row in read_rows(source, self.options.fields) if index >= progress.last[0] else ():
-                if (key := (index, row.row)) > progress.last:
-                    document = self._document(row)
-                    document.origin = _Origin(
-                        key, row.id, row.kept, (before + row.done * sizes[index]) / total
-                    )
-                    document.tally = progress.tallies.get(key, document.tally)
-                    yield document
-            before += sizes[index]
-
-    def _document(self, row: Row) -> Document:
-        if row.error is not None:
-            return Document(error=row.error)
-        try:
-            context = NO_IDS if row.context is None else self.encoder.ids(row.context)
-            return self.encoder.document(self.encoder.text(row.text), context, self.encoder.start)
-        except (UsageError, TokenizerError) as error:
-            if self.encoder.tokenizer is None and str in (type(row.text), type(row.context)):
-                raise  # The fault is the job's, not the row's.
-            return Document(error=str(error))
+        selection = self.selection or Selection(self.sources, self.options.fields)
+        for file, row, share in selection.rows(progress.last[0]):
+            if (key := (file, row.row)) > progress.last:
+                document = (
+                    Document(error=row.error)
+                    if row.error
+                    else encode_row(self.encoder, row.text, row.context)
+                )
+                document.origin = _Origin(key, row.id, row.kept, share)
+                document.tally = progress.tallies.get(key, document.tally)
+                yield document
 
     def _advance(self, progress: Progress, written: list[Document]) -> Progress:
         """A copy that the scorer will not change while it is being saved."""

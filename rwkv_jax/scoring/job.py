@@ -12,15 +12,19 @@ from typing import Any
 from tqdm import tqdm
 
 from rwkv_jax.data.formats.parquet import shared_types
+from rwkv_jax.data.ranges import Selection, cut, share_of
 from rwkv_jax.data.rows import check_fields, spool_checked
-from rwkv_jax.data.sources import find_sources
+from rwkv_jax.data.shared_folder import SharedFolder
+from rwkv_jax.data.sources import Source, find_sources
 from rwkv_jax.data.writers import Rows, json_lines, table_row
 from rwkv_jax.errors import JobError, UsageError
 from rwkv_jax.scoring.corpus import Corpus, output_columns
 from rwkv_jax.scoring.documents import Encoder
 from rwkv_jax.scoring.journal import Journal
-from rwkv_jax.scoring.outputs import Output, choose_output
+from rwkv_jax.scoring.outputs import Output, PartsFolder, choose_output, output_url
+from rwkv_jax.scoring.parts import PLAN, Parts
 from rwkv_jax.scoring.progress import Progress
+from rwkv_jax.scoring.ranged import RangedJob
 from rwkv_jax.scoring.record import (
     START_AGAIN,
     Options,
@@ -32,6 +36,7 @@ from rwkv_jax.scoring.record import (
 )
 from rwkv_jax.scoring.scorer import Scorer
 from rwkv_jax.scoring.summary import Summary, Totals
+from rwkv_jax.scoring.workers import read_shard, this_host
 
 SAVE_EVERY_SECONDS = 10.0
 # A terminal's columns, and their headings.
@@ -43,6 +48,7 @@ _SHOWN = {
 }
 
 PathLike = str | os.PathLike[str]
+Shard = str | tuple[int, int]
 
 
 class Job:
@@ -57,30 +63,66 @@ class Job:
         format: str | None = None,
         lines: bool = False,
         overwrite: bool = False,
+        shard: Shard | None = None,
     ) -> None:
         self.options, self._overwrite = options, overwrite
         self._columns = output_columns(options)
-        self._output = None if out is None else choose_output(out, self._columns)
+        self._shard = None if shard is None else read_shard(shard)
+        self._output, self._parts = self._choose(out)
         names = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Iterable) else list(inputs)
         if not names or not all(isinstance(name, str | os.PathLike) for name in names):
             raise UsageError(f"Expected input files, folders, globs or URLs, and found {inputs!r:.80}.")
         self._sources = find_sources(names, format=format, lines=lines, skip=self._is_own)
+        if self._parts:
+            self._sources = self._apart_from(self._parts)
+        self._ranges = cut(self._sources) if self._parts or self._shard else []
         for source in self._sources:
             if self._output and source.local_path and self._output.owns(source.local_path.resolve()):
                 raise JobError(f"The output would replace the input {source.name}. Name another output.")
+        # Of a corpus that is shared out, each worker checks its own files later.
+        for source in self._sources[:1] if self._parts else self._sources:
             check_fields(source, options.fields)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is a job in ranges, which many processes can work on."""
+        return self._parts is not None
+
+    def _choose(self, out: PathLike | None) -> tuple[Output | None, Parts | None]:
+        if url := output_url(out):
+            return None, Parts(SharedFolder(url))
+        output = None if out is None else choose_output(out, self._columns)
+        if isinstance(output, PartsFolder) and (
+            self._shard or (output.path / PLAN).exists() or this_host().of > 1
+        ):
+            return None, Parts(SharedFolder(output.path))
+        return output, None
+
+    def _apart_from(self, parts: Parts) -> list[Source]:
+        """The inputs, without any of the job's own parts that a folder or a glob took in."""
+        others = [source for source in self._sources if not parts.owns(source.location)]
+        if len(others) < len(self._sources) and not (others and parts.plan()):
+            raise JobError(f"The output would replace inputs in {parts.folder}. Name another output.")
+        return others
 
     def earlier_dtype(self) -> str | None:
         """The dtype that this job began with, if it is to be taken up again."""
-        if self._output is None or self._overwrite:
-            return None
-        record = Journal(self._output).record() or self._output.record()
+        record = None
+        if self._parts and not self._overwrite:
+            record = self._parts.plan()
+        elif self._output and not self._overwrite:
+            record = Journal(self._output).record() or self._output.record()
         return record["dtype"] if record else None
 
     def run(self, scorer: Scorer, encoder: Encoder, identify: Callable[[], Record]) -> Summary:
-        began = time.perf_counter()
-        if self._output is None:
-            corpus = Corpus(self._sources, self.options, encoder, scorer)
+        began, read = time.perf_counter(), None
+        if self._parts:
+            ranged = RangedJob(
+                self._parts, self._shard or this_host(), self._sources, self.options, identify()
+            )
+            (before, after, read), mode = ranged.run(scorer, encoder, self._overwrite), scorer.mode
+        elif self._output is None:
+            corpus = self._corpus(self._sources, encoder, scorer)
             before, after, mode = Totals(), self._print(corpus), scorer.mode
         else:
             before, after, mode = self._write(self._output, scorer, encoder, identify)
@@ -89,9 +131,13 @@ class Job:
             mode=mode,
             dtype=scorer.model.dtype.name,
             resumed_rows=before.rows,
-            tokens_read=scorer.read,
+            tokens_read=scorer.read if read is None else read,
             seconds=time.perf_counter() - began,
         )
+
+    def _corpus(self, sources: list[Source], encoder: Encoder, scorer: Scorer) -> Corpus:
+        ranges = share_of(self._ranges, self._shard.number, self._shard.of) if self._shard else None
+        return Corpus(sources, self.options, encoder, scorer, Selection(sources, self.options.fields, ranges))
 
     def _print(self, corpus: Corpus) -> Totals:
         for_people, width = sys.stdout.isatty(), shutil.get_terminal_size().columns
@@ -123,6 +169,8 @@ class Job:
                 for index, source in enumerate(self._sources)
             ]
             record = make_record(identify(), self.options, sources)
+            if self._shard:
+                record["shard"] = f"{self._shard.number}/{self._shard.of}"
             if self._overwrite:
                 progress = journal.begin(record)
             elif earlier := journal.record():
@@ -138,7 +186,7 @@ class Job:
             else:
                 progress = journal.begin(record)
             output.stored_types = dict(zip(("id", *fields.keep), shared_types(sources, fields), strict=True))
-            corpus = Corpus(named_as(sources, record), self.options, encoder, scorer)
+            corpus = self._corpus(named_as(sources, record), encoder, scorer)
             totals = corpus.score(progress, journal.commit, SAVE_EVERY_SECONDS).totals
             journal.finish(finished_record(record, dataclasses.asdict(totals), scorer.mode))
             return progress.totals, totals, scorer.mode

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from abc import ABC, abstractmethod
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,15 +17,27 @@ from rwkv_jax.data.writers import Columns, Rows, arrow_stream, csv_lines, json_l
 from rwkv_jax.errors import UsageError
 from rwkv_jax.scoring.record import FORMAT, Record, parse_record
 
-_METADATA_KEY = "rwkv_jax"
+METADATA_KEY = "rwkv_jax"
 _ROWS_PER_PART = 2**20
-_PART = re.compile(r"part-\d{5,}\.parquet")
+PART = re.compile(r"part-\d{5,}\.parquet")
+
+
+def output_url(out: object) -> str | None:
+    """`out` if it is a URL, which must be a folder's."""
+    if not isinstance(out, str) or "://" not in out:
+        return None
+    if (
+        not out.endswith("/")
+        and PurePosixPath(out.partition("://")[2].partition("/")[2]).suffix[1:].isalpha()
+    ):
+        raise UsageError(f"The output is {out!r:.200}; it must be a local file, or a folder. End a URL in /.")
+    return out
 
 
 def choose_output(out: str | os.PathLike[str], columns: Columns) -> "Output":
     spelling = os.fspath(out) if isinstance(out, os.PathLike) else out
-    if not isinstance(spelling, str) or not spelling or "://" in spelling:
-        raise UsageError(f"The output is {spelling!r:.200}; it must be a local file or folder.")
+    if not isinstance(spelling, str) or not spelling:
+        raise UsageError(f"The output is {spelling!r:.200}; it must be a local file, or a folder.")
     path = Path(os.path.expanduser(spelling)).resolve()  # noqa: PTH111 (pathlib raises for "~notes.csv")
     suffix = Path(spelling).suffix.lower()
     is_folder = path.is_dir() or spelling.endswith(("/", os.sep)) or not suffix[1:].isalpha()
@@ -85,7 +97,7 @@ class ParquetFile(Output):
     def draft(self, rows: Path, record: Record) -> dict[Path, Path]:
         targets = self._targets(record["totals"]["rows"])
         drafts = [self.workspace / f"draft-{index}" for index in range(len(targets))]
-        metadata = {_METADATA_KEY: json.dumps(record | {"columns": list(self.columns)})}
+        metadata = {METADATA_KEY: json.dumps(record | {"columns": list(self.columns)})}
         write_parquet(rows, self.columns, metadata, drafts, _ROWS_PER_PART)
         return dict(zip(targets, drafts, strict=True))
 
@@ -95,7 +107,7 @@ class ParquetFile(Output):
             columns = [footer.schema.to_arrow_schema().names for footer in footers]
         except (pa.ArrowException, OSError):
             return None
-        texts = {(footer.metadata or {}).get(_METADATA_KEY.encode(), b"") for footer in footers}
+        texts = {(footer.metadata or {}).get(METADATA_KEY.encode(), b"") for footer in footers}
         record = parse_record(texts.pop(), self.path) if len(texts) == 1 else None
         if not record or any(names != record.get("columns", names) for names in columns):
             return None
@@ -114,7 +126,7 @@ class PartsFolder(ParquetFile):
         return sorted(filter(self.owns, self.path.glob("part-*")))
 
     def owns(self, path: Path) -> bool:
-        return path.parent == self.path and bool(_PART.fullmatch(path.name))
+        return path.parent == self.path and bool(PART.fullmatch(path.name))
 
     def _targets(self, rows: int) -> list[Path]:
         return [self.path / f"part-{i:05}.parquet" for i in range(max(1, -(-rows // _ROWS_PER_PART)))]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,7 +21,7 @@ from rwkv_jax.snapshots.snapshot import Snapshot
 FORMAT, VERSION = "rwkv-jax scores", 1
 # A corpus may have millions of files. A finished output lists this many; a digest covers them all.
 _LISTED_INPUTS = 1000
-_UNUSUAL = "quantize", "cache", "patches"  # In a record only where they apply.
+_UNUSUAL = "quantize", "cache", "patches", "shard"  # In a record only where they apply.
 START_AGAIN = "Pass --overwrite (overwrite=True) to start again, or name another output."
 
 Record = dict[str, Any]
@@ -45,19 +46,23 @@ def identity(maker: Maker, after: Snapshot | None) -> Record:
     tokenizer, config = maker.tokenizer, maker.model.config
     hybrid = config.hybrid
     cache = f"{hybrid.cache_size} {hybrid.overflow}" if hybrid and hybrid.attention else None
-    unusual = zip(_UNUSUAL, (quantization(maker.model), cache, patched_points(maker.model)), strict=True)
+    unusual = {"quantize": quantization(maker.model), "cache": cache, "patches": patched_points(maker.model)}
     return {
         "model": {"name": maker.name, "fingerprint": maker.fingerprint},
         "tokenizer": {key: getattr(tokenizer, key, None) for key in ("name", "fingerprint")},
         "dtype": maker.model.dtype.name,
-        **{key: value for key, value in unusual if value},
+        **{key: value for key, value in unusual.items() if value},
         "start_id": special_ids(config, tokenizer)[0],
         "after": after.id if after else None,
     }
 
 
-def make_record(identity: Record, options: Options, sources: list[Source]) -> Record:
-    inputs = [{"name": source.name, "format": source.format, "digest": digest(source)} for source in sources]
+def make_record(
+    identity: Record, options: Options, sources: list[Source], describe: Callable[[Source], str] = digest
+) -> Record:
+    inputs = [
+        {"name": source.name, "format": source.format, "digest": describe(source)} for source in sources
+    ]
     return {
         "format": FORMAT,
         "version": VERSION,

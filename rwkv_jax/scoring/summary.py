@@ -24,6 +24,9 @@ class Totals:
     def bits_per_byte(self) -> float:
         return bits_per_byte(self.logprob, self.n_tokens, self.n_bytes)
 
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(getattr(self, f.name) + getattr(other, f.name) for f in dataclasses.fields(Totals)))
+
     def plus(self, documents: list[Document]) -> "Totals":
         scored = [document for document in documents if document.error is None]
         return Totals(

@@ -19,7 +19,7 @@ _BATCH_BYTES = 8 << 20
 _BATCH_ROWS = 64
 
 
-def read(source: Source, fields: Fields) -> Records:
+def read(source: Source, fields: Fields, first: int = 0) -> Records:
     with open_stored(source) as file, ExitStack() as stack:
         if source.size is None:  # The index is at the end, so a stream must be stored first.
             stream, file = file, stack.enter_context(tempfile.TemporaryFile())
@@ -29,7 +29,7 @@ def read(source: Source, fields: Fields) -> Records:
             table = pq.ParquetFile(
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-            yield from _records(table, source, fields)
+            yield from _records(table, source, fields, first)
         except (pa.ArrowInvalid, OSError) as error:
             advice = (
                 "If it is compressed as a whole, decompress it." if source.compression else "Copy it again."
@@ -37,6 +37,11 @@ def read(source: Source, fields: Fields) -> Records:
             raise DataError(
                 f"{source.name} is truncated, corrupt or not Parquet ({error}). {advice}"
             ) from error
+
+
+def count(source: Source) -> int:
+    with open_stored(source) as file:
+        return pq.read_metadata(file).num_rows
 
 
 def shared_types(sources: Sequence[Source], fields: Fields) -> list[pa.DataType | None]:
@@ -54,11 +59,15 @@ def shared_types(sources: Sequence[Source], fields: Fields) -> list[pa.DataType 
     return [kinds.pop() if len(kinds) == 1 else None for kinds in found]
 
 
-def _records(table: pq.ParquetFile, source: Source, fields: Fields) -> Records:
+def _records(table: pq.ParquetFile, source: Source, fields: Fields, first: int) -> Records:
     names = table.schema_arrow.names
     wanted = [None if place is None else names[place] for place in fields.require(names, source.name)]
-    total, count = table.metadata.num_rows, 0
-    for batch in _batches(table, list({name for name in wanted if name is not None}), source.name):
+    total, count, group = table.metadata.num_rows, 0, 0
+    while group < table.num_row_groups and count + table.metadata.row_group(group).num_rows <= first:
+        count, group = count + table.metadata.row_group(group).num_rows, group + 1
+    for batch in _batches(table, list({name for name in wanted if name is not None}), source.name, group):
+        passed = min(max(first - count, 0), len(batch))
+        batch, count = batch.slice(passed), count + passed
         errors: list[str | None] = [None] * len(batch)
         columns = [
             [None] * len(batch) if name is None else _to_python(batch[name], errors, is_text=place in (0, 2))
@@ -73,10 +82,10 @@ def _records(table: pq.ParquetFile, source: Source, fields: Fields) -> Records:
         )
 
 
-def _batches(table: pq.ParquetFile, columns: list[str], file: str) -> Iterator[pa.RecordBatch]:
+def _batches(table: pq.ParquetFile, columns: list[str], file: str, first: int) -> Iterator[pa.RecordBatch]:
     paths = [table.schema.column(i).path for i in range(table.metadata.num_columns)]
     leaves = [i for i, path in enumerate(paths) if path in columns or path.split(".")[0] in columns]
-    for index in range(table.num_row_groups):
+    for index in range(first, table.num_row_groups):
         group = table.metadata.row_group(index)
         row_bytes = sum(group.column(i).total_uncompressed_size for i in leaves) // max(group.num_rows, 1)
         check_row_size(row_bytes, file)

@@ -1,0 +1,34 @@
+"""Which of a job's workers this process is."""
+
+import re
+from typing import Any, NamedTuple
+
+import jax
+
+from rwkv_jax.errors import UsageError
+
+_SHARD = re.compile(r"(\d{1,9})/(\d{1,9})", re.ASCII)
+
+
+class Worker(NamedTuple):
+    """`joined` workers run at the same time and can pass messages. Shards know nothing of each other."""
+
+    number: int
+    of: int
+    joined: bool = False
+
+    @property
+    def leads(self) -> bool:
+        return self.number == 0 or not self.joined
+
+
+def this_host() -> Worker:
+    # The hosts of a TPU pod know their numbers even with no coordinator.
+    return Worker(jax.process_index(), jax.process_count(), jax.distributed.is_initialized())
+
+
+def read_shard(shard: Any) -> Worker:
+    found = _SHARD.fullmatch("/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard))
+    if not found or int(found[1]) >= int(found[2]):
+        raise UsageError(f"The shard is {shard!r:.40}; expected I/N, with I from 0 to N - 1, such as 0/4.")
+    return Worker(int(found[1]), int(found[2]))
