@@ -1,0 +1,78 @@
+"""The scorer that data frameworks pickle and call."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pandas
+import pytest
+
+import rwkv_jax as rj
+from rwkv_jax.integrations import batch_scorer
+
+TEXTS = ["One.", "", "Three, é", "Four " * 5, "5", "Six"]
+
+MAP = """
+import json, os, sys
+import datasets, rwkv_jax as rj
+from rwkv_jax.integrations import batch_scorer
+
+def noted(*arguments, load=batch_scorer.load, **options):
+    os.write(1, f"{os.getpid()}\\n".encode())
+    return load(*arguments, **options)
+
+batch_scorer.load = noted
+scorer, texts = rj.BatchScorer(sys.argv[1], dtype="float32"), json.loads(sys.argv[2])
+table = datasets.Dataset.from_dict({"text": texts})
+print(json.dumps(table.map(scorer, batched=True, batch_size=2, num_proc=2).to_dict()), flush=True)
+
+# Once the parent has used JAX, a forked worker must refuse rather than hang.
+import jax
+jax.devices()
+try:
+    table.map(scorer, batched=True, num_proc=2)
+except rj.RWKVError as error:
+    print(error)
+"""
+
+
+def test_datasets_maps_it_over_two_processes_that_each_load_once(checkpoint, lm, tmp_path):
+    pytest.importorskip("datasets")
+    result = subprocess.run(
+        [sys.executable, "-c", MAP, checkpoint, json.dumps([*TEXTS, None])],
+        env=os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    *loads, table, refusal = result.stdout.splitlines()
+    columns = json.loads(table)
+    assert (len(loads), len(set(loads)), "spawn" in refusal) == (2, 2, True)
+    np.testing.assert_allclose(columns["logprob"], [*lm.score(TEXTS).logprob, np.nan], rtol=1e-5)
+    assert (columns["text"], list(map(bool, columns["error"]))) == ([*TEXTS, None], [False] * 6 + [True])
+
+
+def test_each_kind_of_batch_scores_as_the_model_does(checkpoint, lm, monkeypatch):
+    monkeypatch.setattr(batch_scorer, "_models", {})
+    scorer = rj.BatchScorer(checkpoint, dtype="float32", text_field="body", context_field="before")
+    wanted, columns = lm.score(TEXTS, contexts="So: "), {"body": TEXTS, "before": ["So: "] * 6}
+    for batch in (columns, {name: np.array(x) for name, x in columns.items()}, pandas.DataFrame(columns)):
+        got = pickle.loads(pickle.dumps(scorer))(batch)
+        for name, column in wanted.to_pandas().items():
+            np.testing.assert_allclose(got[name], column, rtol=1e-4)
+    got = rj.BatchScorer(checkpoint, dtype="float32", max_tokens=2)(["One.", [1, 999], 5, [7]])
+    assert (got["n_tokens"].tolist(), "999" in got["error"][1]) == ([2, 0, 0, 1], True)
+    assert (len(batch_scorer._models), len(pickle.dumps(scorer)) < 1000) == (1, True)
+
+
+def test_mistakes_are_named_before_a_model_is_loaded():
+    with pytest.raises(rj.RWKVError, match="dtpye"):
+        rj.BatchScorer("absent", dtpye="float32")
+    with pytest.raises(rj.RWKVError, match="batched=True"):
+        rj.BatchScorer("absent")({"text": "One row."})
+    with pytest.raises(rj.RWKVError, match="no field 'text'"):
+        rj.BatchScorer("absent")({"body": ["One row."]})
