@@ -9,15 +9,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from rwkv_jax.ops.wkv7.inputs import Inputs, Kept, Matrix, Starts, Vectors
+from rwkv_jax.ops.wkv7.modes import interpreting
 from rwkv_jax.ops.wkv7.scan import wkv7_scan
 
 Results = tuple[Vectors, Matrix]
 Saved = tuple[Inputs, Matrix, Starts, Kept]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def wkv7_kernel(x: Inputs, state: Matrix, starts: Starts, platform: str, portable: bool) -> Results:
     """If `portable`, arrays that were put on the CPU of a machine with an accelerator go to the scan."""
+    function = jax.custom_vjp(_primal, nondiff_argnums=(3, 4))
+    # An interpreted kernel has side effects, with which older JAX refuses this optimisation.
+    function.defvjp(
+        _forward, _backward, optimize_remat=not interpreting() or jax.__version_info__ >= (0, 12, 1)
+    )
+    return function(x, state, starts, platform, portable)
+
+
+def _primal(x: Inputs, state: Matrix, starts: Starts, platform: str, portable: bool) -> Results:
     forward, _ = _kernels(platform)
     return _by_platform(
         platform, portable, lambda: forward(x, state, starts)[:2], lambda: wkv7_scan(x, state, starts)
@@ -68,6 +77,3 @@ def _kernels(platform: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 # Choosing inside the rules keeps the scan's far larger residuals out of the kernel's gradient.
 def _by_platform(platform: str, portable: bool, kernel: Callable[[], Any], scan: Callable[[], Any]) -> Any:
     return lax.platform_dependent(**{platform: kernel}, default=scan) if portable else kernel()
-
-
-wkv7_kernel.defvjp(_forward, _backward, optimize_remat=True)
