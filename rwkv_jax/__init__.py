@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rwkv_jax.checkpoints.files import load_model, save_model
     from rwkv_jax.checkpoints.sources import list_models
     from rwkv_jax.generation.results import Generation
+    from rwkv_jax.integrations.export import export_model
     from rwkv_jax.lm import LanguageModel, load
     from rwkv_jax.model.config import Config
     from rwkv_jax.model.exchange import export_state, import_state, merge_state
@@ -32,8 +33,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores", "Snapshot",
-    "SnapshotStore", "State", "add_lora", "compare", "export_state", "forward", "get_lora", "head",
-    "hidden_states", "hook_points", "import_state", "init_model", "init_state", "list_models", "load",
+    "SnapshotStore", "State", "add_lora", "compare", "export_model", "export_state", "forward", "get_lora",
+    "head", "hidden_states", "hook_points", "import_state", "init_model", "init_state", "list_models", "load",
     "load_model", "merge_lora", "merge_state", "ops", "patch", "resolve_mode", "save_lora", "save_model",
     "set_lora", "token_logprobs", "train",
 ]  # fmt: skip
@@ -44,6 +45,7 @@ _HOMES = {
     "checkpoints.files": ("load_model", "save_model"),
     "checkpoints.sources": ("list_models",),
     "generation.results": ("Generation",),
+    "integrations.export": ("export_model",),
     "lm": ("LanguageModel", "load"),
     "model.config": ("Config",),
     "model.exchange": ("export_state", "import_state", "merge_state"),

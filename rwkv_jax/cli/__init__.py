@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import rwkv_jax
-from rwkv_jax.cli import bench, chat, convert, generate, info, read, score, state, train
+from rwkv_jax.cli import bench, chat, convert, export, generate, info, read, score, state, train
 from rwkv_jax.errors import RWKVError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(chat.chat)
 app.command()(train.train)
 app.command()(info.info)
 app.command()(convert.convert)
+app.command()(export.export)
 app.add_typer(state.app, name="state")
 app.add_typer(bench.app, name="bench")
 
