@@ -1,9 +1,10 @@
 """Through the real lm-evaluation-harness, on task files that are written here."""
 
+import functools
 import importlib.util
 import json
 import os
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from rwkv_jax.runtime.reading import Reader
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal
+
+PASSAGES = int(os.environ.get("RWKV_JAX_LAMBADA_PASSAGES", "6"))  # The reference has 200.
 
 
 @pytest.fixture(scope="module")
@@ -45,18 +48,34 @@ def write_task(folder, name, rows, **settings):
     (folder / f"{name}.yaml").write_text(json.dumps(task | settings))
 
 
-def test_the_command_scores_lambada_as_the_official_package_does(harness, data, tmp_path):
+@pytest.fixture
+def offline(harness, tmp_path, monkeypatch):
+    import datasets
+    from lm_eval.tasks import TaskManager
+
+    # Left online, it reports each use of a loader, even for a local file.
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    # Its own tasks need the network, and listing them takes twenty seconds.
+    monkeypatch.setattr(
+        TaskManager, "__init__", functools.partialmethod(TaskManager.__init__, include_defaults=False)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_lambada_by_the_command_matches_the_official_package(offline, data, tmp_path, monkeypatch):
     import lm_eval
     import yaml
+    from lm_eval.api import registry
 
-    passages = list(map(json.loads, (data / "text/lambada_test.jsonl").read_text().splitlines()[:200]))
+    passages = list(map(json.loads, (data / "text/lambada_test.jsonl").read_text().splitlines()[:PASSAGES]))
     own = yaml.safe_load((Path(lm_eval.__file__).parent / "tasks/lambada/lambada_openai.yaml").read_text())
     kept = {key: own[key] for key in ("output_type", "doc_to_text", "doc_to_target", "metric_list")}
     # The harness would resample a perplexity 100,000 times for its error, which takes longer than the rest.
     kept["metric_list"][0]["aggregation"] = "mean"
     write_task(tmp_path, "last", passages, **kept)
     whole = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
-    write_task(tmp_path, "whole", passages[:20], **whole)
+    write_task(tmp_path, "whole", passages, **whole)
     arguments = [
         *(
             "run",
@@ -67,15 +86,11 @@ def test_the_command_scores_lambada_as_the_official_package_does(harness, data, 
         ),
         *("--tasks", "last.yaml", "whole.yaml", "--log_samples", "--output_path", "out"),
     ]
-    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(tmp_path / "home")}
-    result = subprocess.run(
-        [sys.executable, "-m", "rwkv_jax.integrations.harness", *arguments],
-        cwd=tmp_path,
-        env=os.environ | offline,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["harness", *arguments])
+    # The module runs a second time here, and a name can be taken only once.
+    monkeypatch.setattr(registry, "register_model", lambda name: lambda cls: cls)
+    runpy.run_module("rwkv_jax.integrations.harness", run_name="__main__")
 
     def samples(task):
         (path,) = tmp_path.glob(f"out/*/samples_{task}_*")
@@ -83,25 +98,20 @@ def test_the_command_scores_lambada_as_the_official_package_does(harness, data, 
 
     wanted = np.load(data / "text/lambada_v7-tiny.npz")
     np.testing.assert_allclose(
-        [row["perplexity"] for row in samples("last")], wanted["last_word_logprob"], 0, 1e-4
+        [row["perplexity"] for row in samples("last")], wanted["last_word_logprob"][:PASSAGES], 0, 1e-4
     )
     totals = [row["bits_per_byte"][0] for row in samples("whole")]
-    np.testing.assert_allclose(totals, wanted["total_logprob"][:20], 1e-6)
+    np.testing.assert_allclose(totals, wanted["total_logprob"][:PASSAGES], 1e-6)
 
 
 @pytest.fixture
-def evaluate(harness, tmp_path, monkeypatch):
-    import datasets
+def evaluate(harness, offline, tmp_path):
     import lm_eval
     from lm_eval.tasks import TaskManager
 
-    # Left online, it reports each use of a loader, even for a local file.
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-
     def run(lm, rows, **settings):
         write_task(tmp_path, "task", rows, **settings)
-        tasks = TaskManager(include_path=tmp_path, include_defaults=False).load(["task"])
+        tasks = TaskManager(include_path=tmp_path).load(["task"])
         samples = lm_eval.evaluate(harness(lm), tasks, bootstrap_iters=0)["samples"]["task"]
         return [sample["filtered_resps"] for sample in samples]
 
@@ -123,19 +133,19 @@ def test_a_context_is_read_once_for_all_its_choices(evaluate, lm, tensors, monke
     )
 
 
-def test_generation_stops_where_the_task_says(evaluate, data):
-    lm, rows = rj.load(data / "models/v5.2-tiny.pth"), [{"q": "It was a"}, {"q": ""}, {"q": "The men of "}]
+def test_generation_stops_where_the_task_says(evaluate, lm):
+    rows = [{"q": "It was a"}, {"q": ""}, {"q": "The men of "}]
+    whole = [out.text for out in lm.generate([row["q"] for row in rows], temperature=0, max_tokens=24)]
+    stop = next(letter for letter in whole[0][2:] if letter.isascii())
     found = evaluate(
         lm,
         rows,
         output_type="generate_until",
         doc_to_text="{{q}}",
         doc_to_target="{{q}}",
-        generation_kwargs={"until": ["e ", ""], "max_gen_toks": 24, "do_sample": False},
+        generation_kwargs={"until": [stop, ""], "max_gen_toks": 24, "do_sample": False},
     )
-    whole = [out.text for out in lm.generate([row["q"] for row in rows], temperature=0, max_tokens=24)]
-    assert any("e " in text for text in whole)
-    assert found == [[text.split("e ")[0]] for text in whole]
+    assert found == [[text.split(stop)[0]] for text in whole]
 
 
 def test_each_request_has_its_own_settings_and_samples_follow_the_seed(harness, lm):

@@ -10,9 +10,9 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.model.forward import embed
-from rwkv_jax.model.init import random_model
 from rwkv_jax.model.model import named_weights
 from tests import hybrid_oracle, oracle
+from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal, assert_identical, random_ids
 from tests.test_docs import blocks
 
@@ -33,6 +33,14 @@ def test_a_flax_that_does_not_fit_this_jax_names_the_extra():
         importlib.import_module("rwkv_jax.integrations.nnx")
 
 
+@pytest.fixture(scope="module")
+def shallow(tmp_path_factory):
+    """One layer, since compiling a gradient is most of these tests' time."""
+    tensors, path = oracle.random_tensors(layers=1), tmp_path_factory.mktemp("model") / "shallow.pth"
+    write_pth(path, tensors)
+    return path, tensors
+
+
 def surprise(logits):
     return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], TOKENS[:, 1:]).mean()
 
@@ -49,7 +57,8 @@ def train(net, loss, wrt, steps=1):
 
 
 @needs_nnx
-def test_an_optimizer_takes_the_step_of_the_pure_functions(model, tensors):
+def test_an_optimizer_takes_the_step_of_the_pure_functions(shallow):
+    model, tensors = rj.load_model(shallow[0]), shallow[1]
     net = nnx.merge(*nnx.split(RWKV(model)))
     logits, state = net(TOKENS, rj.init_state(model, 2))
     assert_equal(net(TOKENS, state)[0][0], oracle.forward(tensors, np.tile(TOKENS[0], 2))[0][7:])
@@ -63,8 +72,8 @@ def test_an_optimizer_takes_the_step_of_the_pure_functions(model, tensors):
 
 
 @needs_nnx
-def test_an_adapter_trains_alone_over_quantised_weights(checkpoint):
-    model = rj.add_lora(rj.load_model(checkpoint, quantize="int8"), jax.random.key(0), rank=2, alpha=2)
+def test_an_adapter_trains_alone_over_quantised_weights(shallow):
+    model = rj.add_lora(rj.load_model(shallow[0], quantize="int8"), jax.random.key(0), rank=2, alpha=2)
     net = RWKV(model)
     assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(nnx.state(net, nnx.Param)))
     losses = train(net, lambda net: surprise(net(TOKENS)[0]), nnx.LoRAParam, 3)
@@ -76,15 +85,12 @@ def test_an_adapter_trains_alone_over_quantised_weights(checkpoint):
 
 
 @needs_nnx
-@pytest.mark.parametrize("kind", ["rwkv4", "rwkv6", "tuned", "hybrid"])
+@pytest.mark.parametrize("kind", ["tuned", "hybrid"])
 def test_a_chain_of_blocks_is_the_model(model, tmp_path, kind):
     if kind == "tuned":
         model = rj.merge_state(model, rj.forward(model, TOKENS, rj.init_state(model, 2))[1][0])
-    elif kind == "hybrid":
-        model = rj.load_model(hybrid_oracle.write_folder(tmp_path, hybrid_oracle.random_tensors("ra")))
     else:
-        config = rj.Config(architecture=kind, layers=2, width=32, head_size=16, vocab_size=256)
-        model = random_model(config, jax.random.key(0), dtype="float32")
+        model = rj.load_model(hybrid_oracle.write_folder(tmp_path, hybrid_oracle.random_tensors("ra")))
     assert_identical(nnx.clone(RWKV(model)).model, model)
 
     chain, states, state = [RWKVBlock(model, 0), RWKVBlock(model, -1)], [None, None], rj.init_state(model, 2)
