@@ -66,7 +66,7 @@ def _equation(g: Graph, eqn: Any, *xs: Value) -> Any:
             return _transposed(g, xs[0], p["permutation"])
         case "broadcast_in_dim":
             return _broadcast(g, xs[0], eqn.invars[0].aval.shape, p["broadcast_dimensions"], out.shape)
-        case "slice" if p["strides"] is None:
+        case "slice" if set(p["strides"] or ()) <= {1}:
             return g("Slice", *xs, g.shape(p["start_indices"]), g.shape(p["limit_indices"]))
         case "split":
             return g.add("Split", [*xs, g.shape(p["sizes"])], _names(g, eqn.outvars), axis=p["axis"])
