@@ -1,8 +1,21 @@
-"""What the machine can do. Nothing here touches a device until it is called."""
+"""What the machine can do, and meshes of its devices. Nothing here touches a device until it is called."""
+
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+
+from rwkv_jax.errors import UsageError
+
+DATA, MODEL = "data", "model"
+MeshLike = str | Mapping[str, int] | Mesh
+
+_SIZE = re.compile(r"\s*(\w+)\s*=\s*(\d{1,9})\s*", re.ASCII)
 
 
 def default_device() -> jax.Device:
@@ -35,3 +48,73 @@ def is_partitioned(x: jax.Array) -> bool:
     return any(
         size > 1 and name not in mesh.manual_axes for mesh in meshes for name, size in mesh.shape.items()
     )
+
+
+def make_mesh(layout: MeshLike, *, all_hosts: bool = False) -> Mesh | None:
+    """A mesh with both axes over this host's devices, or with `all_hosts` over every host's.
+
+    Left out, `model` is 1 and `data` takes the devices that remain. None means the only device there is.
+    """
+    platform = default_device().platform
+    found = jax.devices(platform) if all_hosts else jax.local_devices(backend=platform)
+    if isinstance(layout, Mesh):
+        grid = _grid_of(layout, _sizes(layout.shape))
+        if not all_hosts and grid.size != len(layout.local_devices):
+            raise UsageError("The mesh has other hosts' devices. Make it from `jax.local_devices()`.")
+    else:
+        sizes = _sizes(layout)
+        model = sizes.get(MODEL, 1)
+        data = sizes.get(DATA, max(len(found) // model, 1))
+        if data * model > len(found):
+            raise UsageError(
+                f"The mesh data={data},model={model} needs {data * model} devices, and JAX finds "
+                f"{len(found)} ({platform}). Choose sizes whose product is at most that."
+            )
+        # Neighbours share a model, since that axis carries the most traffic.
+        grid = np.array(sorted(found, key=lambda device: device.process_index)[: data * model])
+        grid = grid.reshape(data, model)
+    if all_hosts and len({device.process_index for device in grid.flat}) < jax.process_count():
+        raise UsageError(
+            f"A mesh of {grid.size} devices leaves some of the {jax.process_count()} hosts with none. "
+            "Leave out data, and it takes them all."
+        )
+    if list(grid.flat) == found == [default_device()]:
+        return None
+    return Mesh(grid, (DATA, MODEL), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+
+
+def default_mesh(*, all_hosts: bool = False) -> Mesh | None:
+    """Data parallel over every device, unless `jax.default_device` has named one."""
+    if isinstance(jax.config.jax_default_device, jax.Device) and not (all_hosts and jax.process_count() > 1):
+        return None
+    return make_mesh({}, all_hosts=all_hosts)
+
+
+def axis_size(mesh: Mesh | None, axis: str) -> int:
+    return 1 if mesh is None else mesh.shape[axis]
+
+
+def _sizes(layout: Any) -> dict[str, int]:
+    pairs: list[Any] | None = list(layout.items()) if isinstance(layout, Mapping) else None
+    if isinstance(layout, str) and all(parts := [_SIZE.fullmatch(part) for part in layout.split(",")]):
+        pairs = [(part[1], int(part[2])) for part in parts if part]
+    if (
+        pairs is None
+        or len(dict(pairs)) < len(pairs)
+        or not all(axis in (DATA, MODEL) and _is_count(size) for axis, size in pairs)
+    ):
+        found = dict(layout) if isinstance(layout, Mapping) else layout
+        raise UsageError(
+            f"The mesh is {found!r:.80}. Give a positive size for data, model or both, once each, "
+            'as in "data=4,model=2".'
+        )
+    return {axis: int(size) for axis, size in pairs}
+
+
+def _is_count(size: Any) -> bool:
+    return isinstance(size, numbers.Integral) and not isinstance(size, bool) and int(size) > 0
+
+
+def _grid_of(mesh: Mesh, sizes: Mapping[str, int]) -> np.ndarray:
+    grid = mesh.devices.T if mesh.axis_names == (MODEL, DATA) else mesh.devices
+    return grid.reshape(sizes.get(DATA, 1), sizes.get(MODEL, 1))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -21,6 +22,7 @@ from rwkv_jax.checkpoints.pth_writer import write_pth
 from rwkv_jax.checkpoints.quantized import TABLE_KEY, Packed, gather_packed, packed_tensors, plan_kinds
 from rwkv_jax.checkpoints.sources import open_source
 from rwkv_jax.checkpoints.tokenizers import TOKENIZER_KEY, as_tokenizer
+from rwkv_jax.devices import MeshLike, make_mesh
 from rwkv_jax.display.progress import bytes_bar
 from rwkv_jax.errors import CheckpointError, UsageError
 from rwkv_jax.model.config import with_cache
@@ -28,7 +30,9 @@ from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import weight_digest
 from rwkv_jax.model.lora import lora_projections
 from rwkv_jax.model.model import Model, count_weights, map_weights, outline
+from rwkv_jax.model.placing import place_weight, shard_model, unshard_model
 from rwkv_jax.model.quantizing import assemble, quantization, quantize_matrix, unwrap_quantized
+from rwkv_jax.model.sharding import check_mesh
 from rwkv_jax.text import Tokenizer
 
 Source = str | os.PathLike[str]
@@ -47,6 +51,7 @@ def load_model(
     lora: Lora | None = None,
     cache_size: int | None = None,
     cache_overflow: str | None = None,
+    mesh: MeshLike | None = None,
 ) -> Model:
     """Load a file, a folder, a Hugging Face `repo[:filename][@revision]` or an alias from `list_models`.
 
@@ -57,9 +62,10 @@ def load_model(
     of those. Adapters stay apart from the weights, unless `merge` is true.
     A hybrid's key/value cache holds `cache_size` tokens, by default 2,048. Past that, `cache_overflow` is
     "error", or "halve" to forget the older half.
+    `mesh` is "data=4,model=2", such a dict, or a `jax.sharding.Mesh` with those axes.
     """
-    dtypes = resolve_dtypes(dtype, param_dtype)
-    return read_model(open_checkpoint(source), *dtypes, lora, quantize, (cache_size, cache_overflow))[0]
+    dtypes, grid = resolve_dtypes(dtype, param_dtype), None if mesh is None else make_mesh(mesh)
+    return read_model(open_checkpoint(source), *dtypes, lora, quantize, (cache_size, cache_overflow), grid)[0]
 
 
 def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | None = None) -> None:
@@ -74,7 +80,7 @@ def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | No
         )
     if quantization(model) and is_pth(target_file(path)):
         raise UsageError(f"A .pth file cannot hold a quantised model. Name a .safetensors file for {path}.")
-    tensors, table = packed_tensors(model)
+    tensors, table = packed_tensors(unshard_model(model))
     metadata = table | hybrid_metadata(model.config.hybrid)
     write_model(path, tensors, None if tokenizer is None else as_tokenizer(tokenizer), metadata)
 
@@ -99,10 +105,13 @@ def read_model(
     lora: Lora | None = None,
     quantize: str | None = None,
     cache: tuple[int | None, str | None] = (None, None),
+    mesh: Mesh | None = None,
+    over_data: bool = False,
 ) -> tuple[Model, dict[str, str]]:
     """The model, and each weight's digest, which costs little while the weight is on the host."""
     digests = {}
     empty = outline(with_cache(read_config(container), *cache), dtype)
+    check_mesh(empty.config, mesh)
     kinds, adapter = plan_kinds(container, empty, quantize), open_adapter(lora, empty.config)
     for name, tensor in container.tensors.items():
         if isinstance(tensor, Packed) and adapter.merges_into(name):
@@ -126,12 +135,12 @@ def read_model(
 
         def read(name: str, like: Array) -> Any:
             # Waiting keeps one tensor on the host at a time.
-            weight = jax.block_until_ready(jax.device_put(on_host(name, like)))
+            weight = jax.block_until_ready(place_weight(name, on_host(name, like), mesh, over_data=over_data))
             bar.update(like.size * param_dtype.itemsize)
             return weight
 
         model = unwrap_quantized(map_weights(read, empty))
-    return attach_adapter(model, adapter), digests
+    return shard_model(attach_adapter(model, adapter), mesh, over_data=over_data), digests
 
 
 def target_file(path: Source) -> Path:

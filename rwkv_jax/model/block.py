@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flax import struct
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from rwkv_jax.model.layers import gradient_apart
@@ -39,6 +40,7 @@ class Block(struct.PyTreeNode):
     ffn_norm: Any
     ffn: Any
     hooks: Hooks = struct.field(pytree_node=False, default=Hooks())
+    mesh: Mesh | None = struct.field(pytree_node=False, default=None)  # The model's.
 
     def __call__(self, x: Stream, shared: Any, state: Any, span: Span, mode: str) -> tuple[Stream, Any, Any]:
         x = self.hooks("input", x)

@@ -5,14 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model import parallel
 from rwkv_jax.model.config import kernel_head_size
 from rwkv_jax.model.ids import device_ids, lookup
 from rwkv_jax.model.layers import stored
 from rwkv_jax.model.model import Model, check_model
+from rwkv_jax.model.patching import patched_points
 from rwkv_jax.model.state import State, check_state, init_state
 from rwkv_jax.ops.span import Span, as_array, check_span
 from rwkv_jax.ops.wkv7.modes import choose_mode
@@ -67,13 +70,14 @@ def hidden_states(
 
 def head(model: Model, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
     """The float32 logits of hidden states."""
-    return _head(model.head, check_hidden(model, hidden))
+    return _head(model.head, check_hidden(model, hidden), model.config.vocab_size, model.mesh)
 
 
 def resolve_mode(model: Model, mode: str = "auto", *, length: int = 4096) -> str:
     """The mode that reads `length` tokens a row with this model here: "rnn", "parallel" or "pallas"."""
     check_model(model)
-    return choose_mode(mode, model.dtype, kernel_head_size(model.config), length, beside=model.embedding)
+    beside = None if model.mesh and not patched_points(model) else model.embedding
+    return choose_mode(mode, model.dtype, kernel_head_size(model.config), length, beside=beside)
 
 
 def check_hidden(model: Model, hidden: Any) -> Float[Array, "... D"]:
@@ -100,7 +104,10 @@ def _hidden_states(
 
 
 def embed(model: Model, tokens: Int[Array, "B T"]) -> Float[Array, "B T D"]:
-    x = lookup(model.embedding, tokens).astype(model.dtype)
+    if model.mesh is None:
+        x = lookup(model.embedding, tokens).astype(model.dtype)
+    else:
+        x = parallel.embed(model.embedding, tokens, model.config.vocab_size, model.mesh).astype(model.dtype)
     return x if model.first_norm is None else model.first_norm(x)
 
 
@@ -126,12 +133,20 @@ def run_layers(
 # Its own jit lets like layers share one trace and one lowering, which is most of the compile time.
 @functools.partial(jax.jit, static_argnums=5)
 def _block(layer: Any, x: Array, shared: Any, state: Any, span: Span, mode: str) -> tuple[Array, Any, Any]:
-    x, shared, state = layer(x, shared, state, span, mode)
+    # A patch must see whole values, so its block is left for the compiler to split.
+    if layer.mesh is None or layer.hooks.functions:
+        x, shared, state = layer(x, shared, state, span, mode)
+    else:
+        x, shared, state = parallel.run_block(layer, x, shared, state, span, mode, layer.mesh)
     # XLA would otherwise take the new states last of all, and keep every layer's input until then.
     x, state = stored((x, state))
     return x, shared, state
 
 
-@jax.jit
-def _head(projection: Any, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
-    return projection(hidden, jnp.float32)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _head(
+    projection: Any, hidden: Float[Array, "... D"], size: int, mesh: Mesh | None
+) -> Float[Array, "... V"]:
+    return (
+        projection(hidden, jnp.float32) if mesh is None else parallel.logits(projection, hidden, size, mesh)
+    )

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
@@ -16,6 +17,7 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.model import Model, map_weights, outline, split_name
+from rwkv_jax.model.placing import place_weight, shard_model
 
 Shape = tuple[int, ...]
 
@@ -25,6 +27,13 @@ def init_model(
 ) -> Model:
     """An untrained model, whose blocks start as the identity. RWKV-7 gets the official trainer's values."""
     return _fill(config, key, *resolve_dtypes(dtype, param_dtype), functools.partial(_official, config))
+
+
+def init_on_mesh(
+    config: Config, key: PRNGKeyArray, dtypes: tuple[np.dtype, np.dtype], mesh: Mesh | None, over_data: bool
+) -> Model:
+    """`init_model`, with each weight sent to its shards as it is drawn."""
+    return _fill(config, key, *dtypes, functools.partial(_official, config), mesh, over_data)
 
 
 def random_model(config: Config, key: PRNGKeyArray, *, dtype: DTypeLike | None = None) -> Model:
@@ -38,6 +47,8 @@ def _fill(
     dtype: np.dtype,
     param_dtype: np.dtype,
     draw: Callable[[int | None, str, Shape, PRNGKeyArray], Array | np.ndarray],
+    mesh: Mesh | None = None,
+    over_data: bool = False,
 ) -> Model:
     if not isinstance(config, Config):
         raise UsageError(f"Expected an rj.Config, and found a {type(config).__name__}.")
@@ -47,9 +58,10 @@ def _fill(
 
     def make(name: str, like: Array) -> Array:
         values = draw(*split_name(name), like.shape, jax.random.fold_in(key, next(counter)))
-        return jnp.asarray(values, param_dtype)
+        weight = jnp.asarray(values, param_dtype)
+        return weight if mesh is None else place_weight(name, weight, mesh, over_data=over_data)
 
-    return map_weights(make, outline(config, dtype))
+    return shard_model(map_weights(make, outline(config, dtype)), mesh, over_data=over_data)
 
 
 def _official(

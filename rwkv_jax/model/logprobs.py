@@ -1,16 +1,19 @@
 """Log-probabilities of chosen tokens, a block of positions at a time."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from rwkv_jax import devices
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model import parallel
 from rwkv_jax.model.forward import check_hidden
 from rwkv_jax.model.ids import device_ids
 from rwkv_jax.model.model import Model
@@ -41,6 +44,8 @@ def judge_targets(
     vocab_size = model.config.vocab_size
     budget = _LOGITS_ON_CPU if devices.on_cpu() else _LOGITS_ON_ACCELERATOR
     block = max(1, min(_MOST_POSITIONS, budget // vocab_size, ids.size))
+    if model.mesh is not None:
+        return _judge_on_mesh(model.head, hidden, device_ids(ids, vocab_size), block, vocab_size, model.mesh)
     return _judge(model.head, hidden, device_ids(ids, vocab_size), block)
 
 
@@ -48,12 +53,31 @@ def judge_targets(
 def _judge(
     head: Projection, hidden: Array, targets: Int[Array, "..."], block: int
 ) -> tuple[Array, Array, Array]:
+    return _in_blocks(_verdict, head, hidden, targets, block)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _judge_on_mesh(
+    head: Projection, hidden: Array, targets: Int[Array, "..."], block: int, vocab_size: int, mesh: Mesh
+) -> tuple[Array, Array, Array]:
+    def summarise(head: Projection, hidden: Array, targets: Array) -> tuple[Array, Array, Array]:
+        return _in_blocks(lambda *summary: summary, head, hidden, targets, max(min(block, targets.size), 1))
+
+    return _verdict(*parallel.judge(summarise, head, hidden, targets, vocab_size, mesh))
+
+
+def _verdict(logprobs: Array, chosen: Array, best: Array) -> tuple[Array, Array, Array]:
+    return logprobs, chosen == best, best
+
+
+def _in_blocks(
+    finish: Callable[..., tuple], head: Projection, hidden: Array, targets: Int[Array, "..."], block: int
+) -> tuple[Array, Array, Array]:
     keep = jax.checkpoint_policies.save_only_these_names(_SUMMARY)
 
     @functools.partial(jax.checkpoint, prevent_cse=False, policy=keep)
     def one_block(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        logprobs, chosen, best = _summarise(head(pair[0], jnp.float32), pair[1])
-        return logprobs, chosen == best, best
+        return finish(*_summarise(head(pair[0], jnp.float32), pair[1]))
 
     count, width = targets.size, hidden.shape[-1]
     extra = -count % block

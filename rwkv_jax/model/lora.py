@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.model import Model, check_model, path_name
-from rwkv_jax.model.projections import Dense, LoRA
+from rwkv_jax.model.projections import Dense, LoRA, is_projection
 from rwkv_jax.model.quantized import Quantized
 from rwkv_jax.ops.matmul import matmul
 
@@ -86,20 +86,16 @@ def map_projections(change: Callable[[str, Any], Any], model: Model) -> Model:
     """Replace each of the blocks' large matrices, given its name (such as "layers.3.att.key") and itself."""
 
     def visit(path: tuple[Any, ...], node: Any) -> Any:
-        return change(f"layers.{path_name(path)}", node) if _is_projection(node) else node
+        return change(f"layers.{path_name(path)}", node) if is_projection(node) else node
 
-    return model.replace(layers=jax.tree.map_with_path(visit, model.layers, is_leaf=_is_projection))
+    return model.replace(layers=jax.tree.map_with_path(visit, model.layers, is_leaf=is_projection))
 
 
 def block_projections(model: Model) -> dict[str, Any]:
     check_model(model)
-    nodes = jax.tree.leaves_with_path(model.layers, is_leaf=_is_projection)
-    return {f"layers.{path_name(path)}": node for path, node in nodes if _is_projection(node)}
+    nodes = jax.tree.leaves_with_path(model.layers, is_leaf=is_projection)
+    return {f"layers.{path_name(path)}": node for path, node in nodes if is_projection(node)}
 
 
 def lora_projections(model: Model) -> dict[str, LoRA]:
     return {name: node for name, node in block_projections(model).items() if isinstance(node, LoRA)}
-
-
-def _is_projection(node: Any) -> bool:
-    return isinstance(node, Dense | LoRA | Quantized)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import struct
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from rwkv_jax.errors import UsageError
@@ -26,7 +27,7 @@ _BLOCKS = {
 
 
 class Model(struct.PyTreeNode):
-    """Weights, as a pytree. `config` and `dtype`, that of the arithmetic, are static."""
+    """Weights, as a pytree. `config`, `mesh` and `dtype`, that of the arithmetic, are static."""
 
     embedding: Float[Array, "V D"]
     first_norm: Norm | None
@@ -36,12 +37,14 @@ class Model(struct.PyTreeNode):
     config: Config = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
     start: tuple[Float[Array, "H value key"], ...] | None = None  # A tuned state that was merged in.
+    mesh: Mesh | None = struct.field(pytree_node=False, default=None)
 
     def __repr__(self) -> str:
         c = self.config
+        mesh = f", data={self.mesh.shape['data']}, model={self.mesh.shape['model']}" if self.mesh else ""
         return (
             f"Model({c.architecture}, {c.layers} layers, width {c.width}, {c.heads} heads of {c.head_size}, "
-            f"vocabulary {c.vocab_size}, {self.dtype})"
+            f"vocabulary {c.vocab_size}, {self.dtype}{mesh})"
         )
 
 

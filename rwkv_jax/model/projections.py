@@ -1,7 +1,7 @@
 """Linear maps. Layers call one without asking its kind."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from flax import struct
@@ -28,6 +28,15 @@ class Dense(struct.PyTreeNode):
         return einsum("...i,oi->...o", x, self.weight, out=out or x.dtype)
 
 
+class Padded(Dense):
+    """A head with rows of zeros after its `outputs`, so that a mesh divides it."""
+
+    outputs: int = struct.field(pytree_node=False)
+
+    def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
+        return super().__call__(x, out)[..., : self.outputs]
+
+
 class LoRA(struct.PyTreeNode):
     """A projection plus a low-rank change to it."""
 
@@ -42,6 +51,10 @@ class LoRA(struct.PyTreeNode):
 
     def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
         return self.base(x, out) + Dense(self.up)(self.gain * Dense(self.down)(x), out)
+
+
+def is_projection(node: Any) -> bool:
+    return isinstance(node, Dense | LoRA | Quantized)
 
 
 class LowRank(struct.PyTreeNode):

@@ -54,7 +54,8 @@ class Quantized(struct.PyTreeNode):
 
         @functools.partial(jax.checkpoint, static_argnums=1)  # A gradient expands it again, and keeps none.
         def part(first: Any, count: int) -> Array:
-            return (held if count == outputs else held._rows(first, count))._product(x, out or x.dtype)
+            is_all = held._groups(0, count)[1] == len(held.codes)
+            return (held if is_all else held._rows(first, count))._product(x, out or x.dtype)
 
         if not tile:
             return part(0, outputs)
@@ -93,6 +94,7 @@ class Int8Rows(Quantized):
     """`codes` is [Out, In], and each row has a scale. With `activations`, so has each token."""
 
     activations: bool = struct.field(pytree_node=False, default=False)
+    across: str | None = struct.field(pytree_node=False, default=None)  # A mesh's axis that splits `In`.
 
     @property
     def kind(self) -> str:
@@ -104,7 +106,7 @@ class Int8Rows(Quantized):
     def _product(self, x: Array, out: DTypeLike) -> Array:
         if not self.activations:
             return super()._product(x, out)
-        return (_integer_product(x, self.codes) * self.scale).astype(out)
+        return (_integer_product(x, self.codes, self.across) * self.scale).astype(out)
 
     def _tile(self, tokens: int) -> int:
         return 0 if self.activations else super()._tile(tokens)
@@ -122,20 +124,30 @@ class NF4Blocks(Quantized):
 
     def matrix(self) -> Float[Array, "Out In"]:
         levels = jnp.asarray(_NF4_PAIRS).at[self.codes].get(mode="promise_in_bounds")
-        return (levels * self.scale[:, None, None]).ravel()[: self.size].reshape(self.shape)
+        return (levels * self.scale[..., None, None]).ravel()[: self.size].reshape(self.shape)
 
     def _groups(self, first: Any, count: int) -> tuple[Any, int]:
         return first // NF4_BLOCK * self.shape[1], -(-count * self.shape[1] // NF4_BLOCK)
+
+
+class NF4Rows(NF4Blocks):
+    """The same weights in a form that a mesh can split: `codes` is [Out, blocks, bytes]."""
+
+    def _groups(self, first: Any, count: int) -> tuple[Any, int]:
+        return first, count
 
 
 def is_quantized(node: Any) -> bool:
     return isinstance(node, Quantized)
 
 
-@jax.custom_jvp
-def _integer_product(x: Float[Array, "... In"], codes: Int8[Array, "Out In"]) -> Float[Array, "... Out"]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _integer_product(
+    x: Float[Array, "... In"], codes: Int8[Array, "Out In"], across: str | None
+) -> Float[Array, "... Out"]:
     x = x.astype(jnp.float32)
     scale = jnp.abs(x).max(-1, keepdims=True) / 127
+    scale = scale if across is None else lax.pmax(scale, across)
     rounded = lax.round(x / jnp.where(scale > 0, scale, 1)).clip(-127, 127).astype(jnp.int8)
     if not devices.on_cpu():
         # XLA's int8 product gave twice the right sums for some shapes on an H100. Bfloat16 holds any int8.
@@ -148,6 +160,8 @@ def _integer_product(x: Float[Array, "... In"], codes: Int8[Array, "Out In"]) ->
 
 
 @_integer_product.defjvp
-def _as_if_unrounded(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+def _as_if_unrounded(
+    across: str | None, primals: tuple[Array, Array], tangents: tuple[Array, Any]
+) -> tuple[Array, Array]:
     # Rounding has no slope, which would leave adapters and states nothing to learn from.
-    return _integer_product(*primals), einsum("...i,oi->...o", tangents[0], primals[1])
+    return _integer_product(*primals, across), einsum("...i,oi->...o", tangents[0], primals[1])

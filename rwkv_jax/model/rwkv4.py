@@ -47,7 +47,7 @@ class TimeMix(struct.PyTreeNode):
         r = hook("r", self.receptance(blend(previous, x, self.keep_r), jnp.float32))
         k = hook("k", self.key(blend(previous, x, self.keep_k), jnp.float32))
         v = hook("v", self.value(blend(previous, x, self.keep_v), jnp.float32))
-        log_w = hook("log_decay", jnp.broadcast_to(log_decay(self.fade), x.shape))
+        log_w = hook("log_decay", jnp.broadcast_to(log_decay(self.fade), k.shape))
         sums = Sums(state.numerator, state.denominator, state.exponent)
         y, sums = wkv4(k, v, log_w, self.log_boost, sums, span, mode)
         y = (jax.nn.sigmoid(r) * hook("y", y)).astype(x.dtype)

@@ -48,10 +48,10 @@ class MatrixMix(struct.PyTreeNode):
         previous, shift = token_shift(x, state.att_shift, span)
         xr, xk, xv, xg, fade = self.blended(x, previous)
         r, k, v = hook("r", self.receptance(xr)), hook("k", self.key(xk)), hook("v", self.value(xv))
-        w = jnp.exp(hook("log_decay", jnp.broadcast_to(log_decay(fade), x.shape)))
+        w = jnp.exp(hook("log_decay", jnp.broadcast_to(log_decay(fade), k.shape)))
         y, s = wkv6(heads(r), heads(w), heads(k), heads(v), self._boost, state.wkv, span, mode)
 
-        y = standardize(heads(hook("y", y.reshape(x.shape))), GROUP_EPSILON).reshape(x.shape)
+        y = standardize(heads(hook("y", y.reshape(v.shape))), GROUP_EPSILON).reshape(v.shape)
         y = y * self.norm.weight + self.norm.bias
         if self.gate is not None:
             y *= hook("gate", jax.nn.silu(self.gate(xg).astype(jnp.float32)))
@@ -86,7 +86,7 @@ class TimeMix(MatrixMix):
     def blended(self, x: Stream, previous: Stream) -> tuple[Any, ...]:
         shares = self.keep_r, self.keep_k, self.keep_v, self.keep_g
         inputs = (None if share is None else blend(previous, x, share) for share in shares)
-        return *inputs, jnp.repeat(self.fade.ravel(), x.shape[-1] // self.fade.size)
+        return *inputs, jnp.repeat(self.fade.ravel(), self.norm.weight.size // self.fade.size)
 
 
 def block_outline(config: Config, index: int) -> Block:

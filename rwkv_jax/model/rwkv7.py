@@ -82,13 +82,13 @@ class TimeMix(struct.PyTreeNode):
             r, heads(log_w), k, v, a, b, state.wkv, lengths=span.lengths, starts=span.starts, mode=mode
         )
 
-        y = heads(hook("y", y.reshape(x.shape)))
+        y = heads(hook("y", y.reshape(rate.shape)))
         if self.norm is not None:
             y = standardize(y, self.epsilon) * heads(self.norm.weight) + heads(self.norm.bias)
         y += (r.astype(jnp.float32) * k * self.bonus).sum(-1, keepdims=True) * v
         if self.gate is not None and self.mix_g is not None:
             y *= heads(hook("gate", self.gate(blend(x, previous, self.mix_g), jax.nn.sigmoid)))
-        y = hook("heads", stored(y.astype(x.dtype)).reshape(x.shape))
+        y = hook("heads", stored(y.astype(x.dtype)).reshape(rate.shape))
         return self.output(y), first_v, state.replace(att_shift=shift, wkv=s)
 
     @property

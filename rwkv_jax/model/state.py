@@ -17,6 +17,7 @@ from rwkv_jax.model.hybrid import Attention
 from rwkv_jax.model.model import Model, check_model
 from rwkv_jax.model.rwkv4 import Rwkv4State
 from rwkv_jax.model.rwkv5 import Rwkv5State
+from rwkv_jax.model.sharding import keep_rows_split
 from rwkv_jax.ops.attention import Cache
 from rwkv_jax.ops.wkv4 import EMPTY
 
@@ -173,6 +174,15 @@ def init_state(model: Model, batch: int, *, cache_size: int | None = None) -> St
         raise UsageError(f"The batch is {batch!r}; it must be a number of rows.")
     if cache_size is not None:
         check_cache_size(cache_size)
+    return (_empty if model.mesh is None else _empty_on_mesh)(model, batch, cache_size)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _empty_on_mesh(model: Model, batch: int, cache_size: int | None) -> State:
+    return keep_rows_split(_empty(model, batch, cache_size), model.mesh)
+
+
+def _empty(model: Model, batch: int, cache_size: int | None) -> State:
     mixers = (layer.att for layer in model.layers)
     state = State(
         tuple(
