@@ -12,6 +12,7 @@ from rwkv_jax.checkpoints.files import open_checkpoint, read_model
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
+from rwkv_jax.devices import MeshLike, make_mesh
 from rwkv_jax.embedding import embed_texts
 from rwkv_jax.errors import UsageError
 from rwkv_jax.generation.chat import chat
@@ -20,7 +21,8 @@ from rwkv_jax.generation.streams import Stream
 from rwkv_jax.model.config import kernel_head_size
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.forward import resolve_mode
-from rwkv_jax.model.model import Model
+from rwkv_jax.model.model import Model, check_model
+from rwkv_jax.model.placing import shard_model
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.ops.wkv7.modes import choose_mode
@@ -52,15 +54,17 @@ def load(
     lora: Lora | None = None,
     cache_size: int | None = None,
     cache_overflow: str | None = None,
+    mesh: MeshLike | None = None,
 ) -> "LanguageModel":
     """Load a model as `load_model` does, with the tokenizer that is named, saved with it, or usual for it."""
     dtypes, adapters = resolve_dtypes(dtype, param_dtype), read_choices(lora)
+    grid = None if mesh is None else make_mesh(mesh)
     container = open_checkpoint(source)
     # What can be refused is refused before the weights are read.
     config = read_config(container)
     choose_mode(mode, dtypes[0], kernel_head_size(config), 1)
     chosen = fitting_tokenizer(saved_tokenizer(container) if tokenizer is None else tokenizer, config)
-    model, digests = read_model(container, *dtypes, adapters, quantize, (cache_size, cache_overflow))
+    model, digests = read_model(container, *dtypes, adapters, quantize, (cache_size, cache_overflow), grid)
     lm = LanguageModel(model, chosen, mode=mode)
     lm._maker.digests = digests
     sources = source, *(adapter.path for adapter in adapters)
@@ -69,11 +73,22 @@ def load(
 
 
 class LanguageModel:
-    """`tokenizer` is one, or its name or path. Left out, it follows the size of the vocabulary."""
+    """`tokenizer` is one, or its name or path. Left out, it follows the size of the vocabulary.
+
+    `mesh` moves the model to it. A model with none scores, and generates batches, on every local device.
+    """
 
     def __init__(
-        self, model: Model, tokenizer: Tokenizer | PathLike | None = None, *, mode: str = "auto"
+        self,
+        model: Model,
+        tokenizer: Tokenizer | PathLike | None = None,
+        *,
+        mode: str = "auto",
+        mesh: MeshLike | None = None,
     ) -> None:
+        check_model(model)
+        if mesh is not None:
+            model = shard_model(model, make_mesh(mesh))
         resolve_mode(model, mode)
         check_kernel(mode, model.dtype, kernel_head_size(model.config))
         self._model, self._mode = model, mode
@@ -284,7 +299,11 @@ class LanguageModel:
         check_count("batch_size", batch_size)
         check_count("step_tokens", step_tokens)
         return Scorer(
-            self._model, self._mode, lanes=batch_size, length=step_tokens, token_logprobs=token_logprobs
+            self._reader.for_batches.model,
+            self._mode,
+            lanes=batch_size,
+            length=step_tokens,
+            token_logprobs=token_logprobs,
         )
 
 

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from rwkv_jax.generation.results import Draft, Generation
-from rwkv_jax.generation.sampling import make_rules, sample
+from rwkv_jax.generation.sampling import Rules, make_rules, sample
 from rwkv_jax.generation.step import feed
+from rwkv_jax.model.placing import off_mesh, place_rows
 from rwkv_jax.runtime.capacity import check_overflow
 from rwkv_jax.runtime.prefix_cache import PrefixCache
 from rwkv_jax.runtime.reading import Reader
-from rwkv_jax.runtime.rows import stack_rows, take_row
+from rwkv_jax.runtime.rows import stack_rows, take_logits, take_row
+from rwkv_jax.runtime.shapes import data_ways
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +29,21 @@ class Keeping:
 
 
 class Batch:
-    """It has a private copy of the states, padded to a power of two so that few shapes are compiled."""
+    """It has a private copy of the states. Each device's rows are a power of two, so few shapes compile."""
 
     def __init__(self, reader: Reader, drafts: Sequence[Draft], keeping: Keeping) -> None:
         self.reader, self.drafts, self._keeping = reader, list(drafts), keeping
-        self.size = 1 << (len(drafts) - 1).bit_length()
+        mesh, ways = reader.model.mesh, data_ways(reader.model)
+        self.size = ways << ((len(drafts) - 1) // ways).bit_length()
         padded = [*drafts, *[drafts[0]] * (self.size - len(drafts))]
-        self.state = stack_rows([draft.start.state for draft in drafts], self.size)
-        self.logits = _stack([draft.start.logits for draft in padded])
+        self.state = stack_rows([draft.start.state for draft in drafts], self.size, mesh)
+        self.logits = _stack(off_mesh([draft.start.logits for draft in padded]))
         self.rules, self.counts = make_rules(
             [draft.settings for draft in padded], [draft.sampler for draft in padded], self.logits.shape[1]
         )
+        if mesh is not None:
+            self.logits, (*rules, self.counts) = place_rows((self.logits, (*self.rules, self.counts)), mesh)
+            self.rules = Rules(*rules)
 
     def advance(self) -> None:
         """Add a token to each unfinished sample. The device is left reading them while the host decodes."""
@@ -74,7 +80,7 @@ class Batch:
             )
         keeping, snapshot = self._keeping, None
         if keeping.snapshot or keeping.cache is not None:
-            end = draft.start._replace(state=take_row(self.state, row), logits=self.logits[row])
+            end = draft.start._replace(state=take_row(self.state, row), logits=take_logits(self.logits, row))
             if keeping.cache is not None:
                 self.reader.remember(keeping.cache, end, draft.tokens)
             if keeping.snapshot:

@@ -15,6 +15,7 @@ from rwkv_jax.generation.settings import STEPS_CHECKED, row_settings
 from rwkv_jax.model.config import special_ids
 from rwkv_jax.runtime.prefix_cache import check_cache
 from rwkv_jax.runtime.reading import Reader
+from rwkv_jax.runtime.shapes import data_ways
 from rwkv_jax.runtime.texts import check_count
 
 _MOST_BEAMS = 4096
@@ -30,6 +31,8 @@ class Request:
         check_cache(options["cache"])
         self._reader, self._keeping = reader, Keeping(bool(options["keep_state"]), options["cache"])
         self._n, self._beams = options["n"], options["beams"] or 1
+        if self._beams == 1 and len(texts) * (self._n or 1) > 1:
+            self._reader = reader = reader.for_batches
         if options["end_ids"] is None:
             options = {**options, "end_ids": list(special_ids(reader.model.config, reader.tokenizer)[1])}
         self._settings = row_settings(options, len(texts), reader.model.config.vocab_size, reader.tokenizer)
@@ -38,7 +41,7 @@ class Request:
             self._check_search()
         usual = _ROWS_ON_CPU if devices.on_cpu() else _ROWS_ON_ACCELERATOR
         fitting = 1 << max((_BATCH_BYTES // reader.state_bytes).bit_length() - 1, 0)
-        self._rows = options["batch_size"] or min(usual, fitting)
+        self._rows = options["batch_size"] or min(usual, fitting) * data_ways(reader.model)
         self._prompts = reader.prompts(texts, options["after"], options["start_token"])
         for index, prompt in enumerate(self._prompts):
             if not len(prompt.ids) and (prompt.after is None or prompt.after.logits is None):

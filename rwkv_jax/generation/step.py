@@ -10,7 +10,7 @@ from rwkv_jax.model.forward import embed, run_layers
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.span import Span
-from rwkv_jax.runtime.step import COMPILER_OPTIONS
+from rwkv_jax.runtime.step import COMPILER_OPTIONS, last_logits
 
 
 @functools.partial(jax.jit, donate_argnames="state", compiler_options=COMPILER_OPTIONS)
@@ -20,4 +20,4 @@ def feed(
     """Rows that are not `fed` keep their state and logits. `state` is donated, so pass a private copy."""
     x = embed(model, tokens[:, None])
     x, _, layers = run_layers(model.layers, x, None, state.layers, Span(fed[:, None], None), "rnn")
-    return State(layers), jnp.where(fed[:, None], model.head(model.last_norm(x[:, 0]), jnp.float32), logits)
+    return State(layers), jnp.where(fed[:, None], last_logits(model, x[:, 0]), logits)

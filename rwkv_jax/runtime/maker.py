@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from rwkv_jax.errors import SnapshotError, UsageError
 from rwkv_jax.model.fingerprint import fingerprint
 from rwkv_jax.model.model import Model
+from rwkv_jax.model.placing import off_mesh
 from rwkv_jax.model.state import State, check_state, init_state
 from rwkv_jax.runtime.capacity import fit_caches
 from rwkv_jax.snapshots.opening import open_state
@@ -36,9 +37,15 @@ class Maker:
     def fingerprint(self) -> str:
         return fingerprint(self.model, self.digests)
 
-    def sign(self, **fields: Any) -> Snapshot:
+    def sign(self, state: State, logits: Any, **fields: Any) -> Snapshot:
+        state, logits = off_mesh((state, logits))
         return Snapshot(
-            fingerprint=self.fingerprint, model_name=self.name, tokenizer=self.tokenizer, **fields
+            fingerprint=self.fingerprint,
+            model_name=self.name,
+            tokenizer=self.tokenizer,
+            state=state,
+            logits=logits,
+            **fields,
         )
 
     def wrap(self, state: State, logits: ArrayLike | None = None, metadata: Any = None) -> Snapshot:

@@ -9,6 +9,7 @@ import jax
 from jaxtyping import Array, Float
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.placing import off_mesh
 from rwkv_jax.model.state import State
 from rwkv_jax.runtime.texts import Ids, check_count
 
@@ -65,6 +66,7 @@ class PrefixCache:
             return None
 
     def _keep(self, prefixes: "Prefixes", entry: Entry) -> None:
+        entry = off_mesh(entry)
         key, size = prefixes.key(entry.length), entry.nbytes
         with self._lock:
             if key not in self._entries and size <= self.max_bytes:

@@ -16,12 +16,15 @@ from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import special_ids
 from rwkv_jax.model.forward import resolve_mode
+from rwkv_jax.model.model import Model
+from rwkv_jax.model.patching import patched_points
+from rwkv_jax.model.placing import shard_model
 from rwkv_jax.model.state import State, init_state
 from rwkv_jax.runtime.capacity import check_room
 from rwkv_jax.runtime.maker import Maker, check_origin_count, is_one_origin
 from rwkv_jax.runtime.prefix_cache import Entry, PrefixCache, Prefixes
-from rwkv_jax.runtime.rows import stack_rows, state_bytes, take_row
-from rwkv_jax.runtime.shapes import RowShapes
+from rwkv_jax.runtime.rows import stack_rows, state_bytes, take_logits, take_row
+from rwkv_jax.runtime.shapes import RowShapes, data_ways
 from rwkv_jax.runtime.step import read_step
 from rwkv_jax.runtime.texts import Ids, as_ids, is_iterable, naming, one_or_many
 from rwkv_jax.snapshots.snapshot import Snapshot
@@ -64,8 +67,24 @@ class _Reading:
 
 
 class Reader:
-    def __init__(self, maker: Maker, mode: str) -> None:
-        self.maker, self.model, self.tokenizer, self.mode = maker, maker.model, maker.tokenizer, mode
+    def __init__(self, maker: Maker, mode: str, model: Model | None = None) -> None:
+        """`model` is the maker's, on a mesh."""
+        self.maker, self.model, self.tokenizer, self.mode = maker, model or maker.model, maker.tokenizer, mode
+        self._spread: Reader | None = None
+
+    @property
+    def for_batches(self) -> "Reader":
+        """This reader; or, if there are several devices and nobody has placed the model, one on them all."""
+        if self.model.mesh is not None or (mesh := devices.default_mesh()) is None:
+            return self
+        # A patch would cost the kernel on a mesh, and may count on the size of the batch.
+        if patched_points(self.model) or any(
+            getattr(x, "committed", False) for x in jax.tree.leaves(self.model)
+        ):
+            return self
+        if self._spread is None or self._spread.model.mesh != mesh:
+            self._spread = Reader(self.maker, self.mode, shard_model(self.model, mesh))
+        return self._spread
 
     @functools.cached_property
     def state_bytes(self) -> int:
@@ -78,7 +97,7 @@ class Reader:
     @functools.cached_property
     def _structure(self) -> int:
         """It covers what changes results but not the fingerprint: dtype, quantisation, cache and patches."""
-        return hash(jax.tree.structure(self.model))
+        return hash(jax.tree.structure(self.maker.model))
 
     def prompt(self, text: Any, after: Snapshot | None = None, start_token: bool = True) -> Prompt:
         """`after` must have passed `maker.restore`."""
@@ -159,6 +178,7 @@ class Reader:
         """Every state that is due, in order; and between them, the oldest prompt's after each step."""
         shapes, mode = RowShapes(self.model), resolve_mode(self.model, self.mode)
         window = min(max(_BYTES_AHEAD // self.state_bytes, 2), 64 if devices.on_cpu() else 256)
+        window *= data_ways(self.model)
         source, tokens = enumerate(prompts), 0
         queue: deque[_Reading] = deque()
         while True:
@@ -210,12 +230,16 @@ class Reader:
         states = [readings[index].at.state for index in chosen]
         alone = shape.lanes == 1
         logits, state = read_step(
-            self.model, states[0] if alone else stack_rows(states, shape.lanes), tokens, lengths, mode
+            self.model,
+            states[0] if alone else stack_rows(states, shape.lanes, self.model.mesh),
+            tokens,
+            lengths,
+            mode,
         )
         for lane, index in enumerate(chosen):
             reading, (due, kept) = readings[index], stops[index]
             read = reading.at.read + int(lengths[lane])
-            entry = Entry(read, state if alone else take_row(state, lane), logits[lane])
+            entry = Entry(read, state if alone else take_row(state, lane), take_logits(logits, lane))
             reading.at = reading.at._replace(
                 read=read, state=entry.state, logits=entry.logits, due=read == due
             )

@@ -25,19 +25,34 @@ class Shape(NamedTuple):
 
 def step_shape(model: Model, lanes: int | None = None, length: int | None = None) -> Shape:
     """The shape of a long job's steps, with defaults for whichever of the two is not given."""
+    ways = data_ways(model)
+    each = _device_shape(model, lanes and -(-lanes // ways), length)
+    return Shape(each.lanes * ways, each.length)
+
+
+def data_ways(model: Model) -> int:
+    """The number of parts that the model's mesh splits rows into."""
+    return devices.axis_size(model.mesh, devices.DATA)
+
+
+def _device_shape(model: Model, lanes: int | None, length: int | None) -> Shape:
     if devices.on_cpu():
         tokens = min(max(_power_of_two(_CPU_WORK // count_weights(model)), 64), 4096)
         lanes = lanes or min(4, tokens // 64)
     else:
         tokens = _ACCELERATOR_TOKENS
-        lanes = lanes or min(max(_PROGRAMS // model.config.heads, 8), 64)
+        lanes = lanes or min(
+            max(_PROGRAMS * devices.axis_size(model.mesh, devices.MODEL) // model.config.heads, 8), 64
+        )
     return Shape(lanes, length or max(tokens // lanes // 64, 1) * 64)
 
 
-def small_shape(tokens: int, usual: Shape) -> Shape:
-    """One short lane if a few steps of it hold the whole job, which the usual shape would mostly pad."""
+def small_shape(tokens: int, usual: Shape, ways: int = 1) -> Shape:
+    """One short lane a device, if a few steps of one hold the job, which the usual shape would mostly pad."""
     fitting = (
-        Shape(1, length) for length in _SMALL_LENGTHS if tokens <= 4 * length and length < usual.tokens
+        Shape(ways, length)
+        for length in _SMALL_LENGTHS
+        if tokens <= 4 * length and ways * length < usual.tokens
     )
     return next(fitting, usual)
 
@@ -52,17 +67,17 @@ class RowShapes:
             self._overhead, self._steps, shapes = 16, 4, (Shape(16, 16), Shape(4, 128), Shape(1, 1024))
         else:
             self._overhead, self._steps, shapes = 1024, 1, (Shape(32, 64), Shape(16, 512), Shape(1, 4096))
-        most = step_shape(model).tokens
+        most, self._ways = _device_shape(model, None, None).tokens, data_ways(model)
         self._shapes = [Shape(min(b, most // t), t) for b, t in shapes if t <= most]
 
     def plan(self, lengths: Iterable[int]) -> tuple[Shape, list[int]]:
         """A shape for the first of `lengths`, and the indices of those that share the step with it."""
         fitting = [self._fitting(length) for length in lengths]
         shape = fitting[0]
-        chosen = [index for index, other in enumerate(fitting) if other == shape][: shape.lanes]
+        chosen = [index for index, other in enumerate(fitting) if other == shape][: shape.lanes * self._ways]
         if len(chosen) * (shape.length + self._overhead) <= shape.tokens + self._overhead:
             return Shape(1, shape.length), [0]
-        return shape, chosen
+        return Shape(shape.lanes * self._ways, shape.length), chosen
 
     def _fitting(self, length: int) -> Shape:
         return next(

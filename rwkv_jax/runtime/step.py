@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from rwkv_jax.model.forward import embed, run_layers
+from rwkv_jax.model.forward import embed, head, run_layers
 from rwkv_jax.model.logprobs import judge_targets
 from rwkv_jax.model.model import Model
+from rwkv_jax.model.placing import place_rows
+from rwkv_jax.model.sharding import keep_rows_split
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.span import Span
 
@@ -43,7 +45,11 @@ def read_step(
 def _run(
     model: Model, state: State, tokens: np.ndarray, targets: np.ndarray | None, masks: Any, mode: str
 ) -> tuple[Any, State]:
-    arguments: tuple[Any, ...] = model, state, *jax.device_put((tokens, targets, Span(*masks))), mode
+    inputs = place_rows((tokens, targets, Span(*masks)), model.mesh)
+    if model.mesh is not None:
+        # Where a stage's results lie is known only once it is compiled, so these compile in turn.
+        return _chain(_stage, model, place_rows(state, model.mesh), *inputs, mode)  # type: ignore[call-arg]
+    arguments: tuple[Any, ...] = model, state, *inputs, mode
     if (kind := (jax.tree.structure(model), tokens.shape, targets is None, mode)) not in _compiled:
         _compile_stages(arguments)
         _compiled.add(kind)
@@ -115,5 +121,16 @@ def _stage(
     model, targets = finish
     if targets is not None:
         return judge_targets(model, model.last_norm(x), targets)[:2], None, states
-    last = x[jnp.arange(len(x)), -1 if (lengths := span.lengths) is None else lengths - 1]
-    return model.head(model.last_norm(last), jnp.float32), None, states
+    if model.mesh is not None and span.lengths is not None:
+        # Indexed by row, it would be fetched from every device.
+        last = jnp.take_along_axis(x, span.lengths[:, None, None] - 1, 1)[:, 0]
+    else:
+        last = x[jnp.arange(len(x)), -1 if (lengths := span.lengths) is None else lengths - 1]
+    return last_logits(model, last), None, states
+
+
+def last_logits(model: Model, x: Float[Array, "B D"]) -> Float[Array, "B V"]:
+    """On a mesh, the devices that have a row get all its logits, so that sampling needs no communication."""
+    if model.mesh is None:
+        return model.head(model.last_norm(x), jnp.float32)
+    return keep_rows_split(head(model, model.last_norm(x)), model.mesh)

@@ -12,7 +12,7 @@ from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State, init_state
 from rwkv_jax.runtime.rows import copy_rows
-from rwkv_jax.runtime.shapes import RowShapes, Shape, small_shape, step_shape
+from rwkv_jax.runtime.shapes import RowShapes, Shape, data_ways, small_shape, step_shape
 from rwkv_jax.runtime.step import score_step
 from rwkv_jax.runtime.texts import NO_IDS
 from rwkv_jax.scoring.documents import NOT_FINITE, Document, Place, Tally
@@ -115,15 +115,17 @@ class Scorer:
             shape, chosen = self._row_shapes.plan(attempt.left for attempt in self._heads)
             return shape, [self._heads[index] for index in chosen]
         if self._state is None and self._exhausted and self._may_shrink:
-            usual = self.shape = small_shape(self.taken, usual)
-        if ready * _ONE_LANE_COST < usual.tokens and usual.lanes > 1:
+            usual = self.shape = small_shape(self.taken, usual, data_ways(self.model))
+        # One lane cannot be shared among devices, so it holds only what one of them would.
+        one_lane = Shape(1, usual.tokens // (ways := data_ways(self.model)))
+        if ready * _ONE_LANE_COST < one_lane.tokens and usual.lanes > ways:
             # Too few documents to fill the lanes. A long one can have the whole step to itself.
             longest = max((*self._heads, *self._fresh), key=lambda attempt: attempt.left, default=None)
-            if longest is not None and longest.left >= usual.tokens:
+            if longest is not None and longest.left >= one_lane.tokens:
                 if longest not in self._heads:
                     self._fresh.remove(longest)
                     self._heads.append(longest)
-                return Shape(1, usual.tokens), [longest]
+                return one_lane, [longest]
         return usual, self._heads[: usual.lanes]
 
     def _send(self) -> _Step | None:
