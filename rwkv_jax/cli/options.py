@@ -59,6 +59,12 @@ CacheSize = Annotated[
 CacheOverflow = Annotated[
     str | None, Option("--cache-overflow", help="When that is full: error, or halve. [default: error]")
 ]
+Mesh = Annotated[
+    str | None,
+    Option(
+        "--mesh", metavar="data=N,model=M", help="Split rows N ways, and heads M ways. [default: data on all]"
+    ),
+]
 Mode = Annotated[str, Option("--mode", help="auto, rnn, parallel or pallas.")]
 BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Lanes in a step. [default: by device]")]
 StepTokens = Annotated[

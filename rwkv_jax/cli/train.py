@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rwkv_jax.cli.options import keep_compilations
+from rwkv_jax.cli.hosts import Coordinator, NumProcesses, ProcessId
+from rwkv_jax.cli.options import Mesh, keep_compilations
 
 
 def train(
@@ -15,9 +16,15 @@ def train(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Delete the earlier run, and start again.")
     ] = False,
+    mesh: Mesh = None,
+    coordinator: Coordinator = None,
+    num_processes: NumProcesses = None,
+    process_id: ProcessId = None,
 ) -> None:
     """Train a model, an adapter or a start state. Run the same command again to resume."""
+    from rwkv_jax import hosts
     from rwkv_jax.training import run
 
     keep_compilations()
-    print(run.train(config, overwrite=overwrite), file=sys.stderr)
+    hosts.join(coordinator, num_processes, process_id)
+    print(run.train(config, overwrite=overwrite, mesh=mesh), file=sys.stderr)

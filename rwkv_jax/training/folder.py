@@ -16,8 +16,8 @@ from rwkv_jax.errors import JobError
 from rwkv_jax.jobs import explaining_writes
 from rwkv_jax.snapshots.arrays import names_in, read_arrays, remove_arrays, replace_synced, write_arrays
 from rwkv_jax.snapshots.packing import check_arrays, checksum, describe
+from rwkv_jax.training.placing import Learning, place_like
 from rwkv_jax.training.settings import LEARN
-from rwkv_jax.training.step import Learning
 
 FORMAT, VERSION = "rwkv-jax training run", 1
 RESULTS = {
@@ -93,6 +93,19 @@ class RunFolder:
         shutil.rmtree(self.work / "data", ignore_errors=True)
         self._write(self._record, identity)
 
+    def check_shared(self, identity: Mapping[str, Any], progress: Mapping[str, Any] | None) -> None:
+        """Another host has claimed the folder, and found `progress` in it. This one must see the same."""
+        record = self._read(self._record)
+        if record is None or self.progress() != progress:
+            raise JobError(
+                f"{self.path} is not the folder that process 0 writes. Name an output that all hosts share."
+            )
+        if changed := [key for key, value in identity.items() if record.get(key, value) != value]:
+            raise JobError(
+                f"This host's run differs from process 0's in {', '.join(changed)}. "
+                "Give every host the same config and files."
+            )
+
     def cache(self, split: str) -> Path:
         (self.work / "data").mkdir(exist_ok=True)
         return self.work / "data" / split
@@ -111,13 +124,15 @@ class RunFolder:
     def restore(self, outline: Learning) -> Learning:
         header = self._read(self._checkpoint) or {}
 
-        def read(name: str) -> jax.Array:
+        def read(name: str, like: Any) -> jax.Array:
             arrays = {name: read_arrays(self.work / header["folder"], [name], [0])[name][0]}
             check_arrays(header, arrays)
-            return jax.numpy.array(arrays[name])
+            return place_like(arrays[name], like)
 
         try:
-            return jax.tree.unflatten(jax.tree.structure(outline), map(read, _named(outline)))
+            return jax.tree.unflatten(
+                jax.tree.structure(outline), (read(*item) for item in _named(outline).items())
+            )
         except OSError as error:
             raise JobError(
                 f"The checkpoint in {self.work} is truncated or damaged ({error}). {_AGAIN}"

@@ -12,9 +12,11 @@ from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import TrainingError
 from rwkv_jax.training.batches import Batch, Batches
 from rwkv_jax.training.folder import RunFolder
+from rwkv_jax.training.leader import leaders_choice, together
 from rwkv_jax.training.metrics import Metrics
+from rwkv_jax.training.placing import Learning, fetch
 from rwkv_jax.training.settings import TrainTable
-from rwkv_jax.training.step import Learning, Stepper
+from rwkv_jax.training.step import Stepper
 
 
 @dataclasses.dataclass
@@ -36,7 +38,8 @@ class Loop:
     rate: optax.Schedule
     table: TrainTable
     folder: RunFolder
-    metrics: Metrics
+    metrics: Metrics | None  # Only the leader writes.
+    vocab_size: int
 
     def run(self, learning: Learning, progress: Progress) -> Learning:
         """Go on from `progress`, which is kept up to date."""
@@ -47,7 +50,7 @@ class Loop:
             for step in range(progress.steps + 1, self.steps + 1):
                 # Only a finite loss shows that weights are good, so their save waits for this step's.
                 is_due = progress.tokens > before and time.monotonic() - saved >= self.table.save_seconds
-                held = jax.tree.map(np.array, learning) if is_due else None
+                held = fetch(learning, self.vocab_size) if leaders_choice(is_due) else None
                 learning, *figures = self.stepper.step(learning, batch)
                 tokens, batch = int(batch.counted.sum()), self.batches[step]  # While the device works.
                 loss, norm = map(float, jax.device_get(figures))
@@ -61,23 +64,27 @@ class Loop:
                     progress.valid_loss = valid_loss = self._validate(self.valid, learning)
                     self._check(step, validation=valid_loss)
                 progress.steps, progress.tokens, progress.loss = step, progress.tokens + tokens, loss
-                self.metrics.add(
-                    step=step,
-                    tokens=progress.tokens,
-                    loss=loss,
-                    valid_loss=valid_loss,
-                    learning_rate=float(rates[step - 1]),
-                    gradient_norm=norm,
-                    tokens_per_second=speed,
-                )
+                if self.metrics:
+                    self.metrics.add(
+                        step=step,
+                        tokens=progress.tokens,
+                        loss=loss,
+                        valid_loss=valid_loss,
+                        learning_rate=float(rates[step - 1]),
+                        gradient_norm=norm,
+                        tokens_per_second=speed,
+                    )
                 bar.show(step / self.steps, progress.tokens - before, f"loss {loss:.3f}")
                 began = time.monotonic()
-        self._check(self.steps, weights=float(optax.tree.norm(learning.weights)))
+        self._check(self.steps, weights=float(jax.jit(optax.tree.norm)(learning.weights)))
         return learning
 
     def save(self, learning: Learning, progress: Progress) -> None:
-        progress.metrics_size = self.metrics.synced_size()
-        self.folder.save(learning, dataclasses.asdict(progress))
+        """`learning` has been fetched."""
+        with together():
+            if self.metrics:
+                progress.metrics_size = self.metrics.synced_size()
+                self.folder.save(learning, dataclasses.asdict(progress))
 
     def _validate(self, valid: Batches, learning: Learning) -> float:
         rows = self.table.batch_size // self.table.accumulate

@@ -5,13 +5,15 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from rwkv_jax import devices, hosts
 from rwkv_jax.checkpoints.adapter_files import save_lora
 from rwkv_jax.checkpoints.containers import Container
 from rwkv_jax.checkpoints.files import open_checkpoint, read_model, save_model
@@ -22,10 +24,12 @@ from rwkv_jax.errors import TrainingError, UsageError
 from rwkv_jax.model.config import Config, kernel_head_size, title
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import fingerprint
-from rwkv_jax.model.init import init_model
+from rwkv_jax.model.init import init_on_mesh
 from rwkv_jax.model.lora import add_lora
 from rwkv_jax.model.model import Model
+from rwkv_jax.model.placing import shard_model, to_host, unshard_model
 from rwkv_jax.model.quantizing import quantization
+from rwkv_jax.model.sharding import check_mesh
 from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.snapshots.arrays import replace_synced
 from rwkv_jax.snapshots.packing import as_folder
@@ -34,11 +38,13 @@ from rwkv_jax.text.learning import learn_sentencepiece
 from rwkv_jax.training.batches import Batches, Packing
 from rwkv_jax.training.corpus import Inputs
 from rwkv_jax.training.folder import METRICS, PLOT, RESULTS, TOKENIZER, RunFolder
+from rwkv_jax.training.leader import is_leader, together
 from rwkv_jax.training.loop import Loop, Progress
 from rwkv_jax.training.metrics import Metrics, plot_loss
-from rwkv_jax.training.optimizer import make_optimizer, schedule
+from rwkv_jax.training.optimizer import Weights, make_optimizer, schedule
+from rwkv_jax.training.placing import fetch
 from rwkv_jax.training.settings import LEARN, Settings, read_settings
-from rwkv_jax.training.step import Learning, Stepper
+from rwkv_jax.training.step import Stepper
 
 _CARRIED_CACHE = 2048
 # A run may resume with these changed. The files themselves are compared by content.
@@ -46,7 +52,7 @@ _FREE: dict[str, Any] = {
     "output": True,
     "model": {"source", "tokenizer", "dtype", "mode"},
     "data": {"train", "valid"},
-    "train": {"accumulate", "remat", "validate_every", "save_seconds"},
+    "train": {"accumulate", "remat", "validate_every", "save_seconds", "mesh", "shard_weights"},
 }
 
 
@@ -65,29 +71,62 @@ class Trained:
         return f"{self.steps:,} steps, {self.tokens:,} tokens, loss {self.loss:.4f}{valid}: {self.path}"
 
 
-def train(config: str | os.PathLike[str] | Mapping[str, Any], *, overwrite: bool = False) -> Trained:
-    """Run a TOML file's config, or a dict of the same tables. Call it again to resume."""
-    settings = read_settings(config)
-    folder = RunFolder(as_folder(settings.output))
+def train(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    overwrite: bool = False,
+    mesh: devices.MeshLike | None = None,
+) -> Trained:
+    """Run a TOML file's config, or a dict of the same tables. Call it again to resume.
+
+    `mesh` replaces the config's `train.mesh`. Under `jax.distributed`, every process makes the same call.
+    """
+    with contextlib.ExitStack() as stack:
+        with together():
+            settings = read_settings(config)
+            grid = _mesh(settings.train.mesh if mesh is None else mesh)
+            folder = RunFolder(as_folder(settings.output))
+            splits = _splits(settings, folder)
+            container = None if settings.model.source is None else open_checkpoint(settings.model.source)
+            model, tokenizer, source = _open_model(settings, container, grid)
+            identity = _identity(settings, splits, tokenizer, source)
+        with together():
+            if is_leader():
+                stack.enter_context(folder.held())
+                folder.claim(identity, overwrite, _needed(settings, container))
+            result = folder.path / RESULTS[settings.train.method]
+            found = [folder.progress(), result.exists()] if is_leader() else None
+        saved, is_published = hosts.exchange(found)[0]
+        with together():
+            if not is_leader():
+                folder.check_shared(identity, saved)
+        progress = Progress(**saved or {})
+        if not (progress.finished and is_published):
+            # The leader writes the tokenizer and the ids, which the others then find.
+            for has_turn in (is_leader(), not is_leader()):
+                with together():
+                    if has_turn:
+                        if settings.model.tokenizer == LEARN:
+                            size = model.config.vocab_size
+                            tokenizer = _learnt_tokenizer(folder.path / TOKENIZER, splits["train"], size)
+                        batches = _batches(settings, splits, folder, tokenizer, model.config)
+            with _explaining_lack_of_memory():
+                _run(settings, folder, model, tokenizer, batches, progress)
+    return Trained(result, progress.steps, progress.tokens, progress.loss, progress.valid_loss)
+
+
+def _mesh(layout: devices.MeshLike | None) -> Mesh | None:
+    return (
+        devices.default_mesh(all_hosts=True) if layout is None else devices.make_mesh(layout, all_hosts=True)
+    )
+
+
+def _splits(settings: Settings, folder: RunFolder) -> dict[str, Inputs]:
     names = {"train": settings.data.train, "valid": settings.data.valid}
     splits = {split: Inputs(files, settings.data, folder.path) for split, files in names.items() if files}
     if settings.model.tokenizer == LEARN and any(inputs.binidx for inputs in splits.values()):
         raise UsageError('binidx holds the ids of the tokenizer that made it. Name that one, not "learn".')
-    container = None if settings.model.source is None else open_checkpoint(settings.model.source)
-    model, tokenizer, source = _open_model(settings, container)
-    with folder.held():
-        folder.claim(_identity(settings, splits, tokenizer, source), overwrite, _needed(settings, container))
-        progress = Progress(**folder.progress() or {})
-        result = folder.path / RESULTS[settings.train.method]
-        if not (progress.finished and result.exists()):
-            if settings.model.tokenizer == LEARN:
-                tokenizer = _learnt_tokenizer(
-                    folder.path / TOKENIZER, splits["train"], model.config.vocab_size
-                )
-            batches = _batches(settings, splits, folder, tokenizer, model.config)
-            with _explaining_lack_of_memory():
-                _run(settings, folder, model, tokenizer, batches, progress)
-    return Trained(result, progress.steps, progress.tokens, progress.loss, progress.valid_loss)
+    return splits
 
 
 @contextlib.contextmanager
@@ -99,12 +138,12 @@ def _explaining_lack_of_memory() -> Iterator[None]:
             raise
         raise TrainingError(
             "The device ran out of memory. Raise train.accumulate, keep train.remat on, lower data.context, "
-            'or use the method "lora".'
+            'or use the method "lora". On several devices, set train.shard_weights.'
         ) from error
 
 
 def _open_model(
-    settings: Settings, container: Container | None
+    settings: Settings, container: Container | None, mesh: Mesh | None
 ) -> tuple[Model, Tokenizer | None, str | None]:
     """The model to begin from, its tokenizer unless that is to be learnt, and its source's fingerprint."""
     table, key = settings.model, jax.random.key(settings.train.seed)
@@ -112,13 +151,15 @@ def _open_model(
     config = Config(**table.sizes) if container is None else read_config(container)
     check_kernel(table.mode, dtypes[0], kernel_head_size(config), backward=True)
     _check_method(settings, config)
+    check_mesh(config, mesh)
+    over_data = settings.train.shard_weights
     named = table.tokenizer or (saved_tokenizer(container) if container else None)
     tokenizer = None if named == LEARN else fitting_tokenizer(named, config)
     if container is None:
-        return init_model(config, key, dtype=dtypes[0], param_dtype=dtypes[1]), tokenizer, None
+        return init_on_mesh(config, key, dtypes, mesh, over_data), tokenizer, None
     # A row needs no more than its own tokens, unless it goes on from the last.
     size = max(settings.data.context, _CARRIED_CACHE if settings.data.carry_state else 0)
-    model, digests = read_model(container, *dtypes, cache=(size, "halve"))
+    model, digests = read_model(container, *dtypes, cache=(size, "halve"), mesh=mesh, over_data=over_data)
     if settings.train.method in ("full", "attention") and quantization(model):
         raise UsageError(
             f'{container.path} is quantised, so it cannot all learn. Use the original, or the method "lora".'
@@ -126,6 +167,7 @@ def _open_model(
     source = " ".join(filter(None, (fingerprint(model, digests), quantization(model))))
     if settings.train.method == "lora":
         model = add_lora(model, key, rank=settings.lora.rank, alpha=settings.lora.alpha)
+        model = shard_model(model, mesh, over_data=over_data)
     return model, tokenizer, source
 
 
@@ -226,29 +268,43 @@ def _run(
         remat=table.remat,
         accumulate=table.accumulate,
         logit_penalty=settings.optimizer.logit_penalty,
+        over_data=table.shard_weights,
     )
     learning = stepper.begin(model, table.batch_size if settings.data.carry_state else 0)
     if progress.steps:
         for leaf in jax.tree.leaves(learning):  # The device may have no room for both.
             leaf.delete()
-        learning = folder.restore(learning)
-    with (folder.path / METRICS).open("a", newline="", encoding="utf-8") as file:
-        metrics = Metrics(file, progress.metrics_size)
-        loop = Loop(stepper, batches["train"], batches.get("valid"), steps, rate, table, folder, metrics)
+        with together():
+            learning = folder.restore(learning)
+    with contextlib.ExitStack() as stack:
+        metrics, size = None, model.config.vocab_size
+        with together():
+            if is_leader():
+                file = stack.enter_context((folder.path / METRICS).open("a", newline="", encoding="utf-8"))
+                metrics = Metrics(file, progress.metrics_size)
+        loop = Loop(
+            stepper, batches["train"], batches.get("valid"), steps, rate, table, folder, metrics, size
+        )
         learning = loop.run(learning, progress)
         progress.finished = True
-        loop.save(learning, progress)
-    plot_loss(folder.path / METRICS, folder.path / PLOT)
-    _publish(table.method, stepper, learning, tokenizer, folder.path / RESULTS[table.method])
+        loop.save(fetch(learning, size), progress)
+    write = _writer(table.method, stepper, learning.weights, tokenizer)
+    with together():
+        if is_leader():
+            plot_loss(folder.path / METRICS, folder.path / PLOT)
+            write(folder.path / RESULTS[table.method])
 
 
-def _publish(
-    method: str, stepper: Stepper, learning: Learning, tokenizer: Tokenizer | None, file: Path
-) -> None:
-    model = stepper.model(learning.weights)
-    if method == "state":
-        write_pth(file, jax.device_get(learning.weights))
-    elif method == "lora":
-        save_lora(model, file)
-    else:
-        save_model(jax.tree.map(lambda x: np.asarray(x, model.dtype), model), file, tokenizer=tokenizer)
+def _writer(
+    method: str, stepper: Stepper, weights: Weights, tokenizer: Tokenizer | None
+) -> Callable[[Path], None]:
+    """Gather the result, which takes every host, and return the function that writes it."""
+    if method in ("state", "lora"):
+        learnt = jax.tree.map(to_host, weights)
+        if method == "state":
+            return lambda file: write_pth(file, learnt)
+        return lambda file: save_lora(stepper.model(learnt), file)
+    model = unshard_model(stepper.model(weights))
+    return lambda file: save_model(
+        jax.tree.map(lambda x: np.asarray(x, model.dtype), model), file, tokenizer=tokenizer
+    )

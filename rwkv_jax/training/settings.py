@@ -87,6 +87,8 @@ class TrainTable(_Table):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     validate_every: PositiveInt = 500
     save_seconds: Amount = 300
+    mesh: str | dict[str, int] | None = None
+    shard_weights: bool = False
 
 
 class OptimizerTable(_Table):
