@@ -18,7 +18,7 @@ from rwkv_jax.model.init import random_model
 from rwkv_jax.model.model import count_weights
 from rwkv_jax.model.state import init_state
 from rwkv_jax.ops.wkv7.check import DOCUMENT_TOKENS
-from rwkv_jax.runtime.shapes import Shape, step_shape
+from rwkv_jax.runtime.shapes import Shape, data_ways, step_shape
 from rwkv_jax.runtime.step import score_step
 
 # Two of the shapes in configs/, which an installed package does not have.
@@ -31,15 +31,24 @@ LARGE = Config(
 
 
 def random_lm(
-    path: Path | None, *, tokenizer: str | None = None, dtype: DTypeLike | None = None, mode: str = "auto"
+    path: Path | None,
+    *,
+    tokenizer: str | None = None,
+    dtype: DTypeLike | None = None,
+    mode: str = "auto",
+    mesh: str | None = None,
 ) -> LanguageModel:
     config = Config.from_toml(path) if path else SMALL if devices.on_cpu() else LARGE
-    return LanguageModel(random_model(config, jax.random.key(0), dtype=dtype), tokenizer, mode=mode)
+    return LanguageModel(
+        random_model(config, jax.random.key(0), dtype=dtype), tokenizer, mode=mode, mesh=mesh
+    )
 
 
 def bench_score(
     lm: LanguageModel, lanes: int | None, length: int | None, inputs: Sequence[str]
 ) -> dict[str, Any]:
+    if (spread := lm._reader.for_batches.model) is not lm.model:  # Time the model that scoring uses.
+        lm = LanguageModel(spread, lm.tokenizer, mode=lm.mode)
     model, shape = lm.model, step_shape(lm.model, lanes, length)
     figures = machine() | {"mode": lm.mode, "dtype": model.dtype.name, "parameters": count_weights(model)}
     first, seconds = _time_step(lm, shape)
@@ -49,12 +58,15 @@ def bench_score(
         "compile_seconds": round(first - seconds, 1),
         "tokens_per_second": round(rate),
     }
+    if model.mesh is not None:
+        figures["mesh"] = dict(model.mesh.shape)
     if inputs:
-        _time_step(lm, Shape(1, shape.tokens))  # Jobs are timed after compiling, and their ends use this too.
+        # Jobs are timed after compiling, and their ends use this shape too.
+        _time_step(lm, Shape(1, shape.tokens // data_ways(model)))
         figures["fingerprint"] = lm.fingerprint  # A loaded model has it already, so it is no part of a job.
         figures["jobs"] = [_time_job(lm, name, shape, rate) for name in inputs]
     if memory := devices.default_device().memory_stats():
-        weights = sum(weight.nbytes for weight in jax.tree.leaves(model))
+        weights = sum(weight.addressable_data(0).nbytes for weight in jax.tree.leaves(model))
         figures["device_gb_beyond_weights"] = round((memory["peak_bytes_in_use"] - weights) / 1e9, 2)
     return figures
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from rwkv_jax.cli.options import BatchSize, Dtype, Lora, Mode, Quantize, StepTokens, TokenizerName
+from rwkv_jax.cli.options import BatchSize, Dtype, Lora, Mesh, Mode, Quantize, StepTokens, TokenizerName
 from rwkv_jax.cli.serve import require_extra
 
 app = typer.Typer(no_args_is_help=True, help="Measure speed on this machine. Each prints a JSON object.")
@@ -55,6 +55,7 @@ def score(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    mesh: Mesh = None,
     batch_size: BatchSize = None,
     step_tokens: StepTokens = None,
 ) -> None:
@@ -66,7 +67,7 @@ def score(
         raise typer.BadParameter("give --model or --config, not both")
     if model is None and (quantize is not None or lora):
         raise typer.BadParameter("--quantize and --lora go with --model")
-    settings: dict[str, Any] = {"tokenizer": tokenizer, "dtype": dtype, "mode": mode}
+    settings: dict[str, Any] = {"tokenizer": tokenizer, "dtype": dtype, "mode": mode, "mesh": mesh}
     lm = (
         random_lm(config, **settings)
         if model is None

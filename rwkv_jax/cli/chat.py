@@ -12,6 +12,7 @@ from rwkv_jax.cli.options import (
     CacheSize,
     Dtype,
     Lora,
+    Mesh,
     Mode,
     Quantize,
     TokenizerName,
@@ -65,6 +66,7 @@ def chat(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    mesh: Mesh = None,
     cache_size: CacheSize = None,
     cache_overflow: CacheOverflow = None,
     template: Annotated[
@@ -106,7 +108,12 @@ def chat(
     if vocab_file == _BURN_VOCABULARY and not Path(vocab_file).exists():
         vocab_file = "world"
     mode = _mode(mode, inference_mode)
-    loading: dict[str, Any] = {"tokenizer": tokenizer or vocab_file, "dtype": dtype, "mode": mode}
+    loading: dict[str, Any] = {
+        "tokenizer": tokenizer or vocab_file,
+        "dtype": dtype,
+        "mesh": mesh,
+        "mode": mode,
+    }
     choose_template(template, 0, None)  # A wrong name is refused before the weights are read.
     sampling = {
         "max_tokens": max_tokens,
@@ -179,4 +186,4 @@ def _untrained(
     warnings.warn("With no weights the model is untrained, and its replies are noise.", stacklevel=1)
     # Always the same weights, so that a saved conversation can be loaded again.
     model = init_model(config, jax.random.key(0), dtype=loading["dtype"])
-    return LanguageModel(model, loading["tokenizer"], mode=loading["mode"])
+    return LanguageModel(model, loading["tokenizer"], mode=loading["mode"], mesh=loading["mesh"])

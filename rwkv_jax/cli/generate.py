@@ -10,6 +10,7 @@ from rwkv_jax.cli.options import (
     CacheSize,
     Dtype,
     Lora,
+    Mesh,
     Mode,
     ModelName,
     Quantize,
@@ -38,6 +39,7 @@ def generate(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    mesh: Mesh = None,
     cache_size: CacheSize = None,
     cache_overflow: CacheOverflow = None,
     after: After = None,
@@ -84,6 +86,7 @@ def generate(
         cache_size=cache_size,
         cache_overflow=cache_overflow,
         mode=mode,
+        mesh=mesh,
         dtype=dtype,
     ).stream(
         prompt,

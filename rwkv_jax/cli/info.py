@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import rwkv_jax
-from rwkv_jax.cli.options import Dtype, Lora, Mode, Quantize, TokenizerName
+from rwkv_jax.cli.options import Dtype, Lora, Mesh, Mode, Quantize, TokenizerName
 from rwkv_jax.errors import UsageError
 
 
@@ -21,17 +21,22 @@ def info(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    mesh: Mesh = None,
 ) -> None:
     """Describe the devices and a model, or list the models that have an alias."""
     import jax
+
+    from rwkv_jax.devices import make_mesh
 
     kinds = Counter(device.device_kind for device in jax.devices())
     lines = [
         ("versions", f"rwkv-jax {rwkv_jax.__version__}, JAX {jax.__version__}"),
         ("devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())),
     ]
+    if (grid := make_mesh({} if mesh is None else mesh)) is not None:
+        lines.append(("mesh", ",".join(f"{axis}={size}" for axis, size in grid.shape.items())))
     if name := model or source:
-        lines += [*_describe(name, tokenizer, dtype, mode), *_as_loaded(name, dtype, quantize, lora)]
+        lines += [*_describe(name, tokenizer, dtype, mode), *_as_loaded(name, dtype, quantize, lora, grid)]
     elif quantize is not None or lora:
         raise UsageError("--quantize and --lora describe a model. Name one.")
     else:
@@ -86,7 +91,9 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
     yield from _how_it_runs(dtype, kernel_head_size(c), mode)
 
 
-def _as_loaded(name: str, dtype: str | None, quantize: str | None, lora: Lora) -> Iterator[tuple[str, str]]:
+def _as_loaded(
+    name: str, dtype: str | None, quantize: str | None, lora: Lora, mesh: Any
+) -> Iterator[tuple[str, str]]:
     from rwkv_jax.checkpoints.adapters import open_adapter
     from rwkv_jax.checkpoints.files import open_checkpoint
     from rwkv_jax.checkpoints.official import read_config
@@ -94,9 +101,11 @@ def _as_loaded(name: str, dtype: str | None, quantize: str | None, lora: Lora) -
     from rwkv_jax.model.dtypes import resolve_dtypes
     from rwkv_jax.model.model import outline
     from rwkv_jax.model.quantizing import spell_kinds, weight_bytes
+    from rwkv_jax.model.sharding import check_mesh
 
     container = open_checkpoint(name)
     empty = outline(read_config(container), resolve_dtypes(dtype, None)[0])
+    check_mesh(empty.config, mesh)
     kinds = plan_kinds(container, empty, quantize)
     if spelling := spell_kinds(kinds, len(empty.layers)):
         yield "quantize", spelling

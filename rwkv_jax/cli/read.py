@@ -12,6 +12,7 @@ from rwkv_jax.cli.options import (
     CacheSize,
     Dtype,
     Lora,
+    Mesh,
     Mode,
     ModelName,
     Quantize,
@@ -36,6 +37,7 @@ def read(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    mesh: Mesh = None,
     cache_size: CacheSize = None,
     cache_overflow: CacheOverflow = None,
     after: Follows = None,
@@ -77,6 +79,7 @@ def read(
             cache_size=cache_size,
             cache_overflow=cache_overflow,
             mode=mode,
+            mesh=mesh,
             dtype=dtype,
         )
         (snapshot,) = lm.read([text], after=after, start_token=start_token, metadata={"file": name})
@@ -94,6 +97,7 @@ def read(
             cache_size=cache_size,
             cache_overflow=cache_overflow,
             mode=mode,
+            mesh=mesh,
             dtype=dtype or job.earlier_dtype(),
         )
         if job.run(lm._reader, lm._maker.origin(after), _say).failed:
