@@ -13,6 +13,7 @@ from rwkv_jax.cli.options import (
     CacheSize,
     Dtype,
     Lora,
+    Mesh,
     Mode,
     ModelName,
     Quantize,
@@ -39,6 +40,7 @@ def score(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Mode = "auto",
+    mesh: Mesh = None,
     cache_size: CacheSize = None,
     cache_overflow: CacheOverflow = None,
     text_field: TextField = "text",
@@ -92,6 +94,7 @@ def score(
         cache_size=cache_size,
         cache_overflow=cache_overflow,
         mode=mode,
+        mesh=mesh,
         dtype=dtype or job.earlier_dtype(),
     )
     summary = lm._run_job(job, after, batch_size, step_tokens)
