@@ -1,0 +1,105 @@
+"""Scoring, generation and snapshots, by default and on a chosen mesh."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import rwkv_jax as rj
+from tests.checks import assert_equal, numbers, random_ids
+from tests.meshes.samples import collectives, compiled_programs, make_model
+
+
+@pytest.fixture(scope="module")
+def alone():
+    # A model that its owner has put on a device stays there.
+    return rj.LanguageModel(jax.device_put(make_model(layers=1), jax.devices()[0]), "bytes")
+
+
+@pytest.fixture(scope="module")
+def usual():
+    return rj.LanguageModel(make_model(layers=1), "bytes")
+
+
+@pytest.fixture(scope="module")
+def split(usual):
+    return rj.LanguageModel(usual.model, "bytes", mesh="data=4,model=2")
+
+
+def on_all_eight(programs):
+    return [program for program in programs if "num_partitions=8" in program]
+
+
+def test_scoring_is_data_parallel_by_default_and_has_no_collectives(monkeypatch):
+    lm = rj.LanguageModel(make_model(layers=5))  # Deep enough to run in stages.
+    texts = random_ids([700, *range(1, 40, 3), 150])
+    options = {"batch_size": 3, "step_tokens": 32}
+    with jax.default_device(jax.devices()[0]):
+        wanted = lm.score(texts, **options)
+    with compiled_programs(monkeypatch) as programs:
+        got = lm.score(texts, **options)
+    assert_equal(list(got.token_logprobs), list(wanted.token_logprobs))
+    assert sum("jit__stage" in program for program in on_all_eight(programs)) >= 3
+    assert not [found for program in programs for found in collectives(program)]
+    assert lm.model.mesh is None
+
+
+def test_texts_follow_a_snapshot_from_any_mesh(alone, usual, split, monkeypatch, tmp_path):
+    (context,), texts = random_ids([30]), random_ids([3, 9, 40, 12, 7])
+    wanted = alone.read(context)
+    split.read(context).save(tmp_path / "saved")
+    doc = split.read(context)
+    assert_equal((numbers(doc), numbers(usual.restore(tmp_path / "saved"))), (numbers(wanted),) * 2)
+    scores = alone.score(texts, after=doc).logprob
+    with compiled_programs(monkeypatch) as programs:
+        assert_equal(usual.score(texts, after=doc).logprob, scores)
+    assert on_all_eight(programs)
+    assert not [found for program in programs for found in collectives(program)]
+    assert_equal(split.score(texts, after=wanted).logprob, scores)
+
+
+@pytest.mark.parametrize("name", ["usual", "split"])
+def test_batches_generate_alike(name, alone, request, monkeypatch):
+    lm, prompts, cache = request.getfixturevalue(name), random_ids([5, 9, 14, 3, 11]), rj.PrefixCache(2**20)
+    options = {"max_tokens": 4, "seed": 1, "top_k": 20, "frequency_penalty": 0.5}
+    wanted = alone.generate(prompts, **options)
+    with compiled_programs(monkeypatch) as programs:
+        got = lm.generate(prompts, cache=cache, **options)
+    assert [out.tokens for out in got] == [out.tokens for out in wanted]
+    assert_equal([numbers(out.snapshot) for out in got], [numbers(out.snapshot) for out in wanted])
+    (step,) = (program for program in on_all_eight(programs) if "jit_feed" in program)
+    # Only logits are gathered, and only where the vocabulary is split.
+    gathered = {shape for kind, shape in collectives(step) if kind != "all-reduce"}
+    assert gathered <= {(2, 259), (2, 260)}
+    assert bool(collectives(step)) == (name == "split")
+    # No program brings together the four heads of a state.
+    assert not [s for p in programs for _, s in collectives(p) if name == "split" and s[1:] == (4, 8, 8)]
+    assert all(len(leaf.devices()) == 1 for leaf in jax.tree.leaves(numbers(got[0].snapshot)))
+    hits = cache.hits
+    assert_equal(numbers(lm.read(prompts[1], cache=cache)), numbers(alone.read(prompts[1])))
+    assert cache.hits == hits + 1
+
+
+def test_beams_on_a_mesh(alone, split):
+    got, wanted = (lm.generate("ab", beams=5, max_tokens=3) for lm in (split, alone))
+    assert got.tokens == wanted.tokens
+    assert_equal(np.array(got.logprobs), np.array(wanted.logprobs))
+
+
+def test_commands_take_a_mesh(command, alone, tmp_path):
+    rj.save_model(alone.model, model := tmp_path / "model.safetensors", tokenizer="bytes")
+    (tmp_path / "in.jsonl").write_text('{"text": "one"}\n{"text": "another"}\n')
+    rows = command("score", "in.jsonl", "--mesh", "data=4,model=2", model=model).stdout.splitlines()
+    assert_equal(
+        np.array([json.loads(row)["logprob"] for row in rows]), alone.score(["one", "another"]).logprob
+    )
+    for words in (
+        ["score", "in.jsonl"],
+        ["generate", "a"],
+        ["chat"],
+        ["info"],
+        ["read", "in.jsonl", "--store", "s"],
+    ):
+        with pytest.raises(rj.RWKVError, match="does not divide"):
+            command(*words, "--mesh", "model=3", model=model)
