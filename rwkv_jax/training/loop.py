@@ -76,7 +76,9 @@ class Loop:
                     )
                 bar.show(step / self.steps, progress.tokens - before, f"loss {loss:.3f}")
                 began = time.monotonic()
-        self._check(self.steps, weights=float(jax.jit(optax.tree.norm)(learning.weights)))
+        # On a mesh, each shape of weight would otherwise compile a sum across devices.
+        norm_of = optax.tree.norm if self.stepper.mesh is None else jax.jit(optax.tree.norm)
+        self._check(self.steps, weights=float(norm_of(learning.weights)))
         return learning
 
     def save(self, learning: Learning, progress: Progress) -> None:

@@ -41,7 +41,7 @@ class Stepper:
         logit_penalty: float = 0.0,
         over_data: bool = False,
     ) -> None:
-        self._mesh, self._over_data = model.mesh, over_data
+        self.mesh, self._over_data = model.mesh, over_data
         self._outline, self._optimizer, self._method = jax.eval_shape(lambda: model), optimizer, method
         self._mode, self._remat, self._parts, self._penalty = mode, remat, accumulate, logit_penalty
         learnt = self._learnt(model)
@@ -52,7 +52,7 @@ class Stepper:
     def begin(self, model: Model, carried_rows: int = 0) -> Learning:
         """The first step deletes from `model` the weights that learn."""
         weights, carried = self._learnt(model), init_state(model, carried_rows) if carried_rows else None
-        if (mesh := self._mesh) is None:
+        if (mesh := self.mesh) is None:
             return Learning(weights, self._optimizer.init(weights), carried)
         places = self._places(Learning(weights, jax.eval_shape(self._optimizer.init, weights), carried))
         weights = {name: put(x, mesh, places.weights[name].spec) for name, x in weights.items()}
@@ -72,11 +72,11 @@ class Stepper:
         return self._assembled(weights, self._frozen)
 
     def _placed(self, batch: Batch) -> Batch:
-        return batch if self._mesh is None else place_rows(batch, self._mesh)
+        return batch if self.mesh is None else place_rows(batch, self.mesh)
 
     def _places(self, learning: Learning) -> Learning:
-        assert self._mesh is not None
-        return learning_shardings(learning, self._outline, self._mesh, self._over_data)
+        assert self.mesh is not None
+        return learning_shardings(learning, self._outline, self.mesh, self._over_data)
 
     def _learnt(self, model: Model) -> Weights:
         if self._method == "state":
@@ -112,7 +112,7 @@ class Stepper:
         logprobs, _, largest = judge_targets(model, hidden, batch.targets)
         loss = -jnp.where(batch.counted, logprobs, 0).sum()
         penalty = self._penalty / 2 * jnp.where(batch.counted, jnp.square(largest), 0).sum()
-        last = keep_rows_split(last[:rows] if extra else last, self._mesh)
+        last = keep_rows_split(last[:rows] if extra else last, self.mesh)
         return loss + penalty, (loss, None if state is None else last)
 
     def _step(self, learning: Learning, frozen: Weights, batch: Batch) -> tuple[Learning, Scalar, Scalar]:
@@ -124,7 +124,7 @@ class Stepper:
                 return total / count, rest
 
             found, rest = jax.grad(share, has_aux=True)(learning.weights)
-            if self._mesh is not None:  # No device keeps more of the gradient than of the weights.
+            if self.mesh is not None:  # No device keeps more of the gradient than of the weights.
                 found = lax.with_sharding_constraint(found, self._places(learning).weights)
             return found, rest
 
@@ -140,15 +140,15 @@ class Stepper:
             carried = jax.tree.map(self._joined, carried)
         updates, optimizer = self._optimizer.update(gradients, learning.optimizer, learning.weights)
         learning = Learning(optax.apply_updates(learning.weights, updates), optimizer, carried)
-        if self._mesh is not None:
+        if self.mesh is not None:
             learning = lax.with_sharding_constraint(learning, self._places(learning))
         return learning, loss.sum() / count, optax.tree.norm(gradients)
 
     def _in_parts(self, x: Array) -> Array:
-        if self._mesh is None:
+        if self.mesh is None:
             return x.reshape(self._parts, -1, *x.shape[1:])
         # Each part takes some of every device's rows, so that none has to move.
         return x.reshape(-1, self._parts, *x.shape[1:]).swapaxes(0, 1)
 
     def _joined(self, x: Array) -> Array:
-        return (x if self._mesh is None else x.swapaxes(0, 1)).reshape(-1, *x.shape[2:])
+        return (x if self.mesh is None else x.swapaxes(0, 1)).reshape(-1, *x.shape[2:])

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.model.placing import place_rows
+from rwkv_jax import devices
+from rwkv_jax.model.placing import place_rows, shard_model
 from tests import hybrid_oracle
 from tests.checks import assert_equal, assert_identical, random_ids, relative_error
 from tests.meshes.samples import bytes_on_fullest_device, collectives, make_model
@@ -115,15 +116,28 @@ def test_any_batch_and_patches_and_bad_ids(saved):
     assert np.isnan(found).tolist() == [False, True, True]
 
 
-def test_the_kernel_runs_inside_shard_map(kernel):
-    plain = make_model(dtype="bfloat16", layers=1, width=128, head_size=64)
-    split = rj.LanguageModel(plain, mesh="data=2,model=2", mode="pallas")
-    assert rj.LanguageModel(split.model).mode == "pallas"
-    state = used_state(plain, 2)
-    got = rj.forward(split.model, TOKENS[:2], state, mode="pallas")
-    wanted = rj.forward(plain, TOKENS[:2], state, mode="pallas")
-    assert relative_error(got[0], wanted[0]) < 1e-2
-    assert_equal(got[1].layers[0].wkv, wanted[1].layers[0].wkv)
+def test_the_gpu_kernel_runs_inside_shard_map(kernel):
+    """On one device: on more, the interpreter takes another device's barriers for ones that have leaked."""
+    plain = make_model(dtype="bfloat16", layers=1, width=64, head_size=64)
+    placed, state = shard_model(plain, devices.make_mesh("data=1")), used_state(plain, 1)
+    got = rj.forward(placed, TOKENS[:1], state, mode="pallas")
+    wanted = rj.forward(plain, TOKENS[:1], state, mode="rnn")
+    assert relative_error(got[0], wanted[0]) < 2e-2
+    assert relative_error(got[1].layers[0].wkv, wanted[1].layers[0].wkv) < 2e-2
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernel needs a newer JAX")
+def test_auto_lowers_the_gpu_kernel_for_each_devices_rows_and_heads(monkeypatch):
+    monkeypatch.setattr(devices, "is_hopper", lambda _: True)
+    model = make_model(dtype="bfloat16", layers=1, width=256, head_size=64)
+    model = shard_model(model, devices.make_mesh("data=4,model=2"))
+    traced = jax.jit(rj.forward).trace(model, np.ones((12, 64), np.int32))
+    (call,) = (
+        line
+        for line in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+        if "@mosaic_gpu" in line
+    )
+    assert "tensor<3x2x64x64xf32>" in call
 
 
 def test_weights_go_straight_to_their_shards(saved, monkeypatch):
