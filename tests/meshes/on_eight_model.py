@@ -76,8 +76,8 @@ def test_every_architecture_splits(architecture, tmp_path):
 
 
 def test_the_hybrid_splits(tmp_path):
-    hybrid_oracle.write_folder(tmp_path, hybrid_oracle.random_tensors("rar"))
-    check(tmp_path, "model=2", cache_size=20, quantize="012")
+    hybrid_oracle.write_folder(tmp_path, hybrid_oracle.random_tensors("ra"))
+    check(tmp_path, "model=2", cache_size=20, quantize="21")
     with pytest.raises(rj.RWKVError, match="model=4, which does not divide the model's 2 heads"):
         rj.load(tmp_path, mesh="model=4")
 

@@ -49,8 +49,7 @@ def test_a_step_is_the_same_with_everything_split(method, layout, rows, accumula
         assert (np.array(sizes[1]) < np.array(sizes[0]) / 5).all()
 
 
-@pytest.mark.parametrize("mesh", [None, "data=1,model=2"])
-def test_a_released_run_resumes_on_any_mesh(mesh, tmp_path, monkeypatch):
+def test_a_released_run_resumes_on_every_device(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FROZEN / "run-v1", tmp_path / "frozen"))
     shutil.copy(FROZEN / "model-v1.safetensors", tmp_path)
     devices, step = [], Stepper.step
@@ -60,7 +59,7 @@ def test_a_released_run_resumes_on_any_mesh(mesh, tmp_path, monkeypatch):
         return step(self, learning, batch)
 
     monkeypatch.setattr(Stepper, "step", counting)
-    rj.train("run.toml", mesh=mesh)
-    assert devices == [2 if mesh else 8] * 3
+    rj.train("run.toml")
+    assert devices == [8] * 3
     assert_equal(list(losses("run").loss), json.loads(Path("unbroken-losses.json").read_text()))
     assert all(np.isfinite(x).all() for x in load_file("run/adapter.safetensors").values())

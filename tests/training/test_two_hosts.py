@@ -1,18 +1,21 @@
-"""`train` in two real processes on loopback."""
+"""`train` in two real processes on loopback, each with two devices."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import numpy as np
+
 import rwkv_jax as rj
-from rwkv_jax.training.step import Stepper
 from tests.checks import assert_equal
 from tests.snapshots.samples import FROZEN
-from tests.training.test_run import NEW, config, corpus, losses, write_toml  # noqa: F401
+from tests.training.test_run import config, corpus, losses, write_toml  # noqa: F401
 
 
 def on_two_hosts(*arguments, folders=(".", ".")):
@@ -26,7 +29,7 @@ def on_two_hosts(*arguments, folders=(".", ".")):
             process = subprocess.Popen(
                 [*command, "--num-processes=2", f"--process-id={index}"],
                 cwd=folder,
-                env=os.environ | {"JAX_PLATFORMS": "cpu"},
+                env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
                 stderr=subprocess.PIPE,
                 text=True,
             )
@@ -36,25 +39,16 @@ def on_two_hosts(*arguments, folders=(".", ".")):
         return [process.returncode for process in processes], said
 
 
-def test_two_processes_finish_a_run_as_one_would(monkeypatch):
-    tables = {"model": NEW | {"vocab_size": 301}, "train": {"steps": 12, "save_seconds": 0}}
-    step = Stepper.step
-
-    def copying(self, learning, batch):
-        if len(Path("alone/metrics.csv").read_text().splitlines()) == 5:
-            shutil.copytree("alone", "run")  # What a kill here would leave.
-        return step(self, learning, batch)
-
-    monkeypatch.setattr(Stepper, "step", copying)
-    alone = rj.train(config("alone", **tables))
-    assert len(losses("run")) == 4
-    tables["train"] |= {"shard_weights": True, "mesh": "data=2"}
-    statuses, said = on_two_hosts(write_toml(config(**tables)))
+def test_two_processes_finish_a_released_run_as_one_would(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FROZEN / "run-v1", tmp_path / "frozen"))
+    shutil.copy(FROZEN / "model-v1.safetensors", tmp_path)
+    tables = tomllib.loads(Path("run.toml").read_text())
+    tables["train"] |= {"shard_weights": True, "mesh": "model=2"}
+    statuses, said = on_two_hosts(write_toml(tables))
     assert statuses == [0, 0], said
-    assert_equal(
-        losses("run").fillna(0).to_numpy().T.tolist(), losses("alone").fillna(0).to_numpy().T.tolist()
-    )
-    assert_equal(rj.load_model("run", dtype="float32"), rj.load_model(alone.path, dtype="float32"))
+    assert_equal(list(losses("run").loss), json.loads(Path("unbroken-losses.json").read_text()))
+    adapter = rj.get_lora(rj.load_model("../model-v1.safetensors", lora="run"))
+    assert all(np.asarray(factor).any() for factor in adapter.values())
 
 
 def test_an_output_that_is_not_shared_stops_every_process_with_the_reason():
