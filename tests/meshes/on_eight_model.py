@@ -9,8 +9,9 @@ import rwkv_jax as rj
 from rwkv_jax import devices
 from rwkv_jax.model.placing import place_rows, shard_model
 from tests import hybrid_oracle
-from tests.checks import assert_equal, assert_identical, random_ids, relative_error
+from tests.checks import assert_equal, assert_identical, random_ids
 from tests.meshes.samples import bytes_on_fullest_device, collectives, make_model
+from tests.ops.cases import tpu_kernel
 
 TOKENS = np.array(random_ids([12] * 4))
 TOKENS[:, 3] = 255
@@ -116,14 +117,16 @@ def test_any_batch_and_patches_and_bad_ids(saved):
     assert np.isnan(found).tolist() == [False, True, True]
 
 
-def test_the_gpu_kernel_runs_inside_shard_map(kernel):
-    """On one device: on more, the interpreter takes another device's barriers for ones that have leaked."""
-    plain = make_model(dtype="bfloat16", layers=1, width=64, head_size=64)
-    placed, state = shard_model(plain, devices.make_mesh("data=1")), used_state(plain, 1)
-    got = rj.forward(placed, TOKENS[:1], state, mode="pallas")
-    wanted = rj.forward(plain, TOKENS[:1], state, mode="rnn")
-    assert relative_error(got[0], wanted[0]) < 2e-2
-    assert relative_error(got[1].layers[0].wkv, wanted[1].layers[0].wkv) < 2e-2
+def test_the_tpu_kernel_runs_inside_shard_map():
+    plain = make_model(layers=1, width=128, head_size=64)
+    split, state = shard_model(plain, devices.make_mesh("data=4,model=2")), used_state(plain)
+    with tpu_kernel():
+        got = jax.block_until_ready(
+            rj.hidden_states(split, TOKENS, state, lengths=LENGTHS, starts=STARTS, mode="pallas")
+        )
+    wanted = rj.hidden_states(plain, TOKENS, state, lengths=LENGTHS, starts=STARTS, mode="rnn")
+    real = np.arange(TOKENS.shape[1]) < LENGTHS[:, None]
+    assert_equal(*((np.asarray(hidden)[real], after) for hidden, after in (got, wanted)))
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernel needs a newer JAX")
