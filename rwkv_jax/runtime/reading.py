@@ -33,6 +33,7 @@ from rwkv_jax.snapshots.snapshot import Snapshot
 _BYTES_AHEAD, _TOKENS_AHEAD = 2**29, 2**22
 _TAIL_BYTES = 256
 _MISSING: Any = object()
+_structures: dict[Any, int] = {}
 
 
 class Prompt(NamedTuple):
@@ -97,7 +98,8 @@ class Reader:
     @functools.cached_property
     def _structure(self) -> int:
         """It covers what changes results but not the fingerprint: dtype, quantisation, cache and patches."""
-        return hash(jax.tree.structure(self.maker.model))
+        # A structure's hash leaves out its static fields, which only equality compares.
+        return _structures.setdefault(jax.tree.structure(self.maker.model), len(_structures))
 
     def prompt(self, text: Any, after: Snapshot | None = None, start_token: bool = True) -> Prompt:
         """`after` must have passed `maker.restore`."""
