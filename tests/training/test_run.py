@@ -235,7 +235,7 @@ def test_a_run_in_format_1_resumes(monkeypatch, tmp_path):
         ({"optimizer": {"lr": 1}}, "Did you mean optimizer.learning_rate"),
         ({"model": NEW | {"quantize": "nf4"}}, "keys there are model.source, model.tokenizer"),
         ({"train": {"steps": "30"}}, "train.steps is '30'"),
-        ({"train": {"method": "LoRA"}}, "'full', 'lora' or 'state'"),
+        ({"train": {"method": "LoRA"}}, "'full', 'lora', 'state' or 'attention'"),
         ({"train": {"method": "lora"}}, "Give model.source"),
         ({"train": {"epochs": 1}}, "not both"),
         ({"train": {"accumulate": 3}}, "must divide"),
