@@ -47,6 +47,9 @@ def serve(
     quantize: Quantize = None,
     lora: Lora = None,
     mode: Annotated[str | None, Option(help="auto, rnn, parallel or pallas. [default: auto]")] = None,
+    mesh: Annotated[
+        str | None, Option(metavar="data=N,model=M", help="The devices to split it over. [default: one]")
+    ] = None,
     cache_size: CacheSize = None,
     cache_overflow: CacheOverflow = None,
 ) -> None:
@@ -61,6 +64,7 @@ def serve(
             "path": model,
             "dtype": dtype,
             "mode": mode,
+            "mesh": mesh,
             "cache_size": cache_size,
             "cache_overflow": cache_overflow,
             "quantization": quantize,

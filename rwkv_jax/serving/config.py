@@ -53,6 +53,7 @@ class ModelTable(Table):
     lora_config: list[Lora] = Field(default=[], validation_alias=AliasChoices("lora_config", "lora_configs"))
     dtype: str | None = None
     mode: str = "auto"
+    mesh: str | None = None
     cache_size: Count | None = None
     cache_overflow: str | None = None
     template: str | None = None

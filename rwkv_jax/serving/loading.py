@@ -28,6 +28,7 @@ def load_served(config: ServeConfig) -> LanguageModel:
         tokenizer=config.tokenizer.path,
         dtype=table.dtype,
         mode=table.mode,
+        mesh=table.mesh,
         cache_size=table.cache_size,
         cache_overflow=table.cache_overflow,
         quantize=_quantize(table),
