@@ -21,15 +21,20 @@ T = TypeVar("T")
 
 
 def join(
-    coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    output: str = "",
 ) -> bool:
     """Join `jax.distributed`, if the arguments or the environment say that there are other processes.
 
     Call it before anything touches a device. Deciding reads environment variables and nothing else.
     `coordinator="auto"` leaves the search to JAX, and `num_processes=1` stays alone in any environment.
+    Tasks that only the environment links stay apart unless they name the same `output`: each has its own job.
     Returns whether there are others.
     """
-    if (coordinator, num_processes, process_id) == (None, None, None):
+    if is_found := (coordinator, num_processes, process_id) == (None, None, None):
         settings = _from_environment()
     else:
         settings = _from_arguments(coordinator, num_processes, process_id)
@@ -44,6 +49,13 @@ def join(
             f"Cannot join the other hosts: {error} "
             "Give --coordinator, --num-processes and --process-id, or --num-processes 1 to run alone."
         ) from error
+    if is_found and len(set(exchange(output if "://" in output else os.path.realpath(output)))) > 1:
+        jax.distributed.shutdown()
+        _service().process_id, _service().num_processes = (
+            0,
+            1,
+        )  # JAX leaves these, and would wait for the rest.
+        return False
     return True
 
 
@@ -57,22 +69,26 @@ def exchange(value: Any) -> list[Any]:
 
 def together(work: Callable[[], T]) -> list[T]:
     """`exchange` the results of `work`. If it raises an RWKVError anywhere, every process raises one."""
-    # JAX has no public way to reach the coordinator's store.
-    client, prefix = jax._src.distributed.global_state.client, f"rwkv-jax/{next(_rounds)}"
+    client, prefix = _service().client, f"rwkv-jax/{next(_rounds)}"
     if client is None:
         return [work()]
-    key, values = f"{prefix}/{jax.process_index()}", []
+    key, values = f"{prefix}/{_service().process_id}", []
     try:
         client.key_value_set(key, json.dumps({"value": work()}))
     except RWKVError as error:
         client.key_value_set(key, json.dumps({"error": str(error)}))
         raise
-    for index in range(jax.process_count()):
+    for index in range(_service().num_processes):
         outcome = json.loads(client.blocking_key_value_get(f"{prefix}/{index}", _WAIT_MILLISECONDS))
         if "error" in outcome:
             raise JobError(f"Process {index} stopped: {outcome['error']}")
         values.append(outcome["value"])
     return values
+
+
+def _service() -> Any:
+    # JAX has no public way to reach the coordinator's store, or to count processes before devices start.
+    return jax._src.distributed.global_state
 
 
 def _from_arguments(coordinator: str | None, count: int | None, index: int | None) -> dict[str, Any] | None:

@@ -169,8 +169,8 @@ class LanguageModel:
     ) -> Summary:
         """Write a row of scores for each input row, as `rwkv-jax score` does. Call it again to resume.
 
-        `shard`, as "I/N" or (I, N), scores only that share. Without it, the processes of `jax.distributed`
-        share the work if `out` is a folder or a URL.
+        `shard`, as "I/N" or (I, N), scores only that share. With "hosts", the processes of `jax.distributed`
+        all make this call and share the work.
         """
         is_list = is_iterable(keep_fields) and not isinstance(keep_fields, str)
         keep: tuple[Any, ...] = tuple(keep_fields) if is_list else (keep_fields,)

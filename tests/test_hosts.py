@@ -1,12 +1,14 @@
 """When a process joins others. JAX's own joining is replaced by a recorder, so nothing is contacted."""
 
 import os
+import socket
 
 import jax
 import pytest
 
 import rwkv_jax as rj
 from rwkv_jax import hosts
+from tests.snapshots.samples import finish, start
 
 STEP = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "2"}
 
@@ -69,3 +71,16 @@ def test_bad_flags_are_named(joined, arguments, message):
     with pytest.raises(rj.RWKVError, match=message):
         hosts.join(*arguments)
     assert joined == []
+
+
+def test_tasks_with_outputs_of_their_own_stay_apart():
+    code = (
+        "import jax; from rwkv_jax import hosts\n"
+        "hosts._from_environment = lambda: hosts._from_arguments(args[0], 2, int(args[1]))\n"
+        "print(hosts.join(output=args[1]), jax.process_index(), jax.device_count(), hosts.exchange(args[1]))"
+    )
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    tasks = [start(code, address, index) for index in range(2)]
+    assert [finish(task).strip() for task in tasks] == ["False 0 1 ['0']", "False 0 1 ['1']"]

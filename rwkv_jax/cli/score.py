@@ -69,21 +69,19 @@ def score(
     from rwkv_jax import hosts
     from rwkv_jax.data.rows import Fields
     from rwkv_jax.lm import load
-    from rwkv_jax.scoring.job import Job
+    from rwkv_jax.scoring.job import Job, can_be_shared
     from rwkv_jax.scoring.record import Options
+    from rwkv_jax.scoring.workers import HOSTS
 
     fields = Fields(text_field, id_field, context_field, tuple(keep_field or ()))
     options = Options(fields, start_token, token_logprobs, max_tokens)
-    if shard is not None and (coordinator, num_processes, process_id) != (None, None, None):
+    out, flags = None if out == "-" else out, (coordinator, num_processes, process_id)
+    is_told = flags != (None, None, None)
+    if shard is not None and is_told:
         raise UsageError("--shard is for jobs with no coordinator. Give it or the coordinator's flags.")
-    joined = shard is None and hosts.join(coordinator, num_processes, process_id)
-    out = None if out == "-" else out
+    if shard is None and (is_told or can_be_shared(out, options)) and hosts.join(*flags, output=out or ""):
+        shard = HOSTS
     job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
-    if joined and not job.is_shared:
-        raise UsageError(
-            "Many hosts need -o to be a folder that they share, or a URL. "
-            "For each to do a job of its own, give --num-processes 1."
-        )
     keep_compilations()
     # The default dtype depends on the device, and a job may move to another.
     lm = load(

@@ -24,7 +24,8 @@ def train(
     """Train a model, an adapter or a start state. Run the same command again to resume."""
     from rwkv_jax import hosts
     from rwkv_jax.training import run
+    from rwkv_jax.training.settings import read_settings
 
     keep_compilations()
-    hosts.join(coordinator, num_processes, process_id)
+    hosts.join(coordinator, num_processes, process_id, output=read_settings(config).output)
     print(run.train(config, overwrite=overwrite, mesh=mesh), file=sys.stderr)

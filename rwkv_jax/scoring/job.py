@@ -36,7 +36,7 @@ from rwkv_jax.scoring.record import (
 )
 from rwkv_jax.scoring.scorer import Scorer
 from rwkv_jax.scoring.summary import Summary, Totals
-from rwkv_jax.scoring.workers import read_shard, this_host
+from rwkv_jax.scoring.workers import HOSTS, Worker, read_shard
 
 SAVE_EVERY_SECONDS = 10.0
 # A terminal's columns, and their headings.
@@ -49,6 +49,13 @@ _SHOWN = {
 
 PathLike = str | os.PathLike[str]
 Shard = str | tuple[int, int]
+
+
+def can_be_shared(out: str | None, options: Options) -> bool:
+    """Whether many processes can write this output."""
+    if out is None:
+        return False
+    return bool(output_url(out)) or isinstance(choose_output(out, output_columns(options)), PartsFolder)
 
 
 class Job:
@@ -69,6 +76,8 @@ class Job:
         self._columns = output_columns(options)
         self._shard = None if shard is None else read_shard(shard)
         self._output, self._parts = self._choose(out)
+        if self._shard and shard == HOSTS and not self._parts:
+            raise UsageError("Many hosts need the output to be a folder that they share, or a URL.")
         names = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Iterable) else list(inputs)
         if not names or not all(isinstance(name, str | os.PathLike) for name in names):
             raise UsageError(f"Expected input files, folders, globs or URLs, and found {inputs!r:.80}.")
@@ -83,18 +92,11 @@ class Job:
         for source in self._sources[:1] if self._parts else self._sources:
             check_fields(source, options.fields)
 
-    @property
-    def is_shared(self) -> bool:
-        """Whether it is a job in ranges, which many processes can work on."""
-        return self._parts is not None
-
     def _choose(self, out: PathLike | None) -> tuple[Output | None, Parts | None]:
         if url := output_url(out):
             return None, Parts(SharedFolder(url))
         output = None if out is None else choose_output(out, self._columns)
-        if isinstance(output, PartsFolder) and (
-            self._shard or (output.path / PLAN).exists() or this_host().of > 1
-        ):
+        if isinstance(output, PartsFolder) and (self._shard or (output.path / PLAN).exists()):
             return None, Parts(SharedFolder(output.path))
         return output, None
 
@@ -118,7 +120,7 @@ class Job:
         began, read = time.perf_counter(), None
         if self._parts:
             ranged = RangedJob(
-                self._parts, self._shard or this_host(), self._sources, self.options, identify()
+                self._parts, self._shard or Worker(0, 1), self._sources, self.options, identify()
             )
             (before, after, read), mode = ranged.run(scorer, encoder, self._overwrite), scorer.mode
         elif self._output is None:

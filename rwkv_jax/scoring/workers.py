@@ -7,6 +7,7 @@ import jax
 
 from rwkv_jax.errors import UsageError
 
+HOSTS = "hosts"
 _SHARD = re.compile(r"(\d{1,9})/(\d{1,9})", re.ASCII)
 
 
@@ -22,12 +23,14 @@ class Worker(NamedTuple):
         return self.number == 0 or not self.joined
 
 
-def this_host() -> Worker:
+def _this_host() -> Worker:
     # The hosts of a TPU pod know their numbers even with no coordinator.
     return Worker(jax.process_index(), jax.process_count(), jax.distributed.is_initialized())
 
 
 def read_shard(shard: Any) -> Worker:
+    if isinstance(shard, str) and shard == HOSTS:
+        return _this_host()
     found = _SHARD.fullmatch("/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard))
     if not found or int(found[1]) >= int(found[2]):
         raise UsageError(f"The shard is {shard!r:.40}; expected I/N, with I from 0 to N - 1, such as 0/4.")
