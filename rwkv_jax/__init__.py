@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from rwkv_jax.checkpoints.files import load_model, save_model
     from rwkv_jax.checkpoints.sources import list_models
     from rwkv_jax.generation.results import Generation
+    from rwkv_jax.inspection.results import Trace
+    from rwkv_jax.inspection.tracing import logit_lens, trace
     from rwkv_jax.integrations.batch_scorer import BatchScorer
     from rwkv_jax.integrations.export import export_model
     from rwkv_jax.lm import LanguageModel, load
@@ -33,12 +35,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "BatchScorer",
-    "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores", "Snapshot",
-    "SnapshotStore", "State", "add_lora", "compare", "export_model", "export_state", "forward", "get_lora",
-    "head", "hidden_states", "hook_points", "import_state", "init_model", "init_state", "list_models", "load",
-    "load_model", "merge_lora", "merge_state", "ops", "patch", "resolve_mode", "save_lora", "save_model",
-    "set_lora", "token_logprobs", "train",
+    "BatchScorer", "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores",
+    "Snapshot", "SnapshotStore", "State", "Trace", "add_lora", "compare", "export_model", "export_state",
+    "forward", "get_lora", "head", "hidden_states", "hook_points", "import_state", "init_model", "init_state",
+    "list_models", "load", "load_model", "logit_lens", "merge_lora", "merge_state", "ops", "patch",
+    "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs", "trace", "train",
 ]  # fmt: skip
 
 # Each name loads on first use, so that `rwkv-jax --help` need not import JAX.
@@ -47,6 +48,8 @@ _HOMES = {
     "checkpoints.files": ("load_model", "save_model"),
     "checkpoints.sources": ("list_models",),
     "generation.results": ("Generation",),
+    "inspection.results": ("Trace",),
+    "inspection.tracing": ("logit_lens", "trace"),
     "integrations.batch_scorer": ("BatchScorer",),
     "integrations.export": ("export_model",),
     "lm": ("LanguageModel", "load"),

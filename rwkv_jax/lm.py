@@ -13,15 +13,21 @@ from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.devices import MeshLike, make_mesh
+from rwkv_jax.display.words import byte_size
 from rwkv_jax.embedding import embed_texts
 from rwkv_jax.errors import UsageError
 from rwkv_jax.generation.chat import chat
 from rwkv_jax.generation.request import Request
 from rwkv_jax.generation.streams import Stream
+from rwkv_jax.inspection.lens import Lens
+from rwkv_jax.inspection.patches import patch_each_token
+from rwkv_jax.inspection.results import Trace
+from rwkv_jax.inspection.texts import lens_of_text, one_prompt, trace_text
 from rwkv_jax.model.config import kernel_head_size
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.forward import resolve_mode
-from rwkv_jax.model.model import Model, check_model
+from rwkv_jax.model.model import Model, check_model, model_card
+from rwkv_jax.model.patching import Patch
 from rwkv_jax.model.placing import shard_model
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.wkv7.check import check_kernel
@@ -117,6 +123,15 @@ class LanguageModel:
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._model}, {self._tokenizer}, mode {self.mode})"
+
+    def _repr_html_(self) -> str:
+        state = self._reader.state_bytes - 4 * self._model.config.vocab_size
+        rows = [
+            ("state", f"{byte_size(state)} a text"),
+            ("tokenizer", self._tokenizer.name if self._tokenizer else "none"),
+            ("mode", self.mode),
+        ]
+        return model_card(self._maker.name or "LanguageModel", self._model, *rows)
 
     def score(
         self,
@@ -280,6 +295,45 @@ class LanguageModel:
         reply's snapshot, pass only the new messages. With `stream`, it returns what `stream` does.
         """
         return chat(self._reader, messages, template, _complete(options), stream)
+
+    def trace(
+        self,
+        text: Any,
+        names: str | Iterable[str] = (),
+        *,
+        patches: Mapping[str, Patch] | None = None,
+        at: ArrayLike = -1,
+        after: Saved | None = None,
+        start_token: bool = True,
+        max_bytes: float | None = None,
+    ) -> Trace:
+        """Read one text, and keep the values that `names` match, for every token. `hook_points` lists them.
+
+        Each of `patches` gets the whole text's value, [T, ...], so it may depend on position. Position 0 is
+        the start token, if one is read. A "state" is kept, and patched, after each position in `at`.
+        """
+        prompt = one_prompt(self._reader, text, after, start_token)
+        return trace_text(self._reader, prompt, names, patches, at, max_bytes)
+
+    def logit_lens(
+        self,
+        text: Any,
+        *,
+        after: Saved | None = None,
+        start_token: bool = True,
+        max_bytes: float | None = None,
+    ) -> Lens:
+        """What each layer would predict after each token of one text, if it were the last layer."""
+        return lens_of_text(self._reader, one_prompt(self._reader, text, after, start_token), max_bytes)
+
+    def patch(self, patches: Mapping[str, Patch]) -> "LanguageModel":
+        """A twin that applies `patches` in all that it does. It shares this one's weights and snapshots.
+
+        Each function gets one token's value, without batch or time axes. To patch by position, see `trace`.
+        """
+        twin = LanguageModel(patch_each_token(self._model, patches), self._tokenizer, mode=self._mode)
+        twin._maker.name, twin._maker.fingerprint = self._maker.name, self.fingerprint
+        return twin
 
     def _run_job(
         self, job: Job, after: Saved | None, batch_size: int | None, step_tokens: int | None

@@ -39,4 +39,5 @@ class TokenBar:
 
 def _bar(**settings: Any) -> tqdm:
     watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    return tqdm(disable=not watched, delay=1, leave=False, dynamic_ncols=True, **settings)
+    # Bars share one line: a notebook cannot move the cursor up to an earlier one.
+    return tqdm(disable=not watched, delay=1, position=0, leave=False, dynamic_ncols=True, **settings)

@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.generation.batch import Batch, Keeping
 from rwkv_jax.generation.results import Draft, Generation
 from rwkv_jax.generation.sampling import Draw, PerRow, Rules, Scores, count, steer
@@ -17,6 +18,13 @@ from rwkv_jax.runtime.rows import copy_rows
 
 def search(reader: Reader, root: Draft, width: int, n: int, keeping: Keeping) -> list[Generation]:
     """The `n` best sequences found, best first."""
+    with TokenBar("Searching") as bar:
+        return _search(reader, root, width, n, keeping, bar)
+
+
+def _search(
+    reader: Reader, root: Draft, width: int, n: int, keeping: Keeping, bar: TokenBar
+) -> list[Generation]:
     batch = Batch(reader, [root] * width, keeping)
     if root.reason:
         return [batch.result(root, 0)]
@@ -30,6 +38,8 @@ def search(reader: Reader, root: Draft, width: int, n: int, keeping: Keeping) ->
         state = copy_rows(batch.state, parents, batch.state)
         batch.state, batch.logits = feed(reader.model, state, batch.logits[parents], draw.tokens, draw.fed)
         check_overflow(reader.model.config, batch.state)
+        length = 1 + len(next(iter(live.values())).tokens)
+        bar.show(length / settings.max_tokens, length)
         earlier, live, totals = live, {}, np.full(batch.size, -np.inf, np.float32)
         rows = zip(*(part.tolist()[:width] for part in (candidates, parents, *draw)), strict=True)
         for row, (total, parent, token, logprob, fed) in enumerate(rows):

@@ -2,16 +2,20 @@
 
 import copy
 import dataclasses
+import reprlib
 from typing import Literal
 
 import numpy as np
 from jaxtyping import Bool, Float
 
+from rwkv_jax.display import markup
+from rwkv_jax.display.words import counted
 from rwkv_jax.errors import UsageError
 from rwkv_jax.generation.settings import Settings
 from rwkv_jax.runtime.reading import Reached
 from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
 from rwkv_jax.text import Tokenizer
+from rwkv_jax.text.labels import whole_characters
 from rwkv_jax.text.streaming import TextStream
 
 Reason = Literal["length", "stop", "end"]
@@ -32,8 +36,24 @@ class Generation:
     snapshot: Snapshot | None
 
     def __repr__(self) -> str:
-        shown = self.tokens if self.text is None else self.text
-        return f"Generation({shown!r}, {len(self.tokens)} tokens, finish_reason {self.finish_reason!r})"
+        shown = reprlib.repr(self.tokens) if self.text is None else repr(self.text)
+        return f"Generation({shown}, {self._summary()})"
+
+    def _repr_html_(self) -> str:
+        tokenizer = self.snapshot.tokenizer if self.snapshot else None
+        if tokenizer is None and self.text is not None:  # There is no telling where its tokens begin.
+            return markup.card(
+                "Generation", self._summary(), markup.coloured([markup.Piece(self.text, None)])
+            )
+        pieces = [
+            markup.Piece(text, float(self.logprobs[places].sum()))
+            for text, places in whole_characters(tokenizer, self.tokens)
+        ]
+        key = markup.surprise_key("Hover for probabilities.")
+        return markup.card("Generation", self._summary(), markup.coloured(pieces), key)
+
+    def _summary(self) -> str:
+        return f"{counted(len(self.tokens), 'token')}, finish_reason {self.finish_reason!r}"
 
 
 class Draft:

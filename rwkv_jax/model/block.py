@@ -1,31 +1,17 @@
 """What the blocks of all architectures have in common."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from rwkv_jax.model.hooks import Hooks
 from rwkv_jax.model.layers import gradient_apart
 from rwkv_jax.ops.span import Span
 
 Stream = Float[Array, "B T D"]
 Vector = Float[Array, " D"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Hooks:
-    """The functions that replace a block's values, by the name of the point. With none it costs nothing."""
-
-    functions: tuple[tuple[str, Callable[[Array], Array]], ...] = ()
-
-    def __call__(self, point: str, value: Array) -> Array:
-        for name, function in self.functions:
-            if name == point:
-                value = function(value)
-        return value
 
 
 class Block(struct.PyTreeNode):
@@ -55,3 +41,6 @@ class Block(struct.PyTreeNode):
     @property
     def points(self) -> tuple[str, ...]:
         return "input", *self.att.points, "att", "ffn", "output"
+
+    def __repr__(self) -> str:
+        return f"Block(points {', '.join(self.points)})"

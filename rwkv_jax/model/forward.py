@@ -50,6 +50,13 @@ def hidden_states(
     remat: bool = False,
 ) -> tuple[Float[Array, "B T D"], State]:
     """`forward` without the head. With `remat`, gradients recompute each layer and so need less memory."""
+    ids, span = check_inputs(model, tokens, state, lengths, starts, mode)
+    return _hidden_states(model, ids, state, span, mode, remat)
+
+
+def check_inputs(
+    model: Model, tokens: Any, state: State | None, lengths: Any, starts: Any, mode: str
+) -> tuple[Int[Array, "B T"], Span]:
     check_model(model)
     ids = as_array("tokens", tokens)
     if ids.ndim != 2:
@@ -63,9 +70,7 @@ def hidden_states(
     if state is not None:
         check_state(model, state, len(ids))
     resolve_mode(model, mode)
-    return _hidden_states(
-        model, device_ids(ids, model.config.vocab_size, span.valid), state, span, mode, remat
-    )
+    return device_ids(ids, model.config.vocab_size, span.valid), span
 
 
 def head(model: Model, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:

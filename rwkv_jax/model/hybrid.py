@@ -9,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from rwkv_jax.model import rwkv7
-from rwkv_jax.model.block import Block, Hooks, Stream, Vector
+from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config, Hybrid
+from rwkv_jax.model.hooks import Hooks
 from rwkv_jax.model.layers import stored, weight_of
 from rwkv_jax.model.projections import Dense, Projection
 from rwkv_jax.ops.attention import Cache, attend, empty_cache

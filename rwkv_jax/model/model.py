@@ -9,12 +9,14 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from rwkv_jax.display import markup
+from rwkv_jax.display.words import byte_size, counted, shortened
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model import hybrid, rwkv4, rwkv5, rwkv6, rwkv7
 from rwkv_jax.model.block import Block
-from rwkv_jax.model.config import Config
+from rwkv_jax.model.config import Config, title
 from rwkv_jax.model.layers import Norm, weight_of
-from rwkv_jax.model.projections import Dense, Projection
+from rwkv_jax.model.projections import Dense, LoRA, Projection
 from rwkv_jax.model.quantized import is_quantized
 
 _BLOCKS = {
@@ -46,6 +48,30 @@ class Model(struct.PyTreeNode):
             f"Model({c.architecture}, {c.layers} layers, width {c.width}, {c.heads} heads of {c.head_size}, "
             f"vocabulary {c.vocab_size}, {self.dtype}{mesh})"
         )
+
+    def _repr_html_(self) -> str | None:
+        # A tree with a model's structure may hold anything, such as an optimiser's masks.
+        is_arrays = all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self))
+        return model_card("Model", self) if is_arrays else None
+
+
+def model_card(heading: str, model: Model, *more: tuple[str, str]) -> markup.Html:
+    c, leaves = model.config, jax.tree.leaves(model)
+    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, LoRA))
+    kinds = sorted({x.kind for x in jax.tree.leaves(model, is_leaf=is_quantized) if is_quantized(x)})
+    size = byte_size(sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
+    heads = "" if c.architecture == "rwkv4" else f", {counted(c.heads, 'head')} of {c.head_size}"
+    patches = [
+        f"layers.{i}.{name}" for i, layer in enumerate(model.layers) for name, _ in layer.hooks.functions
+    ]
+    rows = [
+        ("shape", f"{counted(c.layers, 'layer')}, width {c.width}{heads}, vocabulary {c.vocab_size:,}"),
+        ("weights", ", ".join([f"{count_weights(model):,} in {size}", *kinds])),
+        ("arithmetic", str(model.dtype)),
+        *{("adapter", f"rank {len(x.down)}, alpha {x.alpha:g}"): 0 for x in parts if isinstance(x, LoRA)},
+        *[("patched", shortened(", ".join(patches), 200))] * bool(patches),
+    ]
+    return markup.card(heading, title(c), markup.facts([*rows, *more]))
 
 
 def check_model(model: Any) -> None:

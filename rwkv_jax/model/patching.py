@@ -3,16 +3,17 @@
 import dataclasses
 import difflib
 import fnmatch
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from rwkv_jax.errors import UsageError
-from rwkv_jax.model.block import Hooks
+from rwkv_jax.model.hooks import Hooks
 from rwkv_jax.model.model import Model, check_model
 
-Patch = Callable[[Array], Array | None]
+Patch = Callable[[Array], ArrayLike | None]
 
 
 def hook_points(model: Model) -> list[str]:
@@ -24,27 +25,53 @@ def hook_points(model: Model) -> list[str]:
 def patch(model: Model, patches: Mapping[str, Patch]) -> Model:
     """The model with each function applied to the value of that name. In a name, `*` matches anything.
 
-    A function takes an array [B, T, ...] and returns one of that shape, or None to leave it. It is traced,
-    so it must be pure, and each new one compiles again. Patches add to any that the model has.
+    A function takes an array [B, T, ...], or a state [B, ...] after each token, and returns one of that shape
+    or None to leave it. It is traced, so each new one compiles again. Patches add to any that the model has.
     """
+    return with_patches(model, patches, lambda checked: checked)
+
+
+# Equal for equal functions, so that patching again with the same one compiles nothing.
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    point: str
+    function: Patch
+
+    def __call__(self, value: Array) -> Array:
+        if (new := self.function(value)) is None:
+            return value
+        if (found := getattr(new, "shape", type(new).__name__)) != value.shape:
+            raise UsageError(
+                f"The patch of {self.point!r} returned {found}, and must keep the shape {value.shape}."
+            )
+        return jnp.asarray(new, value.dtype)
+
+
+def with_patches(
+    model: Model, patches: Mapping[str, Patch], adapt: Callable[[Checked], Callable[[Array], Array]]
+) -> Model:
+    """`adapt` fits a function to the batches of the pass."""
+    check_model(model)
+    layers = list(model.layers)
+    for index, checked in placed(model, patches):
+        added = (*layers[index].hooks.functions, (checked.point, adapt(checked)))
+        layers[index] = layers[index].replace(hooks=Hooks(added))
+    return model.replace(layers=tuple(layers))
+
+
+def placed(model: Model, patches: Mapping[str, Patch]) -> Iterator[tuple[int, Checked]]:
+    """Each function, with each layer that it goes in."""
     if not isinstance(patches, Mapping) or not all(map(callable, patches.values())):
         raise UsageError(
             'Expected a dict from names to functions, such as {"layers.0.output": lambda x: 2 * x}.'
         )
-    check_model(model)
-    layers = list(model.layers)
     for pattern, function in patches.items():
-        for name in matching_points(model, pattern):
+        for name in matching(hook_points(model), pattern):
             _, index, point = name.split(".")
-            layer = layers[int(index)]
-            layers[int(index)] = layer.replace(
-                hooks=Hooks((*layer.hooks.functions, (point, _Checked(point, function))))
-            )
-    return model.replace(layers=tuple(layers))
+            yield int(index), Checked(point, function)
 
 
-def matching_points(model: Model, pattern: str) -> list[str]:
-    names = hook_points(model)
+def matching(names: Sequence[str], pattern: str) -> list[str]:
     if not (found := [name for name in names if fnmatch.fnmatchcase(name, str(pattern))]):
         near = difflib.get_close_matches(str(pattern), names, 1, 0)[0]
         raise UsageError(
@@ -57,19 +84,3 @@ def patched_points(model: Model) -> list[str]:
     return [
         f"layers.{i}.{point}" for i, layer in enumerate(model.layers) for point, _ in layer.hooks.functions
     ]
-
-
-# Equal for equal functions, so that patching again with the same one compiles nothing.
-@dataclasses.dataclass(frozen=True)
-class _Checked:
-    point: str
-    function: Patch
-
-    def __call__(self, value: Array) -> Array:
-        if (new := self.function(value)) is None:
-            return value
-        if (found := getattr(new, "shape", type(new).__name__)) != value.shape:
-            raise UsageError(
-                f"The patch of {self.point!r} returned {found}, and must keep the shape {value.shape}."
-            )
-        return jnp.asarray(new, value.dtype)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
-from rwkv_jax.model.block import Block, Hooks, Stream, Vector
+from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config
+from rwkv_jax.model.hooks import Hooks, Tokens
 from rwkv_jax.model.layers import Norm, blend, token_shift, weight_of, zeros
 from rwkv_jax.model.projections import Dense, Projection
 from rwkv_jax.ops.span import Span
@@ -38,7 +39,7 @@ class TimeMix(struct.PyTreeNode):
     value: Projection
     output: Projection
 
-    points = ("r", "k", "v", "log_decay", "y")
+    points = ("r", "k", "v", "log_decay", "state", "y")
 
     def __call__(
         self, x: Stream, shared: None, state: Rwkv4State, span: Span, mode: str, hook: Hooks
@@ -49,9 +50,13 @@ class TimeMix(struct.PyTreeNode):
         v = hook("v", self.value(blend(previous, x, self.keep_v), jnp.float32))
         log_w = hook("log_decay", jnp.broadcast_to(log_decay(self.fade), k.shape))
         sums = Sums(state.numerator, state.denominator, state.exponent)
-        y, sums = wkv4(k, v, log_w, self.log_boost, sums, span, mode)
+        y, sums = hook.recur(self._recurrence, (k, v, log_w), sums, span, mode)
         y = (jax.nn.sigmoid(r) * hook("y", y)).astype(x.dtype)
         return self.output(y), shared, state.replace(att_shift=shift, **sums._asdict())
+
+    def _recurrence(self, tokens: Tokens, sums: Sums, span: Span, mode: str) -> tuple[Array, Sums]:
+        k, v, log_w = tokens
+        return wkv4(k, v, log_w, self.log_boost, sums, span, mode)
 
     def empty_state(self, batch: int) -> Rwkv4State:
         shape = batch, self.fade.shape[0]

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
-from rwkv_jax.model.block import Block, Hooks, Stream, Vector
+from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config
+from rwkv_jax.model.hooks import Hooks, Tokens
 from rwkv_jax.model.layers import GROUP_EPSILON, Norm, blend, standardize, token_shift, weight_of, zeros
 from rwkv_jax.model.projections import Dense, Projection
 from rwkv_jax.model.rwkv4 import ChannelMix, channel_mix_parts, log_decay
@@ -49,7 +50,7 @@ class MatrixMix(struct.PyTreeNode):
         xr, xk, xv, xg, fade = self.blended(x, previous)
         r, k, v = hook("r", self.receptance(xr)), hook("k", self.key(xk)), hook("v", self.value(xv))
         w = jnp.exp(hook("log_decay", jnp.broadcast_to(log_decay(fade), k.shape)))
-        y, s = wkv6(heads(r), heads(w), heads(k), heads(v), self._boost, state.wkv, span, mode)
+        y, s = hook.recur(self._recurrence, (heads(r), heads(w), heads(k), heads(v)), state.wkv, span, mode)
 
         y = standardize(heads(hook("y", y.reshape(v.shape))), GROUP_EPSILON).reshape(v.shape)
         y = y * self.norm.weight + self.norm.bias
@@ -61,9 +62,13 @@ class MatrixMix(struct.PyTreeNode):
         """The inputs of the receptance, key, value and gate; and the log of minus the log of the decay."""
         raise NotImplementedError
 
+    def _recurrence(self, tokens: Tokens, state: Array, span: Span, mode: str) -> tuple[Array, Array]:
+        r, w, k, v = tokens
+        return wkv6(r, w, k, v, self._boost, state, span, mode)
+
     @property
     def points(self) -> tuple[str, ...]:
-        return "r", "k", "v", "log_decay", "y", *(("gate",) if self.gate else ()), "heads"
+        return "r", "k", "v", "log_decay", "state", "y", *(("gate",) if self.gate else ()), "heads"
 
     @property
     def _boost(self) -> Float[Array, "H N"]:

@@ -9,8 +9,9 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float
 
-from rwkv_jax.model.block import Block, Hooks, Stream, Vector
+from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config
+from rwkv_jax.model.hooks import Hooks, Tokens
 from rwkv_jax.model.layers import (
     GROUP_EPSILON,
     Norm,
@@ -78,9 +79,9 @@ class TimeMix(struct.PyTreeNode):
             t.astype(x.dtype) for t in (heads(r), heads(k), heads(v), -erase, erase * heads(rate))
         )
         r, k, v = stored((r, k, v))
-        y, s = wkv7(
-            r, heads(log_w), k, v, a, b, state.wkv, lengths=span.lengths, starts=span.starts, mode=mode
-        )
+        # A patched decay may leave the range that the chunked forms need.
+        mode = "rnn" if hook.changes("log_decay") else mode
+        y, s = hook.recur(_recurrence, (r, heads(log_w), k, v, a, b), state.wkv, span, mode)
 
         y = heads(hook("y", y.reshape(rate.shape)))
         if self.norm is not None:
@@ -93,7 +94,7 @@ class TimeMix(struct.PyTreeNode):
 
     @property
     def points(self) -> tuple[str, ...]:
-        return "r", "k", "log_decay", "rate", "v", "y", *(("gate",) if self.gate else ()), "heads"
+        return "r", "k", "log_decay", "rate", "v", "state", "y", *(("gate",) if self.gate else ()), "heads"
 
     def empty_state(self, batch: int) -> Any:
         heads, size = self.bonus.shape
@@ -111,6 +112,11 @@ class ChannelMix(struct.PyTreeNode):
         previous, shift = token_shift(x, state.ffn_shift, span)
         hidden = jnp.square(jax.nn.relu(self.key(blend(x, previous, self.mix))))
         return self.value(hidden), state.replace(ffn_shift=shift)
+
+
+def _recurrence(tokens: Tokens, state: Array, span: Span, mode: str) -> tuple[Array, Array]:
+    r, log_w, k, v, a, b = tokens
+    return wkv7(r, log_w, k, v, a, b, state, lengths=span.lengths, starts=span.starts, mode=mode)
 
 
 def _unit(u: Float[Array, "... N"]) -> Float[Array, "... N"]:

@@ -9,22 +9,26 @@ from rwkv_jax.runtime.maker import Maker
 from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.texts import NO_IDS, Ids, is_iterable, naming, one_or_many
 from rwkv_jax.scoring.documents import Document, Encoder, Start, Text
+from rwkv_jax.scoring.passages import Passage, Passages
 from rwkv_jax.scoring.scorer import Scorer
-from rwkv_jax.scoring.scores import Scores, scores_of
+from rwkv_jax.scoring.scores import Scores, scores_of, with_passages
 
 
 def score_texts(
     scorer: Scorer, encoder: Encoder, maker: Maker, texts: Any, contexts: Any, after: Any
 ) -> Scores:
     texts = _encoded(encoder, one_or_many("texts", texts)[0])
-    rows = zip(texts, _contexts(encoder, contexts, len(texts)), maker.origins(after, len(texts)), strict=True)
+    count = len(texts)
+    rows = list(zip(texts, _contexts(encoder, contexts, count), maker.origins(after, count), strict=True))
     documents, start = [], None
     for index, (text, context, origin) in enumerate(rows):
         if origin is not None and (start is None or start.state is not origin.state):
             start = Start(origin.state, origin.logits)
         with naming("Text", index):
             documents.append(encoder.document(text, context, start if origin else None))
-    return scores_of(_score(scorer, documents, sum(document.length for document in documents)))
+    scores = scores_of(_score(scorer, documents, sum(document.length for document in documents)))
+    shown = Passages.of(maker.model, maker.tokenizer, encoder.start_token)
+    return with_passages(scores, shown.holding(Passage(text.ids, ids, origin) for text, ids, origin in rows))
 
 
 def score_choices(
@@ -42,6 +46,9 @@ def score_choices(
 
     scored = iter(_score(scorer, documents(), sum(len(text.ids) for group in groups for text in group)))
     results = [scores_of([next(scored) for _ in group]) for group in groups]
+    shown = Passages.of(reader.model, reader.tokenizer, encoder.start_token)
+    for scores, group, (ids, opening, origin, _) in zip(results, groups, prompts, strict=True):
+        with_passages(scores, shown.holding(Passage(text.ids, ids[opening:], origin) for text in group))
     return results[0] if is_one else results
 
 

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from rwkv_jax.display import markup, plots
 from rwkv_jax.errors import SnapshotError, UsageError
-from rwkv_jax.model.rwkv4 import Rwkv4State
 from rwkv_jax.model.state import State, alike
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.snapshots.viewing import head_memory
 from rwkv_jax.text import Tokenizer
 
 
@@ -58,6 +59,27 @@ class Comparison:
             lines += [f"{label}: {', '.join(map(str, changes))}"] if changes else []
         return "\n".join(lines)
 
+    def _repr_html_(self) -> str:
+        def cell(value: float, text: str = "") -> markup.Cell:
+            return markup.Cell(f"{value:.3f}{text}", value / 2)
+
+        rows = [
+            (
+                str(layer),
+                [cell(heads.mean()), cell(heads.max(), f" (head {heads.argmax()})"), *map(cell, shifts)],
+            )
+            for layer, heads, shifts in zip(self.layers, self.relative, self.shift_relative, strict=True)
+        ]
+        table = markup.grid(["layer", "mean of heads", "furthest", "att shift", "ffn shift"], rows)
+        facts = [] if self.kl is None else [("next token", f"KL {self.kl:.4g} nats")]
+        for label, changes in (("rose", self.rose), ("fell", self.fell)):
+            facts += [(label, ", ".join(map(str, changes)))] if changes else []
+        return markup.card("Comparison", "relative distance, from 0 to 2", table, markup.facts(facts))
+
+    def plot(self, *, ax: Any = None) -> Any:
+        """The relative distance by layer and head. Returns the matplotlib axes."""
+        return plots.by_head(self.relative, self.layers, "Difference of two states", "relative distance", ax)
+
 
 def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bool = False) -> Comparison:
     """Compare snapshots or one-row states, in the layers that both have, naming `top` tokens each way.
@@ -76,7 +98,7 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
             )
         if a.logits is not None and b.logits is not None:
             kl, rose, fell = _predictions(a.logits, b.logits, a.tokenizer or b.tokenizer, top)
-    distance, relative, cosine = _measure(*(list(map(_memory, side)) for side in (first, second)))
+    distance, relative, cosine = _measure(*(list(map(head_memory, side)) for side in (first, second)))
     shift_distance, shift_relative, _ = _measure(*(list(map(_shifts, side)) for side in (first, second)))
     return Comparison(
         layers=layers,
@@ -89,13 +111,6 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
         rose=rose,
         fell=fell,
     )
-
-
-def _memory(layer: Any) -> np.ndarray:
-    """RWKV-4 counts as one head, which holds its weighted mean of values."""
-    if isinstance(layer, Rwkv4State):
-        return np.divide(layer.numerator, np.where(layer.denominator == 0, 1, layer.denominator))
-    return layer.wkv[0]
 
 
 def _shifts(layer: Any) -> tuple[np.ndarray, np.ndarray]:

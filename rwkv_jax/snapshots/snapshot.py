@@ -13,7 +13,9 @@ import numpy as np
 import xxhash
 from jaxtyping import Array, Float, Int
 
+from rwkv_jax.display import plots
 from rwkv_jax.model.state import State
+from rwkv_jax.snapshots.viewing import head_sizes, snapshot_card
 from rwkv_jax.text import Tokenizer
 
 
@@ -59,6 +61,13 @@ class Snapshot:
         model = " ".join(filter(None, (self.model_name, self.fingerprint[:8])))
         metadata = f", metadata {reprlib.repr(self.metadata)}" if self.metadata else ""
         return f"Snapshot({self.n_tokens:,} tokens, model {model!r}{metadata})"
+
+    def _repr_html_(self) -> str:
+        return snapshot_card(self)
+
+    def plot(self, *, ax: Any = None) -> Any:
+        """The size of the state by layer and head, in the Frobenius norm. Returns the matplotlib axes."""
+        return plots.by_head(*head_sizes(self.state), "Size of the state", "Frobenius norm", ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder, or replace in one step the snapshot that is there. The metadata must be JSON."""

@@ -1,0 +1,1 @@
+"""Looking inside the model, and changing what is there."""

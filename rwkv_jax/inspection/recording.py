@@ -1,0 +1,75 @@
+"""Running one block and keeping the values at its points."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from rwkv_jax.model.block import Block, Stream
+from rwkv_jax.model.hooks import STATE, Hooks, Recurrence, Tokens, by_token, one_array
+from rwkv_jax.ops.span import Span
+
+Values = dict[str, Array]
+NO_PATCHES = Hooks()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Recorder(Hooks):
+    wanted: tuple[str, ...]
+    at: Int[Array, " P"]
+    extra: Hooks  # These follow the model's own patches, and change the state only at `at`.
+    values: Values = dataclasses.field(default_factory=dict)
+
+    def __call__(self, point: str, value: Array) -> Array:
+        value = self.extra(point, super().__call__(point, value))
+        if point in self.wanted:
+            self.values[point] = value
+        return value
+
+    def changes(self, point: str) -> bool:
+        return super().changes(point) or self.extra.changes(point)
+
+    def recur(self, run: Recurrence, tokens: Tokens, state: Any, span: Span, mode: str) -> tuple[Array, Any]:
+        if STATE not in self.wanted and not self.changes(STATE):
+            return run(tokens, state, span, mode)
+        count = len(self.at)
+        slots = jnp.full(tokens[0].shape[1], count).at[self.at].set(jnp.arange(count), mode="drop")
+
+        def visit(state: Array, position: Array, kept: Array | None) -> tuple[Array, Array | None]:
+            new = Hooks.__call__(self, STATE, state)
+            new = jnp.where(slots[position] < count, self.extra(STATE, new), new)
+            if span.valid is not None:
+                new = jnp.where(span.valid[:, position].reshape(-1, *[1] * (new.ndim - 1)), new, state)
+            return new, None if kept is None else kept.at[slots[position]].set(new, mode="drop")
+
+        # Only the chosen states are ever held: one for every token would be N times the other values.
+        kept = jnp.zeros((count, *one_array(state).shape), jnp.float32) if STATE in self.wanted else None
+        y, state, kept = by_token(run, tokens, state, span, visit, kept)
+        if kept is not None:
+            # A position may be named twice. One out of range, which only a traced one can be, gives NaN.
+            order = slots.at[self.at].get(mode="fill", fill_value=count)
+            self.values[STATE] = jnp.take(kept, order, axis=0).swapaxes(0, 1)
+        return y, state
+
+
+def record(
+    layer: Block,
+    x: Stream,
+    shared: Any,
+    state: Any,
+    span: Span,
+    at: Int[Array, " P"],
+    wanted: tuple[str, ...],
+    mode: str,
+    extra: Hooks = NO_PATCHES,
+) -> tuple[Stream, Any, Any, Values]:
+    """What the block returns, and then the values at the `wanted` points, after any patches."""
+    recorder = _Recorder(layer.hooks.functions, wanted=wanted, at=at, extra=extra)
+    return *layer.replace(hooks=recorder)(x, shared, state, span, mode), recorder.values
+
+
+# Like layers share one program, so a deep model compiles no more than a shallow one.
+compiled_record = functools.partial(jax.jit, static_argnames=("wanted", "mode"))(record)
