@@ -87,7 +87,7 @@ def loss_by_position(logprobs: Sequence[np.ndarray], ax: Any, label: str | None)
     line.set_label(
         counted(len(logprobs), "text") if label is None else " " * str(label).startswith("_") + str(label)
     )
-    for text in ax.legend(frameon=False).get_texts():
+    for text in ax.legend().get_texts():
         text.set(**_PLAIN)
     return ax
 

@@ -24,9 +24,12 @@ class TokenChange(NamedTuple):
     after: float
 
     def __str__(self) -> str:
-        # repr escapes control characters. Part of a character has no text that tells it from another.
-        name = repr(self.text) if self.text and "\ufffd" not in self.text else f"id {self.id}"
-        return f"{name} {self.before:.3g} -> {self.after:.3g}"
+        return f"{_name(self)} {self.before:.3g} -> {self.after:.3g}"
+
+
+def _name(change: TokenChange) -> str:
+    # repr escapes control characters. Part of a character has no text that tells it from another.
+    return repr(change.text) if change.text and "\ufffd" not in change.text else f"id {change.id}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,7 +76,8 @@ class Comparison:
         table = markup.grid(["layer", "mean of heads", "furthest", "att shift", "ffn shift"], rows)
         facts = [] if self.kl is None else [("next token", f"KL {self.kl:.4g} nats")]
         for label, changes in (("rose", self.rose), ("fell", self.fell)):
-            facts += [(label, ", ".join(map(str, changes)))] if changes else []
+            shown = [f"{_name(change)} {change.before:.1%} → {change.after:.1%}" for change in changes]
+            facts += [(label, ", ".join(shown))] if changes else []
         return markup.card("Comparison", "relative distance, from 0 to 2", table, markup.facts(facts))
 
     def plot(self, *, ax: Any = None) -> Any:
