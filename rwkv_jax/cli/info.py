@@ -71,6 +71,8 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
     heads = f"{c.heads} heads of {c.head_size}, " if c.heads > 1 or c.architecture == "rwkv7" else ""
     yield "shape", f"{c.layers} layers, width {c.width}, {heads}feed-forward {c.ffn_width}"
     ranks = {name: getattr(c, f"{name}_rank") for name in ("shift", "decay", "rate", "value", "gate")}
+    if c.layers - len(c.hybrid.attention if c.hybrid else ()) < 2:  # The first mixer has no use for it.
+        del ranks["value"]
     if any(ranks.values()) and (not c.hybrid or kernel_head_size(c)):
         yield "ranks", ", ".join(f"{name} {rank}" for name, rank in ranks.items() if rank)
     if (h := c.hybrid) and h.attention:

@@ -1,11 +1,14 @@
 """A hit equals a cold run, and nothing else is a hit."""
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rwkv_jax as rj
+from rwkv_jax.runtime.prefix_cache import Entry
+from tests import hybrid_oracle
 from tests.checks import assert_equal, numbers
 
 
@@ -66,3 +69,19 @@ def test_the_budget_drops_the_least_recently_used(lm):
         assert cache.hits == hits
     lm.read("a", cache=(tiny := rj.PrefixCache(size - 1)))
     assert len(tiny) == 0
+
+
+def test_models_with_one_fingerprint_and_other_results_share_no_entry(lm, tmp_path):
+    hybrid = hybrid_oracle.write_folder(tmp_path, hybrid_oracle.random_tensors("a"))
+    models = [
+        lm.model,
+        lm.model.replace(dtype=np.dtype("bfloat16")),
+        *(rj.patch(lm.model, {"*.output": change}) for change in (abs, lambda x: -x)),
+        *(rj.load_model(hybrid, cache_size=size) for size in (8, 16)),
+    ]
+    cache, ids = rj.PrefixCache(10**8), np.array([1, 2, 3], np.int32)
+    first, *others = (rj.LanguageModel(model)._reader for model in (*models, models[0]))
+    for reader in (first, *others[:-1]):
+        assert cache._find(reader._prefixes(None, ids)) is None
+        cache._keep(reader._prefixes(None, ids), Entry(3, reader._empty, np.zeros(256, np.float32)))
+    assert cache._find(others[-1]._prefixes(None, ids)).state is first._empty
