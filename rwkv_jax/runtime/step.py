@@ -20,7 +20,8 @@ from rwkv_jax.model.state import State
 from rwkv_jax.ops.span import Span
 
 # Trying Triton's matrix products doubles the compile time, and at these sizes cuBLAS wins.
-COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# Joined hosts that score compile different programs, so they cannot share the tuning.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_shard_autotuning": False}
 _LAYERS_IN_ONE_PROGRAM = 4
 
 

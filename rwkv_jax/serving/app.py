@@ -1,5 +1,6 @@
 """The web application: both protocols, the page and the server's own routes, behind the guard."""
 
+import importlib.metadata
 import time
 from importlib import resources
 from typing import Any
@@ -12,7 +13,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-import rwkv_jax
 from rwkv_jax.errors import RWKVError
 from rwkv_jax.serving.axum.commands import Commands
 from rwkv_jax.serving.axum.connection import converse
@@ -39,7 +39,9 @@ _PAGE_HEADERS = {
 
 def make_app(service: Service) -> ASGIApp:
     # FastAPI's own pages of documentation load from a CDN, so our page shows the OpenAPI document.
-    app = FastAPI(title="rwkv-jax", version=rwkv_jax.__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="rwkv-jax", version=importlib.metadata.version("rwkv-jax"), docs_url=None, redoc_url=None
+    )
     commands, metrics, settings = Commands(service), Metrics(service), service.limits
     app.include_router(routes(service))
     for path, (name, kind) in _PAGE.items():

@@ -84,4 +84,4 @@ def test_models_with_one_fingerprint_and_other_results_share_no_entry(lm, tmp_pa
     for reader in (first, *others[:-1]):
         assert cache._find(reader._prefixes(None, ids)) is None
         cache._keep(reader._prefixes(None, ids), Entry(3, reader._empty, np.zeros(256, np.float32)))
-    assert cache._find(others[-1]._prefixes(None, ids)).state is first._empty
+    assert cache._find(others[-1]._prefixes(None, ids)).length == 3

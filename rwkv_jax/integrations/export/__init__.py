@@ -16,6 +16,7 @@ from rwkv_jax.integrations.export.staging import staged
 from rwkv_jax.integrations.extras import needing
 from rwkv_jax.model.lora import merge_lora
 from rwkv_jax.model.model import Model, check_model
+from rwkv_jax.model.placing import shard_model
 from rwkv_jax.model.projections import Dense
 from rwkv_jax.model.quantized import is_quantized
 from rwkv_jax.model.quantizing import quantization
@@ -34,6 +35,7 @@ def export_model(model: Model, path: str | os.PathLike[str], *, step: bool = Fal
     write = writer_for(target)
     check_model(model)
     check_exportable(model.config)
+    model = shard_model(model, None)  # A graph is for one device.
     model = _in_float32(model) if is_onnx(target) else _expanded(model, model.embedding.dtype)
     apart = sum(weight.nbytes for weight in jax.tree.leaves(model)) > _MOST_INLINE_BYTES
     with staged(target) as (draft, written):
