@@ -28,7 +28,8 @@ def translate(graph: Graph, closed: Any, arguments: Sequence[Value]) -> list[Val
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(atom: Any) -> Value:
-        return Constant(np.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, Literal) else values[atom]
+        dtype = getattr(atom.aval, "dtype", None)
+        return Constant(np.asarray(atom.val, dtype)) if isinstance(atom, Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
         results = _equation(graph, eqn, *map(read, eqn.invars))
@@ -174,9 +175,9 @@ def _scan(g: Graph, eqn: Any, xs: Sequence[Value]) -> list[Value]:
     fixed, body = len(xs) - carried - scanned, g.body()
     names = _names(g, xs[fixed:])
     results = [body("Identity", y) for y in translate(body, step, [*xs[:fixed], *names])]
-    ends = (
+    ins, outs = (
         [described(str(name), aval.dtype, aval.shape) for name, aval in zip(*pair, strict=True)]
         for pair in ((names, step.in_avals[fixed:]), (results, step.out_avals))
     )
-    graph = helper.make_graph(body.nodes, g.fresh("token"), *ends)
+    graph = helper.make_graph(body.nodes, g.fresh("token"), ins, outs)
     return [*g.add("Scan", xs[fixed:], _names(g, eqn.outvars), body=graph, num_scan_inputs=scanned)]
