@@ -59,7 +59,7 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.encode(string)
 
     def _loglikelihood_tokens(
-        self, requests: Sequence[tuple[tuple[str, str], list[int], list[int]]], **_: Any
+        self, requests: Sequence[tuple[tuple[str, str], list[int], list[int]]], **unused: Any
     ) -> list[tuple[float, bool]]:
         """The harness has cut each pair by its own rule, and made an empty context the start token."""
         groups = defaultdict(list)
@@ -95,9 +95,10 @@ class HarnessModel(TemplateLM):
         if not requests:
             return []
         rows = [_settings(request.args[1]) for request in requests]
+        columns: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
         results = self._lm.generate(
             [self._opened(self.tok_encode(request.args[0])) for request in requests],
-            **{name: [row[name] for row in rows] for name in rows[0]},
+            **columns,
             seed=int(np.random.randint(2**31)),  # The harness's --seed sets this stream.
             start_token=False,
             keep_state=False,
