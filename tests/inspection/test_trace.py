@@ -115,3 +115,8 @@ def test_a_trace_too_large_is_refused_with_its_size_before_it_runs(lm):
 def test_mistakes_are_explained(lm, call, message):
     with pytest.raises(rj.RWKVError, match=message):
         call(lm)
+
+
+def test_an_embedding_is_a_layers_traced_output(lm):
+    stream = lm.trace(IDS, "layers.*.output")["layers.0.output"]
+    assert_equal(lm.embed(IDS, layer=0, pool="mean")[0], stream[1:].mean(0))
