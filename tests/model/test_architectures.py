@@ -106,7 +106,7 @@ def test_scoring_generation_and_snapshots_follow_forward(lm, tmp_path):
     after = lm.score(TOKENS[0, 20:], after=tmp_path / "doc", batch_size=1, step_tokens=16)
     assert_equal((doc.logits, after.token_logprobs[0]), (logits[20], wanted[20:]))
 
-    out = lm.generate([], after=doc, max_tokens=6, seed=0, end_ids=[])
+    out = lm.generate("", after=doc, max_tokens=6, seed=0, end_ids=[])
     assert_equal(
         out.logprobs, lm.score(out.tokens, after=doc, batch_size=1, step_tokens=16).token_logprobs[0]
     )
