@@ -30,8 +30,11 @@ def prepared(source, tokenizer=TOKENIZER):
         ("<start>::=<any!><any!>'.'", ["a..", "é."], ["a.", "abc."]),
         ("<start>::='a'<b>'c'\n<b>::=''|'b'", ["ac", "abc"], ["abbc"]),
         (STRING, ['"a b"', r'"a\"b"', '"' + "long " * 600 + '"'], ['""', '"a\nb"', '"a']),
+        ("<start>::=<any!>'x'|'ab'", ["ab", "ax", "bx"], ["bb"]),
+        ("<start>::=<t>'END'\n<t>::=<any!>|<any!><t>", ["aEND", "aENEEND"], ["END", "aEN"]),
+        ("<start>::=<c><start>|'.!'\n<c>::=<any!>|'a'", ["a" * 40 + ".!"], ["a" * 40 + "."]),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_translation_has_the_same_sentences(source, good, bad):
     def takes(text):

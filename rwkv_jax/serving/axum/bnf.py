@@ -27,7 +27,10 @@ Rules = dict[str, list[list[Term]]]
 
 
 def to_lark(source: str, start: str, tokens: Sequence[bytes]) -> str:
-    """`tokens` is the bytes of each id, and is empty for those that are not text."""
+    """`tokens` is the bytes of each id, and is empty for those that are not text.
+
+    `<any!>` and `<except!>` match a token by its second id, which is `len(tokens)` above its own.
+    """
     if len(source) > _MOST_CHARACTERS:
         raise UsageError(
             f"The grammar has {len(source):,} characters, and the limit is {_MOST_CHARACTERS:,}."
@@ -120,7 +123,7 @@ def _token_set(term: Term, rules: Rules, tokens: Sequence[bytes]) -> str:
     elif term.kind == "unless_rule":
         excepted = _strings(_defined(term.value, rules), rules, (), {})
     barred = re.compile(b"|".join(map(re.escape, excepted)) or b"(?!)")
-    fits = "".join("1" if token and not barred.search(token) else "0" for token in tokens)
+    fits = "0" * len(tokens) + "".join("1" if token and not barred.search(token) else "0" for token in tokens)
     if not (runs := [f"{run.start()}-{run.end() - 1}" for run in re.finditer("1+", fits)]):
         raise UsageError(f"Cannot translate <except!({term.value:.60})>: it leaves no token.")
     return f"<[{','.join(runs)}]>"

@@ -1,7 +1,6 @@
 """The parts of a pipeline. Each class is both the `params` that a client sends and the part itself."""
 
 import collections
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -12,10 +11,9 @@ from jaxtyping import Array, Float
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from rwkv_jax.errors import UsageError
-from rwkv_jax.generation.grammar import Grammar, compile_grammar
 from rwkv_jax.generation.sampling import Rules, truncate
 from rwkv_jax.model.ids import check_ids
-from rwkv_jax.serving.axum.bnf import to_lark
+from rwkv_jax.serving.axum.parses import Parses
 from rwkv_jax.serving.refusals import explain
 from rwkv_jax.text import Tokenizer
 
@@ -134,12 +132,11 @@ class BnfGrammar(Transformer):
 
     grammar: str
     start_nonterminal: str = "start"
-    _first: Grammar
-    _now: Grammar
+    _first: Parses
+    _now: Parses
 
     def prepare(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        lark = to_lark(self.grammar, self.start_nonterminal, _spellings(tokenizer, vocab_size))
-        self._first = compile_grammar(lark, tokenizer, vocab_size)
+        self._first = Parses.of(self.grammar, self.start_nonterminal, tokenizer, vocab_size)
         self.reset()
 
     def transform(self, scores: Scores) -> Scores:
@@ -269,11 +266,6 @@ class Component(Data):
             raise UsageError(f"In the params of {self.type_id}, {explain(error.errors())}") from None
         part.prepare(tokenizer, vocab_size)
         return part
-
-
-@functools.lru_cache(2)
-def _spellings(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
-    return [b"" if id_ in tokenizer.end_ids else tokenizer.token_bytes(id_) for id_ in range(vocab_size)]
 
 
 def _log_softmax(scores: Scores) -> Scores:
