@@ -53,6 +53,13 @@ def test_it_runs_on_axums_config_and_sigterm_leaves_every_dump_whole(checkpoint,
             assert "unknown, and are ignored: model.colour." in unknown
             assert "no effect here: model.max_state_size, model.preference, model.adapter." in idle
             with open_socket(re.search(r"http://127\.0\.0\.1:\d+", serving)[0]) as ws:
+                # So long a chain of rules overflows a stack of the usual size.
+                chain = "".join(f"<{i}>::=<{i + 1}>" for i in range(10_000)) + "<10000>::='a'"
+                grammar = {"type_id": "bnf_grammar", "params": {"grammar": chain, "start_nonterminal": "0"}}
+                sampler = {"type_id": "nucleus", "params": {"top_p": 1, "temp": 1}}
+                terminal = {"type_id": "lengthed", "params": {"length": 1}}
+                parts = {"transformers": [[grammar]], "sampler": sampler, "terminal": terminal}
+                ws("create_pipeline", {"id": "p", **parts})
                 ws("create_state", {"id": "s"})
                 for name in map(str, range(100)):
                     ws.send("dump_state", {"state_id": "s", "dump_id": name}, echo_id=name)

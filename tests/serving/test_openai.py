@@ -123,6 +123,20 @@ def test_scores_are_what_score_gives(server, lm, options):
     assert ["".join(token["text"] for token in row["tokens"]) for row in found] == texts
 
 
+def test_an_id_may_hold_a_line_break(server):
+    for name in ("a", "a\n"):
+        server.http.post("/v1/states", json={"id": name})
+    assert server.http.post("/v1/states/a%0A/fork", json={"id": "b"}).status_code == 200
+    assert server.http.delete("/v1/states/a%0A").json()["id"] == "a\n"
+    assert list(server.service.states.listing()) == ["a", "b"]
+
+
+def test_a_grammar_has_a_limit(server):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": "a" * 2**18}}}
+    for body in ({"grammar": "a" * (2**18 + 1)}, {"response_format": schema}):
+        assert server.http.post("/v1/completions", json=body).status_code == 413
+
+
 def test_states_are_made_forked_followed_and_deleted(server, client, lm):
     def complete(prompt, state, seed=None, max_tokens=8, **more):
         options = {"max_tokens": max_tokens, "seed": seed, "extra_body": {"state": state, **more}}

@@ -1,5 +1,6 @@
 """Completions and chats. A whole reply is a stream that gives out nothing until its end."""
 
+import json
 import time
 import uuid
 from collections.abc import AsyncGenerator
@@ -15,7 +16,13 @@ from rwkv_jax.serving.engine.jobs import Done
 from rwkv_jax.serving.engine.sampling import Sampling, Token
 from rwkv_jax.serving.names import keys
 from rwkv_jax.serving.openai.choices import ChatChoice, Choice, TextChoice
-from rwkv_jax.serving.openai.schemas import MOST_CHOICES, Chat, Completion, Generating
+from rwkv_jax.serving.openai.schemas import (
+    MOST_CHOICES,
+    MOST_GRAMMAR_CHARACTERS,
+    Chat,
+    Completion,
+    Generating,
+)
 from rwkv_jax.serving.openai.texts import listed, prompts_of
 from rwkv_jax.serving.refusals import Refusal, TooLarge
 from rwkv_jax.serving.service import Service, off_loop
@@ -68,6 +75,11 @@ class _Plan:
     def __init__(self, service: Service, body: Completion | Chat, after: Snapshot | None) -> None:
         self._service, self._body = service, body
         tokenizer, grammar = service.tokenizer, _grammar(body)
+        size = len(grammar if isinstance(grammar, str) else json.dumps(grammar, ensure_ascii=False))
+        if size > MOST_GRAMMAR_CHARACTERS:
+            raise TooLarge(
+                f"The grammar has {size:,} characters, and the limit is {MOST_GRAMMAR_CHARACTERS:,}."
+            )
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
         if isinstance(body, Chat):
             if body.tools or body.functions:
@@ -98,7 +110,9 @@ class _Plan:
         keeping: Any = {"top": self._top, "keep_state": bool(body.save_state), "cache": service.engine.cache}
         for text, prompt, seed in zip(texts, self.prompts, row_seeds(body.seed, len(texts)), strict=True):
             passage = Passage(prompt)
-            self._echoes.append(text if isinstance(text, str) else tokenizer.decode(text))
+            if not isinstance(text, str):  # Not `decode`, which may add or drop what offsets do not count.
+                text = b"".join(map(tokenizer.token_bytes, text)).decode(errors="replace")
+            self._echoes.append(text)
             for sample in range(body.n):
                 index = len(self.jobs)
                 self.jobs.append(Sampling(service.reader, passage, settings, seed, sample=sample, **keeping))

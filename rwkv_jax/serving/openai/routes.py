@@ -4,12 +4,20 @@ import contextlib
 from typing import Any
 
 from fastapi import APIRouter
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.responses import Response
 
 from rwkv_jax.serving.openai import completions, measures, named, schemas
 from rwkv_jax.serving.refusals import Missing
 from rwkv_jax.serving.responses import Error, EventStream, Json
 from rwkv_jax.serving.service import Service, off_loop
+
+
+class _AnyName(PathConvertor):
+    regex = "(?s:.*)"  # `path` stops at a line break.
+
+
+register_url_convertor("rwkv_name", _AnyName())
 
 
 def routes(service: Service) -> APIRouter:
@@ -66,12 +74,12 @@ def routes(service: Service) -> APIRouter:
         data = [named.describe(*item) for item in service.states.listing().items()]
         return Json({"object": "list", "data": data})
 
-    @router.post("/states/{id:path}/fork")
+    @router.post("/states/{id:rwkv_name}/fork")
     async def fork_state(id: str, body: schemas.Fork | None = None) -> Response:
         """Copy a state under a new id."""
         return Json(await named.fork(service, id, body.id if body else None))
 
-    @router.delete("/states/{id:path}")
+    @router.delete("/states/{id:rwkv_name}")
     async def delete_state(id: str) -> Response:
         """Forget a state. Its forks stay."""
         return Json(await named.delete(service, id))

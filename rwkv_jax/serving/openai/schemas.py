@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from rwkv_jax.serving.engine.lanes import TOP
 from rwkv_jax.serving.names import Name
 
-MOST_CHOICES, MOST_TEXTS = 256, 2048
+MOST_CHOICES, MOST_TEXTS, MOST_GRAMMAR_CHARACTERS = 256, 2048, 2**18
 
 Texts = str | list[str] | list[int] | list[list[int]]
 Stop = Annotated[str, Field(max_length=256)]
