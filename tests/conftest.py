@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from tests.checkpoints.pth_writer import write_pth
 
 # On a GPU, tuning may choose other kernels in each process, and some tests compare processes bit for bit.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# Tracing makes many objects, and looking for cycles among them takes a tenth of the time.
+gc.set_threshold(100_000, 50, 100)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

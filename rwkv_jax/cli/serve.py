@@ -72,8 +72,10 @@ def serve(
         },
         tokenizer={"path": tokenizer},
     )
+    from rwkv_jax.model.quantizing import check_spelling
     from rwkv_jax.serving import server
 
+    check_spelling(quantize or "")  # The config's key follows axum, where "fp16" would mean "0010".
     keep_compilations()
     server.serve(settings)
 

@@ -25,13 +25,9 @@ def choose_kinds(quantize: str | None, empty: Model) -> dict[str, str]:
     }
     if quantize is None:
         return {}
-    if isinstance(quantize, str) and quantize.lower() in KINDS:
+    check_spelling(quantize)
+    if quantize.lower() in KINDS:
         return dict.fromkeys(layers, quantize.lower())
-    if not isinstance(quantize, str) or not re.fullmatch("[012]*", quantize):
-        raise UsageError(
-            f"quantize is {quantize!r:.80}; choose {', '.join(KINDS)}, or a string with a digit for each "
-            'layer, such as "2210": 0 leaves it as it is, 1 is int8 and 2 is NF4.'
-        )
     if len(quantize) > len(empty.layers):
         raise UsageError(
             f"quantize has a digit for each of {len(quantize)} layers, but the model has "
@@ -39,6 +35,14 @@ def choose_kinds(quantize: str | None, empty: Model) -> dict[str, str]:
         )
     chosen: dict[int | None, str] = {at: _DIGITS[digit] for at, digit in enumerate(quantize) if digit != "0"}
     return {name: chosen[layer] for name, layer in layers.items() if layer in chosen}
+
+
+def check_spelling(quantize: Any) -> None:
+    if not isinstance(quantize, str) or not (quantize.lower() in KINDS or re.fullmatch("[012]*", quantize)):
+        raise UsageError(
+            f"quantize is {quantize!r:.80}; choose {', '.join(KINDS)}, or a string with a digit for each "
+            'layer, such as "2210": 0 leaves it as it is, 1 is int8 and 2 is NF4.'
+        )
 
 
 def spell_kinds(kinds: Mapping[str, str], layers: int) -> str | None:
