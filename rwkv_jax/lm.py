@@ -339,15 +339,13 @@ class LanguageModel:
         self, job: Job, after: Saved | None, batch_size: int | None, step_tokens: int | None
     ) -> Summary:
         options, origin = job.options, self._maker.origin(after)
-        encoder = Encoder(
-            self._tokenizer,
-            self._model.config,
-            bool(options.start_token),
-            options.max_tokens,
-            Start(origin.state, origin.logits) if origin else None,
-        )
+        encoder = self._encoder(options.start_token, options.max_tokens, origin)
         scorer = self._scorer(batch_size, step_tokens, options.token_logprobs)
         return job.run(scorer, encoder, lambda: identity(self._maker, origin))
+
+    def _encoder(self, start_token: bool, max_tokens: int | None, origin: Snapshot | None) -> Encoder:
+        start = Start(origin.state, origin.logits) if origin else None
+        return Encoder(self._tokenizer, self._model.config, bool(start_token), max_tokens, start)
 
     def _scorer(self, batch_size: int | None, step_tokens: int | None, token_logprobs: bool) -> Scorer:
         check_count("batch_size", batch_size)

@@ -69,6 +69,14 @@ def test_each_kind_of_batch_scores_as_the_model_does(checkpoint, lm, monkeypatch
     assert (len(batch_scorer._models), len(pickle.dumps(scorer)) < 1000) == (1, True)
 
 
+def test_texts_follow_a_merged_tuned_state(lm, tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_scorer, "_models", {})
+    tuned = rj.merge_state(lm.model, lm.read("A state to tune.").state)
+    rj.save_model(tuned, path := tmp_path / "tuned.safetensors", tokenizer=lm.tokenizer)
+    wanted = rj.LanguageModel(tuned, lm.tokenizer).score(TEXTS).logprob
+    np.testing.assert_allclose(rj.BatchScorer(path, dtype="float32")(TEXTS)["logprob"], wanted, rtol=1e-5)
+
+
 def test_mistakes_are_named_before_a_model_is_loaded():
     with pytest.raises(rj.RWKVError, match="dtpye"):
         rj.BatchScorer("absent", dtpye="float32")
