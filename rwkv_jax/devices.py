@@ -72,7 +72,7 @@ def make_mesh(layout: MeshLike, *, all_hosts: bool = False) -> Mesh | None:
             )
         # Neighbours share a model, since that axis carries the most traffic.
         grid = np.array(sorted(found, key=lambda device: device.process_index)[: data * model])
-        grid = grid.reshape(data, model)
+        grid = grid.reshape(data, model) if grid.size > 1 else np.array([[default_device()]])
     if all_hosts and len({device.process_index for device in grid.flat}) < jax.process_count():
         raise UsageError(
             f"A mesh of {grid.size} devices leaves some of the {jax.process_count()} hosts with none. "
@@ -84,8 +84,11 @@ def make_mesh(layout: MeshLike, *, all_hosts: bool = False) -> Mesh | None:
 
 
 def default_mesh(*, all_hosts: bool = False) -> Mesh | None:
-    """Data parallel over every device, unless `jax.default_device` has named one."""
-    if isinstance(jax.config.jax_default_device, jax.Device) and not (all_hosts and jax.process_count() > 1):
+    """Data parallel over every device, unless `jax.default_device` or `jax.set_mesh` has chosen some."""
+    is_chosen = (
+        isinstance(jax.config.jax_default_device, jax.Device) or jax.sharding.get_abstract_mesh().shape
+    )
+    if is_chosen and not (all_hosts and jax.process_count() > 1):
         return None
     return make_mesh({}, all_hosts=all_hosts)
 

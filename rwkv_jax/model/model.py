@@ -81,6 +81,12 @@ def _as_dict(model: Model) -> dict[str, Any]:
 def _from_dict(model: Model, stored: dict[str, Any]) -> Model:
     if set(stored) != set(names := _stored_fields(model)):
         raise UsageError(f"The stored model has {', '.join(stored)}, and this one {', '.join(names)}.")
+    found, wanted = (getattr(table, "shape", None) for table in (stored["embedding"], model.embedding))
+    if found and wanted and found != wanted:  # Flax compares no shapes, and padding would count as tokens.
+        raise UsageError(
+            f"The stored embedding has shape {found}, and this model's {wanted}. A mesh may have padded one: "
+            "restore on the same mesh, or use `save_model`."
+        )
     return model.replace(**{n: serialization.from_state_dict(getattr(model, n), stored[n], n) for n in names})
 
 

@@ -73,6 +73,10 @@ class Reader:
         self.maker, self.model, self.tokenizer, self.mode = maker, model or maker.model, maker.tokenizer, mode
         self._spread: Reader | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What it has cached belongs to this process and its devices."""
+        return Reader, (self.maker, self.mode, self.model)
+
     @property
     def for_batches(self) -> "Reader":
         """This reader; or, if there are several devices and nobody has placed the model, one on them all."""

@@ -1,10 +1,12 @@
 """Scoring, generation and snapshots, by default and on a chosen mesh."""
 
 import json
+import pickle
 
 import jax
 import numpy as np
 import pytest
+from flax import serialization
 
 import rwkv_jax as rj
 from tests.checks import assert_equal, numbers, random_ids
@@ -79,6 +81,26 @@ def test_batches_generate_alike(name, alone, request, monkeypatch):
     hits = cache.hits
     assert_equal(numbers(lm.read(prompts[1], cache=cache)), numbers(alone.read(prompts[1])))
     assert cache.hits == hits + 1
+
+
+def test_a_model_pickles_after_it_has_used_every_device(usual):
+    wanted = usual.score(["one", "two"]).logprob
+    assert_equal(pickle.loads(pickle.dumps(usual)).score(["one", "two"]).logprob, wanted)
+
+
+def test_the_callers_own_choice_of_devices_stands(usual):
+    wanted = usual.score(["one", "two"]).logprob
+    with jax.set_mesh(jax.make_mesh((8,), ("own",), axis_types=(jax.sharding.AxisType.Auto,))):
+        assert_equal(usual.score(["one", "two"]).logprob, wanted)
+    with jax.default_device(third := jax.devices()[2]):
+        assert rj.LanguageModel(usual.model, mesh="data=1").model.embedding.devices() == {third}
+
+
+def test_flax_does_not_restore_padding_as_vocabulary(usual, split):
+    stored = serialization.to_bytes(split.model)
+    assert_equal(serialization.from_bytes(split.model, stored).embedding, split.model.embedding)
+    with pytest.raises(rj.RWKVError, match="padded"):
+        serialization.from_bytes(usual.model, stored)
 
 
 def test_beams_on_a_mesh(alone, split):
