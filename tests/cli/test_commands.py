@@ -39,7 +39,8 @@ def test_every_public_name_exists():
     assert not hasattr(rj, "nothing")
 
 
-def test_score_writes_resumes_and_keeps_its_compilations(tmp_path, lm, checkpoint):
+def test_score_writes_resumes_and_keeps_its_compilations(tmp_path, lm, checkpoint, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     (tmp_path / "in.txt").write_text("one\n\ntwo\n")
     command = "score", tmp_path / "in.txt", "--lines", "-w", checkpoint, "-o", tmp_path / "s.parquet"
     result = run(*command, "--dtype=bfloat16", env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)})
