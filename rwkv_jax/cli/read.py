@@ -1,5 +1,6 @@
 """`rwkv-jax read`."""
 
+import functools
 import re
 import sys
 from typing import Annotated
@@ -68,20 +69,21 @@ def read(
     from rwkv_jax.snapshots.folder import check_target
 
     keep_compilations()
+    open_model = functools.partial(
+        load,
+        model,
+        tokenizer=tokenizer,
+        quantize=quantize,
+        lora=lora,
+        cache_size=cache_size,
+        cache_overflow=cache_overflow,
+        mode=mode,
+        mesh=mesh,
+    )
     if out is not None:
         check_target(out)
         name, text = only_document(inputs, text_field, format, lines)
-        lm = load(
-            model,
-            tokenizer=tokenizer,
-            quantize=quantize,
-            lora=lora,
-            cache_size=cache_size,
-            cache_overflow=cache_overflow,
-            mode=mode,
-            mesh=mesh,
-            dtype=dtype,
-        )
+        lm = open_model(dtype=dtype)
         (snapshot,) = lm.read([text], after=after, start_token=start_token, metadata={"file": name})
         snapshot.save(out)
         _say(f"Saved the state after {snapshot.n_tokens:,} tokens as {out}.")
@@ -89,17 +91,7 @@ def read(
         fields = Fields(text_field, id_field or ("id" if id_keys else None), None, tuple(keep_field or ()))
         choices = Choices(fields, id_keys, every, kept, start_token)
         job = Job(inputs, store, choices, format=format, lines=lines, overwrite=overwrite)
-        lm = load(
-            model,
-            tokenizer=tokenizer,
-            quantize=quantize,
-            lora=lora,
-            cache_size=cache_size,
-            cache_overflow=cache_overflow,
-            mode=mode,
-            mesh=mesh,
-            dtype=dtype or job.earlier_dtype(),
-        )
+        lm = open_model(dtype=dtype or job.earlier_dtype())
         if job.run(lm._reader, lm._maker.origin(after), _say).failed:
             raise Exit(3)
 
