@@ -1,6 +1,7 @@
 """Samples that are decoded together, a token a step."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,15 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rwkv_jax.generation.results import Draft, Generation
-from rwkv_jax.generation.sampling import Rules, make_rules, sample
-from rwkv_jax.generation.step import feed
+from rwkv_jax.generation.results import Draft, Generation, sampler_after
+from rwkv_jax.generation.sampling import Rules, make_rules, needs_of, sample
+from rwkv_jax.generation.step import Feeder
 from rwkv_jax.model.placing import off_mesh, place_rows
 from rwkv_jax.runtime.capacity import check_overflow
 from rwkv_jax.runtime.prefix_cache import PrefixCache
-from rwkv_jax.runtime.reading import Reader
+from rwkv_jax.runtime.reading import Reached, Reader
 from rwkv_jax.runtime.rows import stack_rows, take_logits, take_row
 from rwkv_jax.runtime.shapes import data_ways
+from rwkv_jax.snapshots.snapshot import Snapshot
+
+_EAGER_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Batch:
 
     def __init__(self, reader: Reader, drafts: Sequence[Draft], keeping: Keeping) -> None:
         self.reader, self.drafts, self._keeping = reader, list(drafts), keeping
+        self.feed = Feeder(reader.model, reader.mode)
         mesh, ways = reader.model.mesh, data_ways(reader.model)
         self.size = ways << ((len(drafts) - 1) // ways).bit_length()
         padded = [*drafts, *[drafts[0]] * (self.size - len(drafts))]
@@ -59,34 +64,42 @@ class Batch:
             for row, draft in live:
                 if (mask := draft.allowed()) is not None:
                     allowed[row] = mask
-        draw, self.counts = sample(self.logits, self.rules, self.counts, temperature, steps, active, allowed)
+        needs = needs_of([draft.settings for draft in self.drafts], temperature)
+        orders = temperature, steps, active, allowed
+        draw, self.counts = sample(self.logits, self.rules, self.counts, *orders, needs)
         for part in draw:
             part.copy_to_host_async()
-        self.state, self.logits = feed(self.reader.model, self.state, self.logits, draw.tokens, draw.fed)
+        self.state, self.logits = self.feed(self.state, self.logits, draw.tokens, draw.fed)
         check_overflow(self.reader.model.config, self.state)
         tokens, logprobs, fed = (part.tolist() for part in draw)
         for row, draft in live:
             draft.add(tokens[row], logprobs[row], fed[row])
 
     def results(self) -> list[Generation]:
-        return [self.result(draft, row) for row, draft in enumerate(self.drafts)]
+        """A large batch's snapshots are cut from it when they are first used, which few of them are."""
+        return [self.result(draft, row, self.size > _EAGER_ROWS) for row, draft in enumerate(self.drafts)]
 
-    def result(self, draft: Draft, row: int) -> Generation:
+    def result(self, draft: Draft, row: int, later: bool = False) -> Generation:
         """The result of a finished sample, whose state is in `row`."""
         if not math.isfinite(draft.end_logprob or 0):
             warnings.warn(
                 f"The model's result is not finite for prompt {draft.start.row}, which ends there.",
                 stacklevel=2,
             )
-        keeping, snapshot = self._keeping, None
-        if keeping.snapshot or keeping.cache is not None:
-            end = draft.start._replace(state=take_row(self.state, row), logits=take_logits(self.logits, row))
-            if keeping.cache is not None:
-                self.reader.remember(keeping.cache, end, draft.tokens)
-            if keeping.snapshot:
-                sampler = draft.sampler_now(np.asarray(self.counts)[row])
-                snapshot = self.reader.snapshot(end, draft.tokens, _sampler=sampler)
-        return draft.result(snapshot)
+        reader, state, logits, counts = self.reader, self.state, self.logits, self.counts
+        start, sampler, step = draft.start._replace(state=state), draft.sampler, draft.step
+        tokens = list(draft.tokens)  # The result's own list is the user's to change.
+
+        @functools.cache
+        def end() -> Reached:
+            return start._replace(state=take_row(state, row), logits=take_logits(logits, row))
+
+        def snapshot() -> Snapshot:
+            return reader.snapshot(end(), tokens, _sampler=sampler_after(sampler, step, np.asarray(counts)[row]))
+
+        if self._keeping.cache is not None:
+            reader.remember(self._keeping.cache, end(), tokens)
+        return draft.result(None if not self._keeping.snapshot else snapshot if later else snapshot())
 
 
 _stack = jax.jit(jnp.stack)

@@ -10,7 +10,6 @@ from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.generation.batch import Batch, Keeping
 from rwkv_jax.generation.results import Draft, Generation
 from rwkv_jax.generation.sampling import Draw, PerRow, Rules, Scores, count, steer
-from rwkv_jax.generation.step import feed
 from rwkv_jax.runtime.capacity import check_overflow
 from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.rows import copy_rows
@@ -36,7 +35,7 @@ def _search(
     while live and (may_rise or len(best) < n or totals.max() > best[-1][0]):
         candidates, parents, draw, batch.counts = _expand(batch.logits, batch.rules, batch.counts, totals)
         state = copy_rows(batch.state, parents, batch.state)
-        batch.state, batch.logits = feed(reader.model, state, batch.logits[parents], draw.tokens, draw.fed)
+        batch.state, batch.logits = batch.feed(state, batch.logits[parents], draw.tokens, draw.fed)
         check_overflow(reader.model.config, batch.state)
         length = 1 + len(next(iter(live.values())).tokens)
         bar.show(length / settings.max_tokens, length)

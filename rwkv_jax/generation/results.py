@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import reprlib
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -21,6 +22,20 @@ from rwkv_jax.text.streaming import TextStream
 Reason = Literal["length", "stop", "end"]
 
 
+class _MadeOnUse:
+    """A field that may be given a function, which is called when the field is first read."""
+
+    def __get__(self, owner: Any, kind: Any = None) -> Snapshot | None:
+        if owner is None:
+            raise AttributeError("snapshot")  # So a dataclass takes it to have no default.
+        if callable(value := vars(owner)["snapshot"]):
+            value = vars(owner)["snapshot"] = value()
+        return value
+
+    def __set__(self, owner: Any, value: Snapshot | Callable[[], Snapshot] | None) -> None:
+        vars(owner)["snapshot"] = value
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Generation:
     """An end token is in neither `tokens` nor `text`. A stop string or token is in `tokens` only.
@@ -33,7 +48,10 @@ class Generation:
     logprobs: Float[np.ndarray, " T"]
     finish_reason: Reason
     end_logprob: float | None
-    snapshot: Snapshot | None
+    snapshot: _MadeOnUse = _MadeOnUse()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"snapshot": self.snapshot}
 
     def __repr__(self) -> str:
         shown = reprlib.repr(self.tokens) if self.text is None else repr(self.text)
@@ -54,6 +72,11 @@ class Generation:
 
     def _summary(self) -> str:
         return f"{counted(len(self.tokens), 'token')}, finish_reason {self.finish_reason!r}"
+
+
+def sampler_after(sampler: SamplerState, step: int, counts: Float[np.ndarray, " V"]) -> SamplerState:
+    seen = np.flatnonzero(counts).astype(np.int32)
+    return sampler._replace(step=step, seen=seen, counts=counts[seen])
 
 
 class Draft:
@@ -82,8 +105,7 @@ class Draft:
         return self.sampler.step + len(self.tokens) + (self.end_logprob is not None)
 
     def sampler_now(self, counts: Float[np.ndarray, " V"]) -> SamplerState:
-        seen = np.flatnonzero(counts).astype(np.int32)
-        return self.sampler._replace(step=self.step, seen=seen, counts=counts[seen])
+        return sampler_after(self.sampler, self.step, counts)
 
     def allowed(self) -> Bool[np.ndarray, " V"] | None:
         """The tokens that its grammar lets come next, if it has one."""
@@ -123,7 +145,7 @@ class Draft:
         twin._text = self._text and self._text.copy()
         return twin
 
-    def result(self, snapshot: Snapshot | None) -> Generation:
+    def result(self, snapshot: Snapshot | Callable[[], Snapshot] | None) -> Generation:
         assert self.reason is not None
         text = None if self._text is None else "".join(self.pieces)
         logprobs = np.array(self.logprobs, np.float32)

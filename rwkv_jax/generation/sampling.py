@@ -1,5 +1,6 @@
 """From logits to tokens, on the device. Each setting is an array with an entry a row, so none recompiles."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +10,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from rwkv_jax import devices
 from rwkv_jax.generation.settings import Settings
 from rwkv_jax.snapshots.snapshot import SamplerState
 
 Scores = Float[Array, "B V"]
 PerRow = Float[Array, " B"]
+Ranking = Callable[[Scores], tuple[Scores, Array]]  # Each token's rank and weight.
 
 # A count never decays to 0, so that a token which was seen keeps its presence penalty.
 _TINY = 1e-30
 _GREEDY_BELOW = 1e-20
+DIGIT_BITS = 4  # An accelerator tries a digit's 15 values in about the time that it takes to read the scores.
 
 
 class Rules(NamedTuple):
@@ -32,6 +36,27 @@ class Rules(NamedTuple):
     bias: Scores
     ends: Bool[Array, "B V"]
     keys: UInt32[Array, "B 2"]
+
+
+class Needs(NamedTuple):
+    """Which parts of sampling any row wants. None leaves it to the device, whose answer a GPU must wait for."""
+
+    chance: bool | None = None
+    top_k: bool | None = None
+    top_p: bool | None = None
+    typical_p: bool | None = None
+
+
+ASK = Needs()
+
+
+def needs_of(settings: Sequence[Settings], temperature: np.ndarray) -> Needs:
+    if devices.on_cpu():  # Asking costs nothing there, and one program serves all settings.
+        return ASK
+    if (temperature < _GREEDY_BELOW).all():
+        return Needs(False, False, False, False)
+    cuts = zip(*((s.top_k > 0, s.top_p < 1, s.typical_p < 1) for s in settings), strict=True)
+    return Needs(True, *map(any, cuts))
 
 
 class Draw(NamedTuple):
@@ -62,7 +87,7 @@ def host_rules(settings: Sequence[Settings], samplers: Sequence[SamplerState], v
     return Rules._make([top_k, *floats, bias, ends, keys]), counts
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="needs")
 def sample(
     logits: Scores,
     rules: Rules,
@@ -71,6 +96,7 @@ def sample(
     steps: UInt32[Array, " B"],
     active: Bool[Array, " B"],
     allowed: Bool[Array, "B V"] | None = None,
+    needs: Needs = ASK,
 ) -> tuple[Draw, Scores]:
     """A token for each row, among those `allowed`, and the new counts. It depends on that row alone."""
     scores = steer(logits, rules, counts)
@@ -80,11 +106,11 @@ def sample(
 
     def drawn() -> Array:
         shifted = (scores - scores.max(-1, keepdims=True)) / jnp.where(greedy, 1, temperature)[:, None]
-        tokens = jax.vmap(_categorical)(rules.keys, steps, truncate(shifted, rules))
+        tokens = jax.vmap(_categorical)(rules.keys, steps, truncate(shifted, rules, needs))
         return jnp.where(greedy, best, tokens)
 
     best = scores.argmax(-1).astype(jnp.int32)
-    tokens = lax.cond((greedy | ~active).all(), lambda: best, drawn)
+    tokens = _if(needs.chance, active & ~greedy, drawn, best)
     logprobs = _at(logits, tokens) - jax.nn.logsumexp(logits, -1)
     fed = active & ~_at(rules.ends, tokens) & jnp.isfinite(logprobs)
     return Draw(tokens, logprobs, fed), count(counts, rules, tokens, fed)
@@ -101,7 +127,7 @@ def count(counts: Scores, rules: Rules, tokens: Int[Array, " B"], fed: Bool[Arra
     return jnp.where(fed[:, None], decayed + (jnp.arange(counts.shape[1]) == tokens[:, None]), counts)
 
 
-def truncate(scores: Scores, rules: Rules) -> Scores:
+def truncate(scores: Scores, rules: Rules, needs: Needs = ASK) -> Scores:
     """Top-k, then top-p, then typical sampling, each over what the one before has left."""
 
     def by_typicality(scores: Scores) -> tuple[Scores, Scores]:
@@ -110,31 +136,46 @@ def truncate(scores: Scores, rules: Rules) -> Scores:
         entropy = -jnp.where(shares > 0, shares * logprobs, 0).sum(-1, keepdims=True)
         return -jnp.abs(logprobs + entropy), shares
 
-    scores = _keep(scores, rules.top_k > 0, rules.top_k, lambda s: (s, jnp.ones(s.shape, jnp.int32)))
-    scores = _keep(scores, rules.top_p < 1, jnp.maximum(rules.top_p, _TINY), lambda s: (s, jax.nn.softmax(s)))
-    return _keep(scores, rules.typical_p < 1, jnp.maximum(rules.typical_p, _TINY), by_typicality)
+    cuts: list[tuple[bool | None, Array, Array, Ranking]] = [
+        (needs.top_k, rules.top_k > 0, rules.top_k, lambda s: (s, jnp.ones(s.shape, jnp.int32))),
+        (needs.top_p, rules.top_p < 1, jnp.maximum(rules.top_p, _TINY), lambda s: (s, jax.nn.softmax(s))),
+        (needs.typical_p, rules.typical_p < 1, jnp.maximum(rules.typical_p, _TINY), by_typicality),
+    ]
+    for known, wanted, need, rank in cuts:
+        scores = _if(known, wanted, functools.partial(_keep, scores, wanted, need, rank), scores)
+    return scores
 
 
-def _keep(
-    scores: Scores, wanted: Bool[Array, " B"], need: Array, rank: Callable[[Scores], tuple[Scores, Array]]
-) -> Scores:
+def _if(known: bool | None, wanted: Bool[Array, " B"], then: Callable[[], Array], otherwise: Array) -> Array:
+    if known is None:
+        return lax.cond(wanted.any(), then, lambda: otherwise)
+    return then() if known else otherwise
+
+
+def _keep(scores: Scores, wanted: Bool[Array, " B"], need: Array, rank: Ranking) -> Scores:
     """Keep the best-ranked tokens whose weights add up to `need`, and any that tie with the last of them."""
+    ranks, weights = rank(scores)
+    # Floats' bits, turned so that they sort as integers. The cut is then found a digit at a time, unsorted.
+    bits = lax.bitcast_convert_type(ranks, jnp.uint32)
+    keys = jnp.where(ranks < 0, ~bits, bits | np.uint32(2**31))
+    width = 1 if devices.on_cpu() else DIGIT_BITS
 
-    def cut() -> Scores:
-        ranks, weights = rank(scores)
-        # Floats' bits, turned so that they sort as integers. The cut is then found a bit at a time, unsorted.
-        bits = lax.bitcast_convert_type(ranks, jnp.uint32)
-        keys = jnp.where(ranks < 0, ~bits, bits | np.uint32(2**31))
+    def find_digit(floor: Array, unit: Array) -> tuple[Array, None]:
+        tried = (floor + unit * np.uint32(digit) for digit in range(1, 2**width))
+        totals = _sums([jnp.where(keys >= higher[:, None], weights, 0) for higher in tried])
+        return floor + unit * sum((total >= need).astype(jnp.uint32) for total in totals), None
 
-        def try_bit(floor: Array, bit: Array) -> tuple[Array, None]:
-            enough = jnp.where(keys >= (floor | bit)[:, None], weights, 0).sum(-1) >= need
-            return jnp.where(enough, floor | bit, floor), None
+    units = jnp.asarray(1 << np.arange(0, 32, width, dtype=np.uint32)[::-1])
+    floor, _ = lax.scan(find_digit, jnp.zeros(len(scores), jnp.uint32), units, unroll=width > 1)
+    return jnp.where(~wanted[:, None] | (keys >= floor[:, None]), scores, -jnp.inf)
 
-        high_to_low = jnp.asarray(1 << np.arange(32, dtype=np.uint32))[::-1]
-        floor, _ = lax.scan(try_bit, jnp.zeros(len(scores), jnp.uint32), high_to_low)
-        return jnp.where(~wanted[:, None] | (keys >= floor[:, None]), scores, -jnp.inf)
 
-    return lax.cond(wanted.any(), cut, lambda: scores)
+def _sums(terms: list[Array]) -> list[Array]:
+    """Each one's sums over the vocabulary, in one pass."""
+    if len(terms) == 1:
+        return [terms[0].sum(-1)]
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    return lax.reduce(terms, zeros, lambda left, right: list(map(lax.add, left, right)), (1,))
 
 
 def _categorical(words: UInt32[Array, " 2"], step: Array, scores: Float[Array, " V"]) -> Array:

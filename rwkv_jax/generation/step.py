@@ -6,18 +6,38 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from rwkv_jax.model.forward import embed, run_layers
+from rwkv_jax.model.forward import embed
+from rwkv_jax.model.fusing import step_mode
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.span import Span
-from rwkv_jax.runtime.step import COMPILER_OPTIONS, last_logits
+from rwkv_jax.runtime.step import COMPILER_OPTIONS, last_logits, layers_in_mode
+
+Logits = Float[Array, "B V"]
 
 
-@functools.partial(jax.jit, donate_argnames="state", compiler_options=COMPILER_OPTIONS)
+class Feeder:
+    """Steps one batch. How it does so is settled at the first step, since asking takes as long as one."""
+
+    def __init__(self, model: Model, mode: str) -> None:
+        self._model, self._asked = model, mode
+        self._mode: str | None = None
+
+    def __call__(
+        self, state: State, logits: Logits, tokens: Int[Array, " B"], fed: Bool[Array, " B"]
+    ) -> tuple[State, Logits]:
+        """Rows that are not `fed` keep their state and logits. `state` is donated, so pass a private copy."""
+        arguments = self._model, state, logits, tokens, fed
+        if self._mode is None:
+            compiled = step_mode(self._model, self._asked, 1, lambda mode: feed.lower(*arguments, mode).compile())
+            self._mode = compiled or "rnn"
+        return feed(*arguments, self._mode)
+
+
+@functools.partial(jax.jit, static_argnames="mode", donate_argnames="state", compiler_options=COMPILER_OPTIONS)
 def feed(
-    model: Model, state: State, logits: Float[Array, "B V"], tokens: Int[Array, " B"], fed: Bool[Array, " B"]
-) -> tuple[State, Float[Array, "B V"]]:
-    """Rows that are not `fed` keep their state and logits. `state` is donated, so pass a private copy."""
+    model: Model, state: State, logits: Logits, tokens: Int[Array, " B"], fed: Bool[Array, " B"], mode: str
+) -> tuple[State, Logits]:
     x = embed(model, tokens[:, None])
-    x, _, layers = run_layers(model.layers, x, None, state.layers, Span(fed[:, None], None), "rnn")
-    return State(layers), jnp.where(fed[:, None], last_logits(model, x[:, 0]), logits)
+    x, _, layers = layers_in_mode(model.layers, x, None, state.layers, Span(fed[:, None], None), mode)
+    return State(layers), jnp.where(fed[:, None], last_logits(model, x[:, 0], mode), logits)

@@ -13,6 +13,7 @@ from rwkv_jax.ops.span import Span
 
 T = TypeVar("T")
 
+NORM_EPSILON = 1e-5
 GROUP_EPSILON = 64e-5  # For the norm of each head, from RWKV-5 on.
 
 
@@ -21,7 +22,7 @@ class Norm(struct.PyTreeNode):
     bias: Float[Array, " D"]
 
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
-        return stored((standardize(x, 1e-5) * self.weight + self.bias).astype(x.dtype))
+        return stored((standardize(x, NORM_EPSILON) * self.weight + self.bias).astype(x.dtype))
 
 
 def stored(x: T) -> T:

@@ -1,7 +1,7 @@
 """The compiled steps that read many tokens at once."""
 
-import functools
 import itertools
+import operator
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from rwkv_jax.model.forward import embed, head, run_layers
+from rwkv_jax.model.fusing import FUSED, fused_blocks, step_mode
 from rwkv_jax.model.logprobs import judge_targets
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.placing import place_rows
@@ -49,12 +50,17 @@ def _run(
     inputs = place_rows((tokens, targets, Span(*masks)), model.mesh)
     if model.mesh is not None:
         # Where a stage's results lie is known only once it is compiled, so these compile in turn.
-        return _chain(_stage, model, place_rows(state, model.mesh), *inputs, mode)  # type: ignore[call-arg]
-    arguments: tuple[Any, ...] = model, state, *inputs, mode
-    if (kind := (jax.tree.structure(model), tokens.shape, targets is None, mode)) not in _compiled:
-        _compile_stages(arguments)
-        _compiled.add(kind)
-    return _chain(_stage, *arguments)
+        return _chain(operator.call, model, place_rows(state, model.mesh), *inputs, mode)  # type: ignore[call-arg]
+    arguments: tuple[Any, ...] = model, state, *inputs
+
+    def compile_in(mode: str) -> str:
+        if (kind := (jax.tree.structure(model), tokens.shape, targets is None, mode)) not in _compiled:
+            _compile_stages((*arguments, mode))
+            _compiled.add(kind)
+        return mode
+
+    chosen = step_mode(model, mode, tokens.shape[1], compile_in) or compile_in(mode)
+    return _chain(operator.call, *arguments, chosen)  # type: ignore[call-arg]
 
 
 def _chain(
@@ -75,7 +81,7 @@ def _chain(
         entry = ends if index == 0 else None
         finish = (ends, targets) if index == len(cuts) - 2 else None
         x, made, states = stage(
-            entry, model.layers[low:high], finish, x, shared, state.layers[low:high], span, mode
+            _end_stage if entry or finish else _middle_stage, entry, model.layers[low:high], finish, x, shared, state.layers[low:high], span, mode
         )
         shared, after = shared if made is None else made, after + states
     return x, State(after)
@@ -86,8 +92,8 @@ def _compile_stages(arguments: tuple[Any, ...]) -> None:
     compiling = {}
     with ThreadPoolExecutor() as pool:
 
-        def plan(*stage_arguments: Any) -> Any:
-            traced = _stage.trace(*stage_arguments)
+        def plan(program: Any, *stage_arguments: Any) -> Any:
+            traced = program.trace(*stage_arguments)
             if traced.jaxpr not in compiling:
                 compiling[traced.jaxpr] = pool.submit(traced.lower().compile)
             return traced.out_info
@@ -97,7 +103,6 @@ def _compile_stages(arguments: tuple[Any, ...]) -> None:
         future.result()
 
 
-@functools.partial(jax.jit, static_argnames="mode", compiler_options=COMPILER_OPTIONS)
 def _stage(
     entry: Model | None,
     layers: tuple[Any, ...],
@@ -116,22 +121,39 @@ def _stage(
         states = jax.tree.map(
             lambda leaf: jnp.where(fresh.reshape(-1, *[1] * (leaf.ndim - 1)), 0, leaf), states
         )
-    x, made, states = run_layers(layers, x, shared, states, span, mode)
+    x, made, states = layers_in_mode(layers, x, shared, states, span, mode)
     if finish is None:
         return x, made if shared is None else None, states
     model, targets = finish
     if targets is not None:
-        return judge_targets(model, model.last_norm(x), targets)[:2], None, states
+        hidden = model.last_norm(x)
+        verdict = fused_blocks().summarise(model.head, hidden, targets) if mode == FUSED else None
+        return verdict or judge_targets(model, hidden, targets)[:2], None, states
     if model.mesh is not None and span.lengths is not None:
         # Indexed by row, it would be fetched from every device.
         last = jnp.take_along_axis(x, span.lengths[:, None, None] - 1, 1)[:, 0]
     else:
         last = x[jnp.arange(len(x)), -1 if (lengths := span.lengths) is None else lengths - 1]
-    return last_logits(model, last), None, states
+    return last_logits(model, last, mode), None, states
 
 
-def last_logits(model: Model, x: Float[Array, "B D"]) -> Float[Array, "B V"]:
+_end_stage = jax.jit(_stage, static_argnames="mode", compiler_options=COMPILER_OPTIONS)
+# A product adds to the stream in place, so one that is not donated would be copied first.
+_middle_stage = jax.jit(_stage, static_argnames="mode", donate_argnames="x", compiler_options=COMPILER_OPTIONS)
+
+
+def layers_in_mode(
+    layers: tuple[Any, ...], x: Array, shared: Any, states: tuple[Any, ...], span: Span, mode: str
+) -> tuple[Array, Any, tuple[Any, ...]]:
+    if mode == FUSED:
+        return fused_blocks().run_layers(layers, x, shared, states, span)
+    return run_layers(layers, x, shared, states, span, mode)
+
+
+def last_logits(model: Model, x: Float[Array, "B D"], mode: str) -> Float[Array, "B V"]:
     """On a mesh, the devices that have a row get all its logits, so that sampling needs no communication."""
+    if mode == FUSED:
+        return fused_blocks().logits(model.head, model.last_norm(x))
     if model.mesh is None:
         return model.head(model.last_norm(x), jnp.float32)
     return keep_rows_split(head(model, model.last_norm(x)), model.mesh)

@@ -111,8 +111,8 @@ def abstract(size, layers, **dtypes):
 def test_the_scorer_lowers_at_the_released_shapes(tpu, size):
     (model, ids, flags), stages = abstract(size, 5), {}
 
-    def stage(*arguments):
-        traced = step._stage.trace(*arguments)
+    def stage(program, *arguments):
+        traced = program.trace(*arguments)
         stages[traced.jaxpr] = traced
         return traced.out_info
 

@@ -4,6 +4,8 @@ One program walks one head of one sequence, a chunk at a time, with the state in
 docs/kernels.md derives the formulas.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from jaxtyping import Array
 from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, number, product, publish, read, transposed, window
 from rwkv_jax.ops.wkv7.inputs import CHUNK, Inputs, Kept, Matrix, Starts, Vectors, document_begins, pad_time
+from rwkv_jax.ops.wkv7.parts import Goal, count_parts, in_parts
 
 N = 64
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -36,85 +39,121 @@ class Scratch(NamedTuple):
         return r, log_w, k, v, a, b
 
 
-def wkv7_hopper(
-    x: Inputs, state: Matrix, starts: Starts, *, keep: bool = False
-) -> tuple[Vectors, Matrix, Kept | None]:
-    """With `keep`, it also returns what the backward kernel needs."""
-    batch, length, heads, _ = x.r.shape
-    x, starts = pad_time(x, starts, CHUNK)
-    flat = [t.astype(BF16).reshape(batch, -1, heads * N) for t in x]
-    scratch = Scratch(
+def scratch_for(copies: int) -> Scratch:
+    """`copies` arrive for each chunk, besides its documents' beginnings."""
+    return Scratch(
         tiles.shared_tiles(4, CHUNK, N),
         tiles.shared_tiles(2, 2, CHUNK, N),
         tiles.shared_tiles(1, 3 * CHUNK, N),
         tiles.shared_tiles(1, CHUNK, 2 * N),
         plgpu.SMEM((CHUNK,), jnp.int32),
-        plgpu.Barrier(num_arrivals=len(flat) + 1),
+        plgpu.Barrier(num_arrivals=copies + 1),
     )
-    outputs = [state, *flat[: 3 if keep else 1]]
-    state, y, *kept = tiles.for_each_head(_wkv7_kernel, outputs, scratch, batch, heads)(
-        *flat, document_begins(starts), state
-    )
+
+
+def wkv7_hopper(
+    x: Inputs, state: Matrix, starts: Starts, *, keep: bool = False
+) -> tuple[Vectors, Matrix, Kept | None]:
+    """With `keep`, it also returns what the backward kernel needs."""
+    batch, length, heads, _ = x.r.shape
+    parts = 1 if keep else count_parts(batch * heads, length)
+    x, starts = pad_time(x, starts, parts * CHUNK)
+    flat = [t.astype(BF16).reshape(batch * parts, -1, heads * N) for t in x]
+    begins = document_begins(starts.reshape(batch * parts, -1))
+
+    def run(goal: Goal, state: Matrix) -> list[Array]:
+        outputs = [state, *flat[: 0 if goal != "outputs" else 3 if keep else 1]]
+        body = functools.partial(_wkv7_kernel, goal)
+        return tiles.for_each_head(body, outputs, scratch_for(len(flat)), len(state), heads)(*flat, begins, state)
+
+    state, (y, *kept) = in_parts(run, state, parts)
     return y.reshape(x.r.shape)[:, :length], state, Kept(*kept) if keep else None
 
 
-def _wkv7_kernel(*refs: Ref) -> None:
+def _wkv7_kernel(goal: Goal, *refs: Ref) -> None:
     inputs = refs[: len(Inputs._fields)]
-    begins, state_in, state_out, y_out, *kept = refs[len(inputs) : -len(Scratch._fields)]
+    begins, state_in, state_out, *outputs = refs[len(inputs) : -len(Scratch._fields)]
     scratch = Scratch(*refs[-len(Scratch._fields) :])
-    sequence, head = lax.axis_index("sequence"), lax.axis_index("head")
-    chunks = begins.shape[1]
 
     def fetch(chunk: Array | int) -> None:
         for source, target in zip(inputs, scratch.inputs(chunk), strict=True):
             plgpu.copy_gmem_to_smem(window(source, chunk), target, scratch.arrived)
-        plgpu.copy_gmem_to_smem(begins.at[sequence, chunk], scratch.begins, scratch.arrived)
+        plgpu.copy_gmem_to_smem(begins.at[lax.axis_index("sequence"), chunk], scratch.begins, scratch.arrived)
 
     def step(chunk: Array, s: Array) -> Array:
+        def scaled() -> None:
+            pl.when(chunk + 1 < begins.shape[1])(lambda: fetch(chunk + 1))
+
         plgpu.barrier_wait(scratch.arrived)
-        r_in, log_w, k_in, v, a_in, b_in = scratch.inputs(chunk)
-        begin = plgpu.load(scratch.begins, layout=tiles.BY_ROW, optimized=False)
-        last_begin = scratch.begins[CHUNK - 1]
-        # A zero that the compiler cannot see through. Without it, addresses and masks are hoisted out of
-        # the loop, registers spill, and the kernel takes a quarter longer.
-        zero = jnp.minimum(last_begin + 1, 0)
-        keys, system, row = scratch.keys.at[zero], scratch.system.at[zero], tiles.row_numbers()
-        b, k, s_shared = (keys.at[pl.ds(i * CHUNK, CHUNK)] for i in range(3))
-
-        # Fold the decay since each document's beginning into the vectors.
-        lower = tiles.columns_between(begin, row + zero + 1)
-        g = product((lower, log_w))
-        r = (read(r_in) * jnp.exp(g)).astype(BF16)
-        a = (read(a_in) * jnp.exp(g - read(log_w))).astype(BF16)
-        undo = jnp.exp(-g)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last chunk's y is leaving from `s_shared`.
-        publish((b, read(b_in) * undo), (k, read(k_in) * undo), (s_shared, s))
-        pl.when(chunk + 1 < chunks)(lambda: fetch(chunk + 1))
-        if kept:
-            plgpu.copy_smem_to_gmem(s_shared, window(Kept(*kept).states, chunk))
-
-        def meet_keys(query: Array, mask: Array) -> tuple[Array, Array, Array]:
-            """The query against b and k within its document, and against the state if that came before."""
-            met = product((query, transposed(keys)))
-            from_state = met[:, 2 * N :] * across(number(begin < 0, F32))
-            return met[:, :N].astype(BF16) * mask, met[:, N : 2 * N].astype(BF16) * mask, from_state
-
-        ab, ak, from_state = meet_keys(a, tiles.columns_between(begin, row + zero))
-        u = tiles.solve(ab, product((ak, v), onto=from_state), system)
-        rb, rk, from_state = meet_keys(r, lower)
-        if kept:
-            tiles.send(read(u), s_shared, window(Kept(*kept).u, chunk))
-        y = product((rb, u), (rk, v), onto=from_state)
-        tiles.send(y, s_shared, window(y_out, chunk), wait=bool(kept))
-
-        @pl.when(last_begin > 0)
-        def only_the_last_document_writes() -> None:
-            publish(*((ref, read(ref) * across(number(row >= last_begin))) for ref in (b, k)))
-
-        s = product((transposed(u), b), (transposed(v), k), onto=s * number(last_begin < 0, F32))
-        return s * jnp.exp(product((tiles.down(number(tiles.column_numbers() >= last_begin)), log_w)))
+        return advance(scratch, chunk, s, goal, outputs, scaled)
 
     fetch(0)
-    start = plgpu.load(state_in.at[sequence, head], layout=tiles.TILE, optimized=False)
-    state_out[sequence, head] = lax.fori_loop(0, chunks, step, start)
+    walk(step, begins.shape[1], state_in, state_out)
+
+
+def walk(step: Callable[[Array, Array], Array], chunks: int, state_in: Ref, state_out: Ref) -> None:
+    own = lax.axis_index("sequence"), lax.axis_index("head")
+    start = plgpu.load(state_in.at[own], layout=tiles.TILE, optimized=False)
+    state_out[own] = lax.fori_loop(0, chunks, step, start)
     plgpu.wait_smem_to_gmem(0)
+
+
+def advance(
+    scratch: Scratch,
+    chunk: Array,
+    s: Array,
+    goal: Goal,
+    outputs: list[Ref],
+    scaled: Callable[[], None],
+    solved: Callable[[], Callable[[Array], Array]] = lambda: lambda y: y,
+) -> Array:
+    """The state after a chunk whose inputs have arrived. `outputs` are y, and then what is kept.
+
+    `scaled` is called when the early inputs are free. `solved` is called when registers are, and gives a
+    function from y to what is written in its place.
+    """
+    r_in, log_w, k_in, v, a_in, b_in = scratch.inputs(chunk)
+    kept = Kept(*outputs[1:]) if outputs[1:] else None
+    begin = plgpu.load(scratch.begins, layout=tiles.BY_ROW, optimized=False)
+    last_begin = scratch.begins[CHUNK - 1]
+    # A zero that the compiler cannot see through. Without it, addresses and masks are hoisted out of
+    # the loop, registers spill, and the kernel takes a quarter longer.
+    zero = jnp.minimum(last_begin + 1, 0)
+    keys, system, row = scratch.keys.at[zero], scratch.system.at[zero], tiles.row_numbers()
+    b, k, s_shared = (keys.at[pl.ds(i * CHUNK, CHUNK)] for i in range(3))
+
+    # Fold the decay since each document's beginning into the vectors.
+    lower = tiles.columns_between(begin, row + zero + 1)
+    g = product((lower, log_w))
+    r = (read(r_in) * jnp.exp(g)).astype(BF16) if outputs else None
+    a = (read(a_in) * jnp.exp(g - read(log_w))).astype(BF16)
+    undo = jnp.exp(-g)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last chunk's y is leaving from `s_shared`.
+    publish((b, read(b_in) * undo), (k, read(k_in) * undo), (s_shared, s))
+    scaled()
+    if kept:
+        plgpu.copy_smem_to_gmem(s_shared, window(kept.states, chunk))
+
+    def meet_keys(query: Array, mask: Array) -> tuple[Array, Array, Array]:
+        """The query against b and k within its document, and against the state if that came before."""
+        met = product((query, transposed(keys)))
+        from_state = met[:, 2 * N :] * across(number(begin < 0, F32))
+        return met[:, :N].astype(BF16) * mask, met[:, N : 2 * N].astype(BF16) * mask, from_state
+
+    ab, ak, from_state = meet_keys(a, tiles.columns_between(begin, row + zero))
+    u = tiles.solve(ab, from_state if goal == "scale" else product((ak, v), onto=from_state), system)
+    finish = solved()
+    if r is not None:
+        rb, rk, from_state = meet_keys(r, lower)
+        if kept:
+            tiles.send(read(u), s_shared, window(kept.u, chunk))
+        y = finish(product((rb, u), (rk, v), onto=from_state))
+        tiles.send(y, s_shared, window(outputs[0], chunk), wait=bool(kept))
+
+    @pl.when(last_begin > 0)
+    def only_the_last_document_writes() -> None:
+        publish(*((ref, read(ref) * across(number(row >= last_begin))) for ref in (b, k)))
+
+    writes = [(transposed(u), b), (transposed(v), k)][: 1 if goal == "scale" else 2]
+    s = product(*writes, onto=s * number(last_begin < 0, F32))
+    return s * jnp.exp(product((tiles.down(number(tiles.column_numbers() >= last_begin)), log_w)))

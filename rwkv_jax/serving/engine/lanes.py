@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from rwkv_jax.generation.sampling import Draw, Rules, sample
-from rwkv_jax.generation.step import feed
+from rwkv_jax.generation.step import Feeder
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State
 
@@ -47,8 +47,8 @@ class Outcome(NamedTuple):
 
 
 class Lanes:
-    def __init__(self, model: Model, size: int, blank: Rows) -> None:
-        self.size, self._model, self._rows = size, model, _repeat(blank, size)
+    def __init__(self, model: Model, mode: str, size: int, blank: Rows) -> None:
+        self.size, self._feed, self._rows = size, Feeder(model, mode), _repeat(blank, size)
         self._everything = jax.device_put(np.ones(self._rows.logits.shape, bool))
 
     def put(self, row: int, one: Rows) -> None:
@@ -75,7 +75,7 @@ class Lanes:
         top = likeliest(logits) if orders.wants_top else None
         for part in (*draw, overflowed, *(top or ())):
             part.copy_to_host_async()
-        state, logits = feed(self._model, state, logits, draw.tokens, draw.fed)
+        state, logits = self._feed(state, logits, draw.tokens, draw.fed)
         self._rows = Rows(state, logits, rules, counts)
         tokens, logprobs, fed, overflowed = (part.tolist() for part in (*draw, overflowed))
         return Outcome(tokens, logprobs, fed, overflowed, jax.device_get(top))

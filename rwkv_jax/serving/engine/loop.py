@@ -50,7 +50,7 @@ class Engine:
         vocab_size = reader.model.config.vocab_size
         rules, counts = make_rules([PLAIN], [sampler_state((0,), 0, None)], vocab_size)
         self._blank = Rows(reader._empty, counts, rules, counts)
-        self.pool = Pool(reader.model, slots, self._blank)
+        self.pool = Pool(reader.model, reader.mode, slots, self._blank)
         self._waiting: collections.deque[Job] = collections.deque()
         self._preparing: collections.deque[Job] = collections.deque()
         self._running: set[Job] = set()

@@ -12,8 +12,8 @@ _SMALLEST_ON_ACCELERATOR = 64
 
 
 class Pool:
-    def __init__(self, model: Model, slots: int, blank: Rows) -> None:
-        self._model, self._blank = model, blank
+    def __init__(self, model: Model, mode: str, slots: int, blank: Rows) -> None:
+        self._model, self._mode, self._blank = model, mode, blank
         self.sizes = [slots]
         while self.sizes[0] > (1 if devices.on_cpu() else _SMALLEST_ON_ACCELERATOR):
             self.sizes.insert(0, max(self.sizes[0] // 4, 1))
@@ -21,7 +21,7 @@ class Pool:
 
     def reset(self, size: int | None = None) -> None:
         self.seats: dict[Decoding, list[int]] = {}
-        self.lanes = Lanes(self._model, size or self.sizes[0], self._blank)
+        self.lanes = Lanes(self._model, self._mode, size or self.sizes[0], self._blank)
         self._free = list(range(self.lanes.size))
 
     def warm_up(self, size: int) -> None:

@@ -1,0 +1,78 @@
+"""What the fused kernels share: how they start, and how values are spread over a program's 128 threads."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+from rwkv_jax.ops.wkv7.modes import interpreting
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+EARLY = True
+
+Layout = Any  # Pallas has no public type for these.
+
+
+def kernel(
+    body: Callable[..., None], outputs: Any, grid: Mapping[str, int], scratch: Sequence[Any] = (), **mesh: Any
+) -> Callable[..., Any]:
+    """`body` takes a reference for each argument, then one for `outputs`, each in its tree, then scratch."""
+
+    def call(*arguments: Any) -> Any:
+        inputs, before = jax.tree.flatten(arguments)
+        results, after = jax.tree.flatten(outputs)
+
+        def flat(*refs: Ref) -> None:
+            made = after.unflatten(refs[len(inputs) :][: len(results)])
+            body(*before.unflatten(refs[: len(inputs)]), made, *refs[len(inputs) + len(results) :])
+
+        flat.__name__ = body.__name__  # Profiles show it.
+        run = plgpu.kernel(
+            flat,
+            out_type=[jax.ShapeDtypeStruct(t.shape, t.dtype) for t in results],
+            scratch_types=list(scratch),
+            grid=tuple(grid.values()),
+            grid_names=tuple(grid),
+            compiler_params=plgpu.CompilerParams(
+                approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+            ),
+            **mesh,
+        )
+        return after.unflatten(run(*inputs))
+
+    return call
+
+
+def await_inputs() -> None:
+    """A kernel that calls this starts before the last has ended. Until then it may touch only weights."""
+    if EARLY and not interpreting():
+        plgpu.griddepcontrol_launch_dependents()
+        plgpu.griddepcontrol_wait()
+
+
+def by_rows(lanes: int, vector: int) -> Layout:
+    """Each row of a matrix lies on `lanes` threads of one warp, which hold `vector` neighbours at a time."""
+    rows = 32 // lanes
+    if rows == 1:
+        return plgpu.Layout.TILED(plgpu.Tiling(((4, 32 * vector), (vector,))), (-3,), (-2,), -1)
+    tiling = plgpu.Tiling(((4 * rows, lanes * vector), (rows, lanes * vector), (vector,)))
+    return plgpu.Layout.TILED(tiling, (-5,), (-3, -2), -1)
+
+
+def load(ref: Ref, layout: Layout) -> Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def spread(x: Array, axes: tuple[int, ...], shape: tuple[int, ...], layout: Layout) -> Array:
+    """Broadcast `x`, whose axes become `axes` of the result."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, axes), layout)
+
+
+def rounded(x: Array) -> Array:
+    """Rounded where the plain model stores it."""
+    return x.astype(BF16).astype(F32)
