@@ -30,7 +30,7 @@ def quantized(model: Model, quantize: str | None) -> Model:
         return node if kind is None else quantize_matrix(kind, np.asarray(node.weight), "0" * 32)
 
     with ThreadPoolExecutor() as pool:
-        return structure.unflatten(pool.map(convert, *zip(*nodes, strict=True)))
+        return jax.device_put(structure.unflatten(pool.map(convert, *zip(*nodes, strict=True))))
 
 
 def bench_decode(lm: LanguageModel, batch: int, tokens: int | None, top_p: float) -> dict[str, Any]:

@@ -95,7 +95,9 @@ class Batch:
             return start._replace(state=take_row(state, row), logits=take_logits(logits, row))
 
         def snapshot() -> Snapshot:
-            return reader.snapshot(end(), tokens, _sampler=sampler_after(sampler, step, np.asarray(counts)[row]))
+            return reader.snapshot(
+                end(), tokens, _sampler=sampler_after(sampler, step, np.asarray(counts)[row])
+            )
 
         if self._keeping.cache is not None:
             reader.remember(self._keeping.cache, end(), tokens)

@@ -29,12 +29,16 @@ class Feeder:
         """Rows that are not `fed` keep their state and logits. `state` is donated, so pass a private copy."""
         arguments = self._model, state, logits, tokens, fed
         if self._mode is None:
-            compiled = step_mode(self._model, self._asked, 1, lambda mode: feed.lower(*arguments, mode).compile())
+            compiled = step_mode(
+                self._model, self._asked, 1, lambda mode: feed.lower(*arguments, mode).compile()
+            )
             self._mode = compiled or "rnn"
         return feed(*arguments, self._mode)
 
 
-@functools.partial(jax.jit, static_argnames="mode", donate_argnames="state", compiler_options=COMPILER_OPTIONS)
+@functools.partial(
+    jax.jit, static_argnames="mode", donate_argnames="state", compiler_options=COMPILER_OPTIONS
+)
 def feed(
     model: Model, state: State, logits: Logits, tokens: Int[Array, " B"], fed: Bool[Array, " B"], mode: str
 ) -> tuple[State, Logits]:

@@ -1,6 +1,5 @@
 """An RWKV-7 block on the fused Hopper kernels. `rwkv7.py` is its definition."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +9,16 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.model.block import Block, Stream
 from rwkv_jax.model.layers import NORM_EPSILON, Norm
-from rwkv_jax.model.projections import Dense, Projection
+from rwkv_jax.model.projections import Dense, Projection, is_projection
 from rwkv_jax.model.quantized import NF4_LEVELS, Int8Rows, NF4Blocks
-from rwkv_jax.model.rwkv7 import BlockState, TimeMix
-from rwkv_jax.ops.fused import matmul, matvec
+from rwkv_jax.model.rwkv7 import BlockState
+from rwkv_jax.ops.fused import matmul, matrices
 from rwkv_jax.ops.fused.head_sequence import head_sequence
 from rwkv_jax.ops.fused.head_step import head_step
 from rwkv_jax.ops.fused.heads import Channels, Projected
-from rwkv_jax.ops.fused.launch import BF16, F32, rounded
-from rwkv_jax.ops.fused.matvec import Product
-from rwkv_jax.ops.fused.mixes import marks_of, mixes
+from rwkv_jax.ops.fused.launch import F32
+from rwkv_jax.ops.fused.matvec import Blend, Product, product_and_shift, products
+from rwkv_jax.ops.fused.mixes import Shifted, marks_of, mixes
 from rwkv_jax.ops.matmul import einsum
 from rwkv_jax.ops.span import Span
 
@@ -34,13 +33,15 @@ def run_layers(
 ) -> tuple[Stream, Stream | None, tuple[BlockState, ...]]:
     marks, after = marks_of(span, *x.shape[:2]), []
     for layer, before in zip(layers, states, strict=True):
-        x, first_v, state = _block(layer, x, first_v, before, span, marks)
+        block = _block_for_few if _are_few(marks.size, layer) else _block
+        x, first_v, state = block(layer, x, first_v, before, span, marks)
         after.append(state)
     return x, first_v, tuple(after)
 
 
 def logits(head: Projection, hidden: Tokens) -> Float[Array, "M V"]:
-    return _multiply(Product(head, hidden, dtype=F32))[0]
+    job = Product(head, hidden, dtype=F32)
+    return _multiply_few([job])[0] if _are_few(len(hidden), head) else _multiply(job)
 
 
 def summarise(head: Projection, hidden: Stream, targets: Int[Array, "B T"]) -> tuple[Array, ...] | None:
@@ -56,77 +57,107 @@ def _block(
     layer: Block, x: Stream, first_v: Stream | None, state: BlockState, span: Span, marks: Int[Array, "B T"]
 ) -> tuple[Stream, Stream, BlockState]:
     att, ffn = layer.att, layer.ffn
-    shares = att.mix_r, att.mix_k, att.mix_v, att.mix_w, att.mix_a, att.mix_g
-    blends, att_shift = mixes(x, _parts(layer.att_norm), shares, state.att_shift, marks)
-    projected, weights = _project(att, *map(_flat, blends), first_v), _channels(att)
+    source = _shifted(x, layer.att_norm, state.att_shift)
+    blends, att_shift = mixes(source, _shares(att), marks)
+    projected = _project(att, list(map(_flat, blends)), first_v, lambda jobs: list(map(_multiply, jobs)))
+    projected = Projected(*(_multiply(t) if isinstance(t, Product) else t for t in projected))
     if x.shape[1] == 1:
-        y, wkv = head_step(projected, weights, att.epsilon, state.wkv, marks)
+        y, wkv = head_step(projected, _channels(att), att.epsilon, state.wkv, marks)
     else:
         by_row = jax.tree.map(lambda t: t.reshape(x.shape), projected)
-        y, wkv = head_sequence(by_row, weights, att.epsilon, state.wkv, span)
-    (between,) = _multiply(Product(att.output, _flat(y), onto=_flat(x)))
+        y, wkv = head_sequence(by_row, _channels(att), att.epsilon, state.wkv, span)
+    x = x + att.output(y.reshape(x.shape))
 
-    (xk,), ffn_shift = mixes(between.reshape(x.shape), _parts(layer.ffn_norm), [ffn.mix], state.ffn_shift, marks)
-    (hidden,) = _multiply(Product(ffn.key, _flat(xk), then=_squared_relu))
-    (after,) = _multiply(Product(ffn.value, hidden, onto=between))
-    first_v = projected.v.reshape(x.shape) if projected.first_v is None else first_v
-    return after.reshape(x.shape), first_v, BlockState(att_shift, wkv, ffn_shift)
+    (xk,), ffn_shift = mixes(_shifted(x, layer.ffn_norm, state.ffn_shift), [ffn.mix], marks)
+    hidden = _multiply(Product(ffn.key, _flat(xk), then=_squared_relu))
+    x = x + ffn.value(hidden).reshape(x.shape)
+    return x, _first_values(projected, x.shape), BlockState(att_shift, wkv, ffn_shift)
+
+
+@jax.jit
+def _block_for_few(
+    layer: Block, x: Stream, first_v: Stream | None, state: BlockState, span: Span, marks: Int[Array, "B 1"]
+) -> tuple[Stream, Stream, BlockState]:
+    """The same in five launches."""
+    att, ffn = layer.att, layer.ffn
+    source = _shifted(x, layer.att_norm, state.att_shift)
+    projected = _project(att, [Blend(source, share) for share in _shares(att)], first_v, _multiply_few)
+    pending = Projected(*(_for_few(t) if isinstance(t, Product) else t for t in projected))
+    ahead = [
+        _matrix(att.output).weights,
+    ]
+    y, wkv = head_step(pending, _channels(att), att.epsilon, state.wkv, marks, ahead)
+    after, att_shift = product_and_shift(_for_few(Product(att.output, y, onto=_flat(x))), source, marks)
+
+    source = _shifted(after.reshape(x.shape), layer.ffn_norm, state.ffn_shift)
+    (hidden,) = _multiply_few([Product(ffn.key, Blend(source, ffn.mix), then=_squared_relu)])
+    after, ffn_shift = product_and_shift(_for_few(Product(ffn.value, hidden, onto=after)), source, marks)
+    return after.reshape(x.shape), _first_values(projected, x.shape), BlockState(att_shift, wkv, ffn_shift)
 
 
 def _project(
-    att: TimeMix, xr: Tokens, xk: Tokens, xv: Tokens, xw: Tokens, xa: Tokens, xg: Tokens, first_v: Stream | None
+    att: Any, blends: list[Any], first_v: Stream | None, multiply: Callable[[list[Product]], list[Array]]
 ) -> Projected:
-    maps: list[tuple[Any, Tokens, Callable[[Array], Array] | None]] = [
-        (att.decay, xw, _tanh),
-        (att.rate, xa, None),
-        (att.gate, xg, jax.nn.sigmoid),
-    ]
-    if returns := att.residual is not None and first_v is not None:
+    """The low-rank maps' second halves are left as products to be done."""
+    xr, xk, xv, xw, xa, xg = blends
+    maps = [(att.decay, xw, _tanh), (att.rate, xa, None), (att.gate, xg, jax.nn.sigmoid)]
+    if att.residual is not None:
         maps.append((att.residual, xv, None))
-    *narrow, r, k, v = _multiply(
-        *(Product(low.down, x, then=then) for low, x, then in maps),
-        *map(Product, (att.receptance, att.key, att.value), (xr, xk, xv)),
-    )
-    wide = _multiply(*(Product(low.up, x) for (low, *_), x in zip(maps, narrow, strict=True)))
-    return Projected(r, k, v, *wide, *([_flat(first_v)] if returns else [None, None]))
+    downs = [Product(low.down, x, then=then) for low, x, then in maps]
+    *narrow, r, k, v = multiply([*downs, *map(Product, (att.receptance, att.key, att.value), (xr, xk, xv))])
+    ups = [Product(low.up, x) for (low, *_), x in zip(maps, narrow, strict=True)]
+    return Projected(r, k, v, *ups, *([None, None] if first_v is None else [_flat(first_v)]))
+
+
+def _first_values(projected: Projected, shape: tuple[int, ...]) -> Stream:
+    return (projected.v if projected.first_v is None else projected.first_v).reshape(shape)
+
+
+def _shares(att: Any) -> list[Array]:
+    return [att.mix_r, att.mix_k, att.mix_v, att.mix_w, att.mix_a, att.mix_g]
 
 
 def _channels(att: Any) -> Channels:
     biases = (None if low is None else low.bias for low in (att.decay, att.rate, att.residual))
-    return Channels(*biases, att.erase_scale, att.write_rate, att.bonus.ravel(), att.norm.weight, att.norm.bias)
+    return Channels(
+        *biases, att.erase_scale, att.write_rate, att.bonus.ravel(), att.norm.weight, att.norm.bias
+    )
 
 
-def _multiply(*jobs: Product) -> list[Array]:
+def _multiply(job: Product) -> Array:
     """Here a job's matrix is a projection, or half of a low-rank map."""
-    matrices = [_for_few_tokens(job.matrix) for job in jobs]
-    if len(jobs[0].x) > _FEW or any(matrix is None for matrix in matrices):
-        return [_multiply_many(job) for job in jobs]
-    return matvec.products(*(job.replace(matrix=matrix) for job, matrix in zip(jobs, matrices, strict=True)))
-
-
-def _for_few_tokens(matrix: Any) -> matvec.Matrix | None:
-    if isinstance(matrix, jax.Array):
-        return matvec.Transposed(matrix)
-    if matrix.shape[0] % 8:
-        return None
-    if isinstance(matrix, NF4Blocks):
-        rows = matrix.shape[0]
-        levels = tuple(NF4_LEVELS.tolist())
-        return matvec.Nibbles(matrix.codes.reshape(rows, -1, 32), matrix.scale.reshape(rows, -1), levels)
-    if isinstance(matrix, Int8Rows):
-        return None if matrix.activations else matvec.Int8(matrix.codes, matrix.scale)
-    return matvec.Matrix(matrix.weight)
-
-
-def _multiply_many(job: Any) -> Array:
     if isinstance(job.matrix, jax.Array):
         y = einsum("mi,io->mo", job.x, job.matrix, out=F32 if job.then else job.dtype)
     elif job.then and _is_large(job.matrix, len(job.x)):
         return matmul.product_then(job.x, job.matrix.weight, job.then)
     else:
         y = job.matrix(job.x, job.dtype)
-    y = (job.then(y) if job.then else y).astype(job.dtype)
-    return y if job.onto is None else job.onto + y
+    return (job.then(y) if job.then else y).astype(job.dtype)
+
+
+def _multiply_few(jobs: list[Product]) -> list[Array]:
+    return products(list(map(_for_few, jobs)))
+
+
+def _for_few(job: Product) -> Product:
+    return job.replace(matrix=_matrix(job.matrix))
+
+
+def _matrix(weights: Any) -> matrices.Matrix:
+    if isinstance(weights, jax.Array):
+        return matrices.Transposed(weights)
+    if isinstance(weights, NF4Blocks):
+        rows, levels = weights.shape[0], tuple(NF4_LEVELS.tolist())
+        return matrices.Nibbles(weights.codes.reshape(rows, -1, 32), weights.scale.reshape(rows, -1), levels)
+    if isinstance(weights, Int8Rows):
+        return matrices.Int8(weights.codes, weights.scale)
+    return matrices.Matrix(weights.weight)
+
+
+def _are_few(tokens: int, part: Any) -> bool:
+    """Whether the kernels for few tokens can do all the products in a part of the model."""
+    projections = filter(is_projection, jax.tree.leaves(part, is_leaf=is_projection))
+    return tokens <= _FEW and not any(p.shape[0] % 8 or getattr(p, "activations", False) for p in projections)
 
 
 def _is_large(projection: Any, tokens: int) -> bool:
@@ -142,8 +173,8 @@ def _tanh(x: Array) -> Array:
     return 2 * jax.nn.sigmoid(2 * x) - 1  # The GPU's own instruction has only eleven good bits.
 
 
-def _parts(norm: Norm) -> tuple[Array, Array, float]:
-    return norm.weight, norm.bias, NORM_EPSILON
+def _shifted(x: Stream, norm: Norm, last: Float[Array, "B D"]) -> Shifted:
+    return Shifted(x, norm.weight, norm.bias, last, NORM_EPSILON)
 
 
 def _flat(x: Array) -> Tokens:

@@ -81,7 +81,15 @@ def _chain(
         entry = ends if index == 0 else None
         finish = (ends, targets) if index == len(cuts) - 2 else None
         x, made, states = stage(
-            _end_stage if entry or finish else _middle_stage, entry, model.layers[low:high], finish, x, shared, state.layers[low:high], span, mode
+            _end_stage if entry or finish else _middle_stage,
+            entry,
+            model.layers[low:high],
+            finish,
+            x,
+            shared,
+            state.layers[low:high],
+            span,
+            mode,
         )
         shared, after = shared if made is None else made, after + states
     return x, State(after)
@@ -139,7 +147,9 @@ def _stage(
 
 _end_stage = jax.jit(_stage, static_argnames="mode", compiler_options=COMPILER_OPTIONS)
 # A product adds to the stream in place, so one that is not donated would be copied first.
-_middle_stage = jax.jit(_stage, static_argnames="mode", donate_argnames="x", compiler_options=COMPILER_OPTIONS)
+_middle_stage = jax.jit(
+    _stage, static_argnames="mode", donate_argnames="x", compiler_options=COMPILER_OPTIONS
+)
 
 
 def layers_in_mode(

@@ -71,7 +71,7 @@ def test_few_tokens_products_round_only_their_sums(kind):
     matrix = {"bfloat16": dense, "transposed": dense.weight.T}.get(kind)
     matrix = quantized(kind, dense) if matrix is None else matrix
     weights = np.asarray(matrix.matrix() if kind in ("int8", "nf4") else dense.weight, np.float64)
-    (got,) = jax.jit(blocks._multiply)(blocks.Product(matrix, x, dtype=jnp.float32))
+    (got,) = jax.jit(blocks._multiply_few)([blocks.Product(matrix, x, dtype=jnp.float32)])
     assert relative_error(got, np.asarray(x, np.float64) @ weights.T) < 1e-6
 
 

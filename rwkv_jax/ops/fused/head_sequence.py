@@ -20,6 +20,8 @@ from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, publish, window
 from rwkv_jax.ops.wkv7.inputs import CHUNK, Matrix, document_begins
 from rwkv_jax.ops.wkv7.parts import Goal, count_parts, in_parts
 
+_BANDS = CHUNK // 8  # Half of a wide tile is contiguous only eight rows at a time.
+
 
 def head_sequence(
     x: Projected, weights: Channels, epsilon: float, state: Matrix, span: Span
@@ -36,8 +38,10 @@ def head_sequence(
         # The state does not depend on r or the gate, and its scale not on the values.
         unused = {"outputs": [], "shift": ["r", "gate"], "scale": ["r", "gate", "v", "residual", "first_v"]}
         used = x._replace(**dict.fromkeys(unused[goal]))
-        copies = len(jax.tree.leaves(used._replace(gate=None)))
-        scratch = [*scratch_for(copies), tiles.shared_tiles(CHUNK, N), plgpu.Barrier()]
+        copies = len(jax.tree.leaves(used._replace(gate=None, first_v=None))) + _BANDS * (
+            used.first_v is not None
+        )
+        scratch = [*scratch_for(copies), plgpu.Barrier()]
         body = functools.update_wrapper(functools.partial(_wkv7_fused, goal, epsilon), _wkv7_fused)
         outputs = [state, x.r] if goal == "outputs" else [state]
         grid = {"sequence": len(state), "head": width // N}
@@ -58,22 +62,32 @@ def _wkv7_fused(
     outputs: list[Ref],
     *rest: Ref,
 ) -> None:
-    # Shared memory has room for one more tile, which holds the first layer's values and the gate by turns.
-    scratch, (spare, gated) = Scratch(*rest[:-2]), rest[-2:]
+    scratch, gated = Scratch(*rest[:-1]), rest[-1]
     sequence, chunks = lax.axis_index("sequence"), begins.shape[1]
 
     def places(chunk: Array | int) -> Projected:
-        """The recurrence's inputs are made where their sources arrive."""
+        """The recurrence's inputs are made where their sources arrive.
+
+        With one more tile, two programs would not share a multiprocessor. So the gate borrows the next
+        decay's, and the first layer's values half of the system's, each until that is needed.
+        """
         r, log_w, k, v, a, b = scratch.inputs(chunk)
-        return Projected(r, k, v, log_w, b, spare, *((None, None) if x.residual is None else (a, spare)))
+        returning = (None, None) if x.residual is None else (a, scratch.system.at[0, :, pl.ds(N, N)])
+        return Projected(r, k, v, log_w, b, scratch.inputs(chunk + 1)[1], *returning)
 
     def fetch(chunk: Array | int, *names: str, barrier: Ref = scratch.arrived) -> None:
         for name in names:
             if (source := getattr(x, name)) is not None:
                 plgpu.copy_gmem_to_smem(window(source, chunk), getattr(places(chunk), name), barrier)
 
+    def fetch_late(chunk: Array | int) -> None:
+        fetch(chunk, "decay")
+        for band in (pl.ds(8 * index, 8) for index in range(0 if x.first_v is None else _BANDS)):
+            source, target = window(x.first_v, chunk), places(chunk).first_v
+            plgpu.copy_gmem_to_smem(source.at[band], target.at[band], scratch.arrived)
+
     def fetch_early(chunk: Array | int) -> None:
-        fetch(chunk, "r", "k", "v", "decay", "rate", "residual")
+        fetch(chunk, "r", "k", "v", "rate", "residual")
         plgpu.copy_gmem_to_smem(begins.at[sequence, chunk], scratch.begins, scratch.arrived)
 
     def read(ref: Ref) -> Array:
@@ -96,10 +110,10 @@ def _wkv7_fused(
                 writes = tuple((ref, jnp.where(valid, tile, 0)) for ref, tile in writes)
             publish(*writes)
 
+        fetch(chunk, "gate", barrier=gated)
         put((log_w, heads.log_decay(here, own, read)))
         if x.v is not None:
             put((v, heads.values(here, own, read)))
-        fetch(chunk, "gate", barrier=gated)
         made = heads.keys(here, own, read, total)
         bonus = None if x.r is None else (read(r) * made[0] * read(own.bonus)).sum(1)
         put(*zip((k, a, b), made, strict=True))
@@ -110,13 +124,13 @@ def _wkv7_fused(
         def solved() -> Callable[[Array], Array]:
             if x.gate is not None:
                 plgpu.barrier_wait(gated)
-                gate = tiles.read(spare)
+                gate = tiles.read(here.gate)
                 plgpu.commit_smem()  # The copy below must not overtake that read.
-            pl.when(chunk + 1 < chunks)(lambda: fetch(chunk + 1, "first_v"))
+            pl.when(chunk + 1 < chunks)(lambda: fetch_late(chunk + 1))
             return lambda y: (heads.normed(y, own, read, total, epsilon) + across(bonus) * read(v)) * gate
 
         return advance(scratch, chunk, s, goal, outputs[1:], scaled, solved)
 
     fetch_early(0)
-    fetch(0, "first_v")
+    fetch_late(0)
     walk(step, chunks, state_in, outputs[0])

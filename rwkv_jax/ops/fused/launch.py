@@ -1,5 +1,6 @@
 """What the fused kernels share: how they start, and how values are spread over a program's 128 threads."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref
-from rwkv_jax.ops.wkv7.modes import interpreting
 
 BF16, F32 = jnp.bfloat16, jnp.float32
-EARLY = True
 
 Layout = Any  # Pallas has no public type for these.
 
@@ -27,13 +26,13 @@ def kernel(
         inputs, before = jax.tree.flatten(arguments)
         results, after = jax.tree.flatten(outputs)
 
-        def flat(*refs: Ref) -> None:
+        def unpack(*refs: Ref) -> None:
             made = after.unflatten(refs[len(inputs) :][: len(results)])
             body(*before.unflatten(refs[: len(inputs)]), made, *refs[len(inputs) + len(results) :])
 
-        flat.__name__ = body.__name__  # Profiles show it.
+        unpack.__name__ = body.__name__  # Profiles show it.
         run = plgpu.kernel(
-            flat,
+            unpack,
             out_type=[jax.ShapeDtypeStruct(t.shape, t.dtype) for t in results],
             scratch_types=list(scratch),
             grid=tuple(grid.values()),
@@ -48,11 +47,9 @@ def kernel(
     return call
 
 
-def await_inputs() -> None:
-    """A kernel that calls this starts before the last has ended. Until then it may touch only weights."""
-    if EARLY and not interpreting():
-        plgpu.griddepcontrol_launch_dependents()
-        plgpu.griddepcontrol_wait()
+def flat(width: int) -> Layout:
+    """A vector that lies over all the threads."""
+    return plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // 128, 8))
 
 
 def by_rows(lanes: int, vector: int) -> Layout:

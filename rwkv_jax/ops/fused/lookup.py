@@ -9,22 +9,29 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, nvvm, vector
-from jaxtyping import Array, UInt8
+from jaxtyping import Array, Float
 
-from rwkv_jax.ops.fused.launch import F32, Layout
+from rwkv_jax.ops.fused.launch import F32, Layout, load
+from rwkv_jax.ops.wkv7.hopper_tiles import Ref
 from rwkv_jax.ops.wkv7.modes import interpreting
 
 
-def look_up(codes: UInt8[Array, "..."], levels: Sequence[float], layout: Layout) -> list[Array]:
-    """The levels of each byte's low half, and of its high half. `layout` holds four bytes to a register."""
+def by_blocks(vector: int) -> Layout:
+    """For [rows, blocks, 8 * vector]: a row lies in one warp, and a block on eight of its threads."""
+    return plgpu.Layout.TILED(plgpu.Tiling(((4, 4, 8 * vector), (vector,))), (-4,), (-3, -2), -1)
+
+
+def look_up(held: Ref, levels: Sequence[float]) -> Float[Array, "rows blocks 64"]:
+    """The levels of bytes [rows, blocks, 32], with each one's low half first."""
+    codes, shape = load(held, by_blocks(4)), (*held.shape[:2], 64)
     if interpreting():  # The interpreter has no warps.
-        halves = codes & 15, codes >> 4
-        return [sum(jnp.where(half == code, np.float32(x), 0) for code, x in enumerate(levels)) for half in halves]
+        halves = jnp.stack([codes & 15, codes >> 4], -1).reshape(shape)
+        return sum(jnp.where(halves == code, np.float32(level), 0) for code, level in enumerate(levels))
 
-    result = plgpu.ShapeDtypeStruct(codes.shape, F32, layout)
-
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=[result, result])
-    def shuffled(_: Any, packed: Any) -> list[Any]:
+    @plgpu.inline_mgpu(
+        arg_types=(by_blocks(4),), return_type=plgpu.ShapeDtypeStruct(shape, F32, by_blocks(8))
+    )
+    def shuffled(_: Any, packed: Any) -> Any:
         i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
         lane, entry = arith.andi(mgpu.thread_idx(), mgpu.c(15, i32)), mgpu.c(levels[0], f32)
         for code, level in enumerate(levels[1:], 1):
@@ -36,14 +43,10 @@ def look_up(codes: UInt8[Array, "..."], levels: Sequence[float], layout: Layout)
             source = arith.shrui(word, mgpu.c(bit, i32))
             return nvvm.shfl_sync(mgpu.c(-1, i32), entry, source, mgpu.c(31, i32), nvvm.ShflKind.idx)
 
-        def half(first: int) -> Any:
-            registers = np.empty_like(packed.registers)
-            for index, four in np.ndenumerate(packed.registers):
-                word = mgpu.utils.bitcast(four, i32)
-                found = [level_at(word, bit) for bit in range(first, 32, 8)]
-                registers[index] = vector.from_elements(ir.VectorType.get((4,), f32), found)
-            return mgpu.FragmentedArray(_registers=registers, _layout=packed.layout, _is_signed=None)
-
-        return [half(0), half(4)]
+        registers = np.empty_like(packed.registers)
+        for index, four in np.ndenumerate(packed.registers):
+            found = [level_at(mgpu.utils.bitcast(four, i32), bit) for bit in range(0, 32, 4)]
+            registers[index] = vector.from_elements(ir.VectorType.get((8,), f32), found)
+        return mgpu.FragmentedArray(_registers=registers, _layout=by_blocks(8).to_mgpu(), _is_signed=None)
 
     return shuffled(codes)

@@ -117,7 +117,9 @@ def _tiled(
                     def each_step(step: Array) -> None:
                         slot = lax.rem(turn * steps + step, _STAGES)
                         plgpu.barrier_wait(full.at[slot])
-                        plgpu.wgmma(total, left.at[slot, pl.ds(role * 64, 64)], tiles.transposed(right.at[slot]))
+                        plgpu.wgmma(
+                            total, left.at[slot, pl.ds(role * 64, 64)], tiles.transposed(right.at[slot])
+                        )
                         plgpu.wgmma_wait(1)
                         pl.when(step > 0)(lambda: release(turn * steps + step - 1))
 

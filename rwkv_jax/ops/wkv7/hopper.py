@@ -64,7 +64,9 @@ def wkv7_hopper(
     def run(goal: Goal, state: Matrix) -> list[Array]:
         outputs = [state, *flat[: 0 if goal != "outputs" else 3 if keep else 1]]
         body = functools.partial(_wkv7_kernel, goal)
-        return tiles.for_each_head(body, outputs, scratch_for(len(flat)), len(state), heads)(*flat, begins, state)
+        return tiles.for_each_head(body, outputs, scratch_for(len(flat)), len(state), heads)(
+            *flat, begins, state
+        )
 
     state, (y, *kept) = in_parts(run, state, parts)
     return y.reshape(x.r.shape)[:, :length], state, Kept(*kept) if keep else None

@@ -26,7 +26,9 @@ def count_parts(programs: int, length: int) -> int:
     return 1 << most.bit_length() - 1 if most >= _FEWEST else 1
 
 
-def in_parts(run: Callable[[Goal, Matrix], list[Array]], state: Matrix, parts: int) -> tuple[Matrix, list[Array]]:
+def in_parts(
+    run: Callable[[Goal, Matrix], list[Array]], state: Matrix, parts: int
+) -> tuple[Matrix, list[Array]]:
     """`run` takes a state for each part of each sequence, and returns their last states and any outputs."""
     batch, *shape = state.shape
     if parts > 1:

@@ -1,0 +1,181 @@
+"""Each kind of matrix, times one token, within a program. Quantised weights are expanded in registers."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from rwkv_jax.ops.fused.launch import F32, Layout, by_rows, load, spread
+from rwkv_jax.ops.fused.lookup import by_blocks, look_up
+from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+
+WEIGHTS = 2**14  # For each program.
+_PIECE = 2048  # Inputs that are in registers at once.
+NIBBLE_BLOCKS = 16
+_BOX = 256  # The longest side of a copy that is not contiguous.
+
+
+class Matrix(struct.PyTreeNode):
+    """Bfloat16 weights [Out, In]. Outside a kernel the leaves are arrays, and inside it references."""
+
+    weights: Ref
+
+    @property
+    def outputs(self) -> int:
+        return self.weights.shape[0]
+
+    @property
+    def share(self) -> int:
+        """The outputs of one program."""
+        return math.gcd(self.outputs, 1 << max((WEIGHTS // self.inputs).bit_length() - 1, 2))
+
+    @property
+    def inputs(self) -> int:
+        return self.weights.shape[1]
+
+    @property
+    def result_layout(self) -> Layout:
+        return by_rows(32, 8).reduce(1)
+
+    def parts(self, own: pl.Slice) -> list[Ref]:
+        """What a program copies."""
+        return [self.weights.at[own]]
+
+    def fetch(self, part: Ref, target: Ref, arrived: Ref) -> None:
+        plgpu.copy_gmem_to_smem(part, target, arrived, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+    @property
+    def copies(self) -> int:
+        return 1
+
+    def factor(self, own: pl.Slice) -> Array | float:
+        return 1.0
+
+    def times(self, x: Ref, held: Sequence[Ref]) -> Array:
+        layout = by_rows(32, 8)
+
+        def piece(at: pl.Slice) -> Array:
+            weights, token = self.widened(load(held[0].at[:, at], layout)), load(x.at[at], layout.reduce(0))
+            return (weights * spread(token.astype(F32), (1,), weights.shape, layout)).sum(1)
+
+        return _sum(map(piece, _slices(self.inputs, _PIECE)))
+
+    def widened(self, weights: Array) -> Array:
+        return weights.astype(F32)
+
+
+class Int8(Matrix):
+    """Each row has a scale."""
+
+    scale: Ref
+
+    def factor(self, own: pl.Slice) -> Array | float:
+        return load(self.scale.at[own], self.result_layout)
+
+    def widened(self, weights: Array) -> Array:
+        # Added to the bits of 1.5 * 2^23, an integer becomes a float. Converting it is four times slower.
+        return lax.bitcast_convert_type(weights.astype(jnp.int32) + 0x4B400000, F32) - 1.5 * 2**23
+
+
+class Nibbles(Matrix):
+    """`weights` is [Out, blocks, 32] bytes of two codes, the earlier in the low half. A block has a scale."""
+
+    scale: Ref
+    levels: tuple[float, ...] = struct.field(pytree_node=False)
+
+    @property
+    def inputs(self) -> int:
+        return self.weights.shape[1] * 64
+
+    @property
+    def result_layout(self) -> Layout:
+        return by_blocks(8).reduce(1).reduce(1)
+
+    def parts(self, own: pl.Slice) -> list[Ref]:
+        return [self.weights.at[own], self.scale.at[own]]
+
+    @property
+    def copies(self) -> int:
+        return 2
+
+    @property
+    def share(self) -> int:
+        return max(super().share, 8)  # A copy is a multiple of 128 bytes.
+
+    def times(self, x: Ref, held: Sequence[Ref]) -> Array:
+        layout, blocks = by_blocks(8), self.inputs // 64
+        size = math.gcd(blocks, NIBBLE_BLOCKS)
+
+        def add_piece(index: Array, total: Array) -> Array:
+            at = pl.ds(index * size, size)
+            levels = look_up(held[0].at[:, at], self.levels)
+            token = load(x.at[pl.ds(index * size * 64, size * 64)].reshape(size, 64), layout.reduce(0))
+            terms = levels * spread(token.astype(F32), (1, 2), levels.shape, layout)
+            terms *= spread(load(held[1].at[:, at], layout.reduce(2)), (0, 1), levels.shape, layout)
+            return _sum([total, *(terms[:, first : first + 4] for first in range(0, size, 4))])
+
+        zeros = plgpu.layout_cast(jnp.zeros((self.share, 4, 64), F32), layout)
+        return lax.fori_loop(0, blocks // size, add_piece, zeros).sum(2).sum(1)
+
+
+class Transposed(Matrix):
+    """`weights` is [In, Out], as in a low-rank map."""
+
+    @property
+    def outputs(self) -> int:
+        return self.weights.shape[1]
+
+    @property
+    def inputs(self) -> int:
+        return self.weights.shape[0]
+
+    @property
+    def share(self) -> int:
+        return 8
+
+    @property
+    def result_layout(self) -> Layout:
+        return by_rows(4, 2).reduce(0)
+
+    def parts(self, own: pl.Slice) -> list[Ref]:
+        return [self.weights.at[:, own]]
+
+    def fetch(self, part: Ref, target: Ref, arrived: Ref) -> None:
+        for at in _slices(self.inputs, _BOX):
+            plgpu.copy_gmem_to_smem(part.at[at], target.at[at], arrived)
+
+    @property
+    def copies(self) -> int:
+        return len(_slices(self.inputs, _BOX))
+
+    def layout(self, columns: int) -> tuple[Layout, int]:
+        """For a program's columns, with the rows that it covers at once."""
+        return (by_rows(16, 4), 8) if columns == 64 else (by_rows(4, 2), 32)
+
+    def times(self, x: Ref, held: Sequence[Ref]) -> Array:
+        columns = held[0].shape[1]
+        layout, rows = self.layout(columns)
+        size = math.gcd(self.inputs, 1024) if self.inputs > 512 else self.inputs
+
+        def add_piece(index: Array, total: Array) -> Array:
+            at = pl.ds(index * size, size)
+            weights, token = load(held[0].at[at], layout), load(x.at[at], layout.reduce(1))
+            terms = weights.astype(F32) * spread(token.astype(F32), (0,), weights.shape, layout)
+            return total + _sum(terms[first : first + rows] for first in range(0, size, rows))
+
+        zeros = plgpu.layout_cast(jnp.zeros((rows, columns), F32), layout)
+        return lax.fori_loop(0, self.inputs // size, add_piece, zeros).sum(0)
+
+
+def _slices(count: int, most: int) -> list[pl.Slice]:
+    return [pl.ds(first, min(most, count - first)) for first in range(0, count, most)]
+
+
+def _sum(terms: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, terms)
