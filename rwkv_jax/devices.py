@@ -30,8 +30,14 @@ def on_cpu() -> bool:
     return default_device().platform == "cpu"
 
 
+def cuda_capability(device: jax.Device) -> tuple[int, int]:
+    """An NVIDIA GPU's compute capability, and (0, 0) for anything else. AMD's are names, such as "gfx942"."""
+    found = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
 def is_hopper(device: jax.Device) -> bool:
-    return getattr(device, "compute_capability", None) == "9.0"
+    return cuda_capability(device) == (9, 0)
 
 
 def is_tpu(device: jax.Device) -> bool:

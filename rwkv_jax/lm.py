@@ -23,7 +23,7 @@ from rwkv_jax.inspection.lens import Lens
 from rwkv_jax.inspection.patches import patch_each_token
 from rwkv_jax.inspection.results import Trace
 from rwkv_jax.inspection.texts import lens_of_text, one_prompt, trace_text
-from rwkv_jax.model.config import kernel_head_size
+from rwkv_jax.model.config import kernel_heads
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.model import Model, check_model, model_card
@@ -68,7 +68,7 @@ def load(
     container = open_checkpoint(source)
     # What can be refused is refused before the weights are read.
     config = read_config(container)
-    choose_mode(mode, dtypes[0], kernel_head_size(config), 1)
+    choose_mode(mode, dtypes[0], kernel_heads(config), 1)
     chosen = fitting_tokenizer(saved_tokenizer(container) if tokenizer is None else tokenizer, config)
     model, digests = read_model(container, *dtypes, adapters, quantize, (cache_size, cache_overflow), grid)
     lm = LanguageModel(model, chosen, mode=mode)
@@ -96,7 +96,7 @@ class LanguageModel:
         if mesh is not None:
             model = shard_model(model, make_mesh(mesh))
         resolve_mode(model, mode)
-        check_kernel(mode, model.dtype, kernel_head_size(model.config))
+        check_kernel(mode, model.dtype, kernel_heads(model.config))
         self._model, self._mode = model, mode
         self._tokenizer = fitting_tokenizer(tokenizer, model.config)
         self._maker = Maker(model, self._tokenizer)
@@ -113,7 +113,7 @@ class LanguageModel:
 
     @property
     def mode(self) -> str:
-        """The mode that reads text here: "rnn", "parallel" or "pallas"."""
+        """The mode that reads text here: "rnn", "parallel", "pallas" or "triton"."""
         return resolve_mode(self._model, self._mode)
 
     @property

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import rwkv_jax
 from rwkv_jax.cli.options import Dtype, Lora, Mesh, Mode, Quantize, TokenizerName
 from rwkv_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from rwkv_jax.ops.wkv7.modes import Heads
 
 
 def info(
@@ -52,7 +55,7 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
     from rwkv_jax.checkpoints.files import open_checkpoint
     from rwkv_jax.checkpoints.official import read_config
     from rwkv_jax.checkpoints.tokenizers import saved_tokenizer
-    from rwkv_jax.model.config import kernel_head_size, title
+    from rwkv_jax.model.config import kernel_head_size, kernel_heads, title
     from rwkv_jax.model.model import count_weights, outline
     from rwkv_jax.model.state import init_state
     from rwkv_jax.text import default_tokenizer_name
@@ -90,7 +93,7 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
         "state",
         f"{sum(leaf.dtype.itemsize * leaf.size for leaf in jax.tree.leaves(state)) / 1e6:,.2f} MB a sequence",
     )
-    yield from _how_it_runs(dtype, kernel_head_size(c), mode)
+    yield from _how_it_runs(dtype, kernel_heads(c), mode)
 
 
 def _as_loaded(
@@ -120,11 +123,11 @@ def _as_loaded(
         )
 
 
-def _how_it_runs(dtype: str | None, head_size: int | None, mode: str) -> Iterator[tuple[str, str]]:
+def _how_it_runs(dtype: str | None, heads: "Heads", mode: str) -> Iterator[tuple[str, str]]:
     from rwkv_jax.model.dtypes import resolve_dtypes
     from rwkv_jax.ops.wkv7.modes import choose_mode, kernel_obstacle
 
     compute, _ = resolve_dtypes(dtype, None)
-    obstacle = kernel_obstacle(compute, head_size)
+    obstacle = kernel_obstacle(compute, heads, mode=mode)
     yield "dtype", compute.name
-    yield "mode", choose_mode(mode, compute, head_size, 4096) + (f" ({obstacle})" if obstacle else "")
+    yield "mode", choose_mode(mode, compute, heads, 4096) + (f" ({obstacle})" if obstacle else "")

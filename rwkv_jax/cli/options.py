@@ -65,7 +65,7 @@ Mesh = Annotated[
         "--mesh", metavar="data=N,model=M", help="Split rows N ways, and heads M ways. [default: data on all]"
     ),
 ]
-Mode = Annotated[str, Option("--mode", help="auto, rnn, parallel or pallas.")]
+Mode = Annotated[str, Option("--mode", help="auto, rnn, parallel, pallas or triton.")]
 BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Lanes in a step. [default: by device]")]
 StepTokens = Annotated[
     int | None, Option("--step-tokens", min=1, help="Tokens in each lane of a step. [default: by device]")

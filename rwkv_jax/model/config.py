@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.ops.wkv7.modes import Heads, Wkv6Heads
 
 # The official trainer suggests ranks of these multiples of the root of the width.
 _RANK_FACTORS = {"decay_rank": 2.5, "rate_rank": 2.5, "value_rank": 1.7, "gate_rank": 5.0}
@@ -151,6 +152,12 @@ def kernel_head_size(config: Config) -> int | None:
         len(config.hybrid.attention) < config.layers if config.hybrid else config.architecture == "rwkv7"
     )
     return config.head_size if has_any else None
+
+
+def kernel_heads(config: Config) -> Heads:
+    """The heads that a kernel would run, in any architecture."""
+    is_older = config.architecture.startswith(("rwkv5", "rwkv6"))
+    return Wkv6Heads(config.head_size) if is_older else kernel_head_size(config)
 
 
 def cache_limit(config: Config) -> int | None:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model import parallel
-from rwkv_jax.model.config import kernel_head_size
+from rwkv_jax.model.config import kernel_heads
 from rwkv_jax.model.ids import device_ids, lookup
 from rwkv_jax.model.layers import stored
 from rwkv_jax.model.model import Model, check_model
@@ -79,10 +79,10 @@ def head(model: Model, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
 
 
 def resolve_mode(model: Model, mode: str = "auto", *, length: int = 4096) -> str:
-    """The mode that reads `length` tokens a row with this model here: "rnn", "parallel" or "pallas"."""
+    """The mode that reads `length` tokens a row here: "rnn", "parallel", "pallas" or "triton"."""
     check_model(model)
     beside = None if model.mesh and not patched_points(model) else model.embedding
-    return choose_mode(mode, model.dtype, kernel_head_size(model.config), length, beside=beside)
+    return choose_mode(mode, model.dtype, kernel_heads(model.config), length, beside=beside)
 
 
 def check_hidden(model: Model, hidden: Any) -> Float[Array, "... D"]:

@@ -17,7 +17,7 @@ from rwkv_jax.model.layers import GROUP_EPSILON, Norm, blend, standardize, token
 from rwkv_jax.model.projections import Dense, Projection
 from rwkv_jax.model.rwkv4 import ChannelMix, channel_mix_parts, log_decay
 from rwkv_jax.ops.span import Span
-from rwkv_jax.ops.wkv6 import wkv6
+from rwkv_jax.ops.wkv6 import Inputs, wkv6
 
 
 class Rwkv5State(struct.PyTreeNode):
@@ -49,8 +49,8 @@ class MatrixMix(struct.PyTreeNode):
         previous, shift = token_shift(x, state.att_shift, span)
         xr, xk, xv, xg, fade = self.blended(x, previous)
         r, k, v = hook("r", self.receptance(xr)), hook("k", self.key(xk)), hook("v", self.value(xv))
-        w = jnp.exp(hook("log_decay", jnp.broadcast_to(log_decay(fade), k.shape)))
-        y, s = hook.recur(self._recurrence, (heads(r), heads(w), heads(k), heads(v)), state.wkv, span, mode)
+        log_w = hook("log_decay", jnp.broadcast_to(log_decay(fade), k.shape))
+        y, s = hook.recur(self._recurrence, tuple(map(heads, (r, log_w, k, v))), state.wkv, span, mode)
 
         y = standardize(heads(hook("y", y.reshape(v.shape))), GROUP_EPSILON).reshape(v.shape)
         y = y * self.norm.weight + self.norm.bias
@@ -63,8 +63,8 @@ class MatrixMix(struct.PyTreeNode):
         raise NotImplementedError
 
     def _recurrence(self, tokens: Tokens, state: Array, span: Span, mode: str) -> tuple[Array, Array]:
-        r, w, k, v = tokens
-        return wkv6(r, w, k, v, self._boost, state, span, mode)
+        r, log_w, k, v = tokens
+        return wkv6(Inputs(r, log_w, k, v, self._boost), state, span, mode)
 
     @property
     def points(self) -> tuple[str, ...]:

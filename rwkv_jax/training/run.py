@@ -21,7 +21,7 @@ from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.errors import TrainingError, UsageError
-from rwkv_jax.model.config import Config, kernel_head_size, title
+from rwkv_jax.model.config import Config, kernel_heads, title
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import fingerprint
 from rwkv_jax.model.init import init_on_mesh
@@ -149,7 +149,7 @@ def _open_model(
     table, key = settings.model, jax.random.key(settings.train.seed)
     dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
     config = Config(**table.sizes) if container is None else read_config(container)
-    check_kernel(table.mode, dtypes[0], kernel_head_size(config), backward=True)
+    check_kernel(table.mode, dtypes[0], kernel_heads(config), backward=True)
     _check_method(settings, config)
     check_mesh(config, mesh)
     over_data = settings.train.shard_weights

@@ -6,7 +6,7 @@ import pytest
 
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv4 import Sums, wkv4
-from rwkv_jax.ops.wkv6 import wkv6
+from rwkv_jax.ops.wkv6 import Inputs, wkv6
 from tests.checks import assert_equal
 
 WHOLE = Span(None, None)
@@ -40,16 +40,17 @@ def test_rwkv4_with_huge_keys(mode):
 def test_rwkv6_with_decays_from_zero_to_one(mode):
     random = np.random.default_rng(0)
     r, k, v, z = random.standard_normal((4, 1, 150, 2, 8))
-    w, u, start = (
-        np.exp(-np.exp(4 * z - 3)),
+    log_w, u, start = (
+        -np.exp(4 * z - 3),
         random.standard_normal((2, 8)),
         random.standard_normal((1, 2, 8, 8)),
     )
+    w = np.exp(log_w)
     assert (w == 0).any()
     s, wanted = start[0], []
     for t in range(150):
         new = np.einsum("hj,hi->hji", k[0, t], v[0, t])
         wanted.append(np.einsum("hj,hji->hi", r[0, t], s + u[..., None] * new))
         s = w[0, t, ..., None] * s + new
-    y, end = with_gradients(lambda *x: wkv6(*x, WHOLE, mode), r, w, k, v, u, start)
+    y, end = with_gradients(lambda *x: wkv6(*x, WHOLE, mode), Inputs(r, log_w, k, v, u), start)
     assert_equal((y[0], end[0]), (np.array(wanted), s))

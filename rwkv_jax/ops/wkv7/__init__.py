@@ -11,7 +11,7 @@ from rwkv_jax.ops.span import check_span
 from rwkv_jax.ops.wkv7.chunked import wkv7_chunked
 from rwkv_jax.ops.wkv7.inputs import Inputs, Matrix, Starts, Vectors, skip_padding
 from rwkv_jax.ops.wkv7.kernel import wkv7_kernel
-from rwkv_jax.ops.wkv7.modes import choose_mode, interpreting, kernel_platform
+from rwkv_jax.ops.wkv7.modes import KERNEL_MODES, choose_mode, interpreting, kernel_platform
 from rwkv_jax.ops.wkv7.scan import wkv7_scan
 
 
@@ -50,7 +50,7 @@ def wkv7(
     if chosen != "rnn":
         _check_decay(x.log_w, chosen)
     resets = jnp.zeros((batch, length), bool) if span.starts is None else span.starts
-    platform = kernel_platform() if chosen == "pallas" else None
+    platform = kernel_platform(chosen) if chosen in KERNEL_MODES else None
     y, state = _run(x, state, resets, chosen, platform, portable=mode == "auto" and not interpreting())
     return y.astype(dtype), state
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 CHUNK = 64
@@ -32,6 +33,11 @@ class Kept(NamedTuple):
 
     states: Float[Array, "B T H*N"]  # Each chunk's incoming state, in the place of its tokens.
     u: Float[Array, "B T H*N"]
+
+
+def like(x: Array, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    # Inside `shard_map`, a kernel's result must say which of the mesh's axes it varies over.
+    return jax.ShapeDtypeStruct(x.shape, dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
 
 
 def skip_padding(x: Inputs, valid: Bool[Array, "B T"]) -> Inputs:

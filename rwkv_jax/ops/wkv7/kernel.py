@@ -68,6 +68,10 @@ def _kernels(platform: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
         from rwkv_jax.ops.wkv7.tpu import wkv7_tpu, wkv7_tpu_backward
 
         return wkv7_tpu, wkv7_tpu_backward
+    if platform == "triton":
+        from rwkv_jax.ops.wkv7.triton import wkv7_triton, wkv7_triton_backward
+
+        return wkv7_triton, wkv7_triton_backward
     from rwkv_jax.ops.wkv7.hopper import wkv7_hopper
     from rwkv_jax.ops.wkv7.hopper_backward import wkv7_hopper_backward
 
@@ -76,4 +80,5 @@ def _kernels(platform: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 # Choosing inside the rules keeps the scan's far larger residuals out of the kernel's gradient.
 def _by_platform(platform: str, portable: bool, kernel: Callable[[], Any], scan: Callable[[], Any]) -> Any:
-    return lax.platform_dependent(**{platform: kernel}, default=scan) if portable else kernel()
+    backend = "tpu" if platform == "tpu" else "cuda"
+    return lax.platform_dependent(**{backend: kernel}, default=scan) if portable else kernel()

@@ -5,18 +5,18 @@ operands of products are narrowed.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from rwkv_jax.ops.wkv7.inputs import CHUNK, Inputs, Matrix, Starts, Vectors, document_begins
+from rwkv_jax.ops.wkv7.inputs import CHUNK, Matrix, Starts, Vectors, document_begins, like
+from rwkv_jax.ops.wkv7.steps import Algebra, document_masks, only
 
 N, LANES = 64, 128
 F32 = jnp.float32
@@ -24,7 +24,6 @@ F32 = jnp.float32
 _MOST_TILES = 4
 
 Tile = Float[Array, "64 128"]
-Mask = Bool[Array, "64 128"]
 Flat = Float[Array, "B rows pairs*128"]
 
 
@@ -62,7 +61,8 @@ def walk_chunks(
         def begin() -> None:
             held[...] = first[...]
 
-        masks = _masks(begins[...], jnp.broadcast_to(begins[CHUNK - 1 :, :], (CHUNK, LANES)))
+        last_begin = jnp.broadcast_to(begins[CHUNK - 1 :, :], (CHUNK, LANES))
+        masks = document_masks(ALGEBRA, begins[...], last_begin)
         blocks = [ref[...].astype(F32) for ref in (held, *sources)]
         results = [step(masks, *(t[:, at : at + LANES] for t in blocks)) for at in range(0, block[2], LANES)]
         for index, ref in enumerate((held, *targets)):
@@ -83,7 +83,7 @@ def walk_chunks(
     def call(*arrays: Array) -> list[Array]:
         run = pl.pallas_call(
             kernel,
-            out_shape=[_like(arrays[1], F32), *(_like(arrays[2], dtype) for dtype in outputs)],
+            out_shape=[like(arrays[1], F32), *(like(arrays[2], dtype) for dtype in outputs)],
             grid=(len(arrays[0]), pairs // tiles, chunks),
             in_specs=[for_all_heads, staying, *[moving] * len(inputs)],
             out_specs=[staying, *[moving] * len(outputs)],
@@ -111,35 +111,10 @@ def _rows_apart(function: Callable[..., list[Array]]) -> Callable[..., list[Arra
     return wrapped
 
 
-def _like(x: Array, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-    # Inside `shard_map`, a result must say which of the mesh's axes it varies over.
-    return jax.ShapeDtypeStruct(x.shape, dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
-
-
-class Masks(NamedTuple):
-    lower: Mask  # The triangles, within each document.
-    strict: Mask
-    first: Mask  # The rows of the document that came from an earlier chunk.
-    last: Mask  # The rows of the document that goes on to the next.
-    unbroken: Mask  # Everywhere, if those two are one document.
-
-
-def _masks(begin: Int[Array, "64 128"], last_begin: Int[Array, "64 128"]) -> Masks:
-    row, column = indices()
-    within = column >= begin
-    return Masks(
-        within & (column <= row), within & (column < row), begin < 0, row >= last_begin, last_begin < 0
-    )
-
-
 def indices() -> tuple[Int[Array, "64 128"], Int[Array, "64 128"]]:
     """Each entry's row and column in its own head's matrix."""
     row, lane = (lax.broadcasted_iota(jnp.int32, (CHUNK, LANES), axis) for axis in (0, 1))
     return row, lane & (N - 1)
-
-
-def only(mask: Mask, x: Tile) -> Tile:
-    return lax.select(mask, x, jnp.zeros_like(x))
 
 
 def product(x: Tile, y: Tile, dtype: DTypeLike = F32, *, transpose: bool = False) -> Tile:
@@ -157,23 +132,10 @@ def transposed(x: Tile) -> Tile:
     return both[:CHUNK] + both[CHUNK:]
 
 
-def column_sums(x: Tile) -> Tile:
-    return jnp.broadcast_to(x.sum(axis=0, keepdims=True), x.shape)
-
-
 def _diagonal(x: Tile) -> Float[Array, "128 128"]:
     """[P | Q] as the blocks [[P, 0], [0, Q]], so that a product keeps the heads apart."""
     lane = lax.broadcasted_iota(jnp.int32, x.shape, 1)
     return jnp.concatenate([only(lane < N, x), only(lane >= N, x)], axis=0)
 
 
-def fold_decay(masks: Masks, x: Inputs, dtype: DTypeLike) -> tuple[Inputs, Inputs, Tile]:
-    """The vectors with the decay since their document's beginning folded in, the factors that did it, and
-    the last document's whole decay. The vectors are rounded now, so that every later use sees the same ones.
-    """
-    one = jnp.ones_like(x.log_w)
-    g = product(only(masks.lower, one), x.log_w)
-    undo = jnp.exp(-g)
-    factors = Inputs(r=jnp.exp(g), log_w=one, k=undo, v=one, a=jnp.exp(g - x.log_w), b=undo)
-    scaled = jax.tree.map(lambda t, factor: (t * factor).astype(dtype).astype(F32), x, factors)
-    return scaled, factors, jnp.exp(column_sums(only(masks.last, x.log_w)))
+ALGEBRA = Algebra(product, product, transposed, indices)

@@ -1,4 +1,7 @@
-"""The recurrence of RWKV-5 and RWKV-6: y = r S + (r . u k) v, and then S <- diag(w) S + k v^T."""
+"""The recurrence of RWKV-5 and RWKV-6 in plain XLA, by tokens and by chunks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -6,36 +9,33 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from rwkv_jax.ops.matmul import matmul
-from rwkv_jax.ops.span import Span
-from rwkv_jax.ops.wkv7.inputs import CHUNK, Vectors
-from rwkv_jax.ops.wkv7.modes import plain_mode
+from rwkv_jax.ops.wkv7.inputs import CHUNK, Starts, Vectors
 
 Matrix = Float[Array, "B H key value"]
 Affine = tuple[Array, Array]
 
 
-def wkv6(
-    r: Vectors,
-    w: Vectors,
-    k: Vectors,
-    v: Vectors,
-    u: Float[Array, "H N"],
-    state: Matrix,
-    span: Span,
-    mode: str,
+class Inputs(NamedTuple):
+    r: Vectors
+    log_w: Vectors  # Float32, and anywhere below 0.
+    k: Vectors
+    v: Vectors
+    u: Float[Array, "H #N"]
+
+
+def wkv6_plain(
+    run: Callable[..., tuple[Vectors, Matrix]], x: Inputs, state: Matrix, starts: Starts | None
 ) -> tuple[Vectors, Matrix]:
-    """`w` is float32, and anywhere from 0 to 1. The results are float32."""
-    own = (r.astype(jnp.float32) * u * k).sum(-1, keepdims=True) * v
-    if span.valid is not None:
-        valid = span.valid[..., None, None]
-        w, k, v = jnp.where(valid, w, 1), jnp.where(valid, k, 0), jnp.where(valid, v, 0)
-    if span.starts is not None:
-        r, w = (jnp.where(span.starts[..., None, None], 0, t) for t in (r, w))
-    y, state = (_by_token if plain_mode(mode, r.shape[1]) == "rnn" else _by_chunk)(r, w, k, v, state)
+    """`run` is `by_token` or `by_chunk`."""
+    own = (x.r.astype(jnp.float32) * x.u * x.k).sum(-1, keepdims=True) * x.v
+    r, w = x.r, jnp.exp(x.log_w)
+    if starts is not None:
+        r, w = (jnp.where(starts[..., None, None], 0, t) for t in (r, w))
+    y, state = run(r, w, x.k, x.v, state)
     return y + own, state
 
 
-def _by_token(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
+def by_token(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
     def step(s: Matrix, token: list[Array]) -> tuple[Matrix, Array]:
         r, w, k, v = token
         return w[..., None] * s + k[..., None] * v[..., None, :], matmul(r[..., None, :], s)[..., 0, :]
@@ -45,7 +45,7 @@ def _by_token(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> 
 
 
 @jax.checkpoint
-def _by_chunk(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
+def by_chunk(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
     """Decays are only ever multiplied, never divided, so they may be zero. docs/architectures.md explains."""
     (batch, length, heads, size), dtype = r.shape, r.dtype
 

@@ -1,0 +1,41 @@
+"""The recurrence of RWKV-5 and RWKV-6: y = r S + (r . u k) v, and then S <- diag(w) S + k v^T."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rwkv_jax.ops.span import Span
+from rwkv_jax.ops.wkv6.plain import Inputs, Matrix, by_chunk, by_token, wkv6_plain
+from rwkv_jax.ops.wkv7.inputs import Starts, Vectors
+from rwkv_jax.ops.wkv7.modes import Wkv6Heads, choose_mode, interpreting
+
+
+def wkv6(x: Inputs, state: Matrix, span: Span, mode: str) -> tuple[Vectors, Matrix]:
+    """The results are float32."""
+    batch, length, _, size = x.r.shape
+    if span.valid is not None:
+        log_w, k, v = (jnp.where(span.valid[..., None, None], t, 0) for t in (x.log_w, x.k, x.v))
+        x = x._replace(log_w=log_w, k=k, v=v)
+    chosen = choose_mode(mode, jnp.result_type(x.r, x.k, x.v), Wkv6Heads(size), length, beside=x.r)
+    if chosen != "pallas":
+        return wkv6_plain(by_token if chosen == "rnn" else by_chunk, x, state, span.starts)
+    starts = jnp.zeros((batch, length), bool) if span.starts is None else span.starts
+    return _by_kernel(x, state, starts, mode == "auto" and not interpreting())
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _by_kernel(x: Inputs, state: Matrix, starts: Starts, portable: bool) -> tuple[Vectors, Matrix]:
+    """If `portable`, arrays that were put on the CPU of a machine with a GPU go to the scan."""
+    from rwkv_jax.ops.wkv6.hopper import wkv6_hopper  # Pallas is slow to import.
+
+    if not portable:
+        return wkv6_hopper(x, state, starts)
+    scan = functools.partial(wkv6_plain, by_token)
+    return lax.platform_dependent(x, state, starts, cuda=wkv6_hopper, default=scan)
+
+
+@_by_kernel.defjvp
+def _derivative_of_chunks(portable: bool, primals: tuple[Inputs, Matrix, Starts], tangents: tuple) -> tuple:
+    return jax.jvp(functools.partial(wkv6_plain, by_chunk, starts=primals[2]), primals[:2], tangents[:2])
