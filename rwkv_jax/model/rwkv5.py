@@ -13,7 +13,16 @@ from jaxtyping import Array, Float
 from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.hooks import Hooks, Tokens
-from rwkv_jax.model.layers import GROUP_EPSILON, Norm, blend, standardize, token_shift, weight_of, zeros
+from rwkv_jax.model.layers import (
+    GROUP_EPSILON,
+    Norm,
+    blend,
+    standardize,
+    stored,
+    token_shift,
+    weight_of,
+    zeros,
+)
 from rwkv_jax.model.projections import Dense, Projection
 from rwkv_jax.model.rwkv4 import ChannelMix, channel_mix_parts, log_decay
 from rwkv_jax.ops.span import Span
@@ -52,11 +61,12 @@ class MatrixMix(struct.PyTreeNode):
         log_w = hook("log_decay", jnp.broadcast_to(log_decay(fade), k.shape))
         y, s = hook.recur(self._recurrence, tuple(map(heads, (r, log_w, k, v))), state.wkv, span, mode)
 
-        y = standardize(heads(hook("y", y.reshape(v.shape))), GROUP_EPSILON).reshape(v.shape)
-        y = y * self.norm.weight + self.norm.bias
+        y = standardize(heads(hook("y", y.reshape(v.shape))), GROUP_EPSILON)
+        y = y * heads(self.norm.weight) + heads(self.norm.bias)
         if self.gate is not None:
-            y *= hook("gate", jax.nn.silu(self.gate(xg).astype(jnp.float32)))
-        return self.output(hook("heads", y.astype(x.dtype))), shared, state.replace(att_shift=shift, wkv=s)
+            y *= heads(hook("gate", jax.nn.silu(self.gate(xg).astype(jnp.float32))))
+        y = hook("heads", stored(y.astype(x.dtype)).reshape(v.shape))
+        return self.output(y), shared, state.replace(att_shift=shift, wkv=s)
 
     def blended(self, x: Stream, previous: Stream) -> tuple[Any, ...]:
         """The inputs of the receptance, key, value and gate; and the log of minus the log of the decay."""

@@ -8,11 +8,9 @@ from jax.test_util import check_grads
 
 import rwkv_jax as rj
 from tests.checks import relative_error
-from tests.ops.cases import BF16_ERROR, make, way_fixture  # noqa: F401
+from tests.ops.cases import BF16_ERROR, REPEAT_ERRORS, make, way_fixture  # noqa: F401
 
 NAMES = "r", "log_w", "k", "v", "a", "b", "state"
-# On one repeated token the erased value is a small difference of large ones, so rounding them shows.
-REPEAT_ERRORS = {"a": 0.02, "b": 0.25}
 
 
 def gradients(run, x):

@@ -30,7 +30,7 @@ def lowered(platform, dtype, mode="auto"):
 @needs_cpu
 def test_a_cpu_scans_and_says_why_the_kernel_cannot_run(model):
     assert rj.resolve_mode(model) == "rnn"
-    with pytest.raises(rj.RWKVError, match=r"needs a Hopper GPU.*the device is cpu"):
+    with pytest.raises(rj.RWKVError, match=r"needs an NVIDIA GPU.*the device is cpu"):
         rj.forward(model, [[1]], mode="pallas")
 
 

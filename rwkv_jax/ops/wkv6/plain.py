@@ -20,7 +20,7 @@ class Inputs(NamedTuple):
     log_w: Vectors  # Float32, and anywhere below 0.
     k: Vectors
     v: Vectors
-    u: Float[Array, "H #N"]
+    u: Float[Array, "H N"]  # Or [H, 1].
 
 
 def wkv6_plain(

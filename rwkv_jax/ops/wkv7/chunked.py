@@ -96,6 +96,6 @@ def invert(strict: Square, dot: Callable[[Array, Array], Array], row: Array, col
     """
     inverse = jnp.where(row == col, 1, jnp.where((row ^ col) == 1, strict, 0))
     for level in range(1, CHUNK.bit_length() - 1):
-        joining = jnp.where((row ^ col) >> level == 1, strict, 0)
-        inverse += dot(dot(inverse, joining), inverse)
+        joining = jnp.where((row ^ col) >> level == 1, dot(inverse, strict), 0)
+        inverse += dot(joining, inverse)
     return inverse

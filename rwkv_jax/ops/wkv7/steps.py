@@ -29,6 +29,7 @@ class Algebra(NamedTuple):
     product: Callable[..., Tile]  # (x, y, dtype, *, transpose): x y or x y^T, of operands rounded to dtype.
     sums: Callable[[Tile, Tile], Tile]  # The same for an x of zeros and ones, with y not rounded.
     transposed: Callable[[Tile], Tile]
+    exp: Callable[[Tile], Tile]
     indices: Callable[[], tuple[Numbers, Numbers]]  # Each entry's row and column.
 
 
@@ -64,42 +65,65 @@ def forward(tiles: Algebra, dtype: DTypeLike, masks: Masks, s: Tile, *x: Tile) -
 
     rb, rk = (only(masks.lower, meet(r, key)) for key in (b, k))
     y = only(masks.first, meet(r, s)) + dot(rb, u) + dot(rk, v)
-    after = only(masks.unbroken, s) + dot(transposed(u), only(masks.last, b))
-    return (after + dot(transposed(v), only(masks.last, k))) * decay, y, s, u
+    after = only(masks.unbroken, s) + dot(transposed(only(masks.last, u)), b)
+    return (after + dot(transposed(only(masks.last, v)), k)) * decay, y, s, u
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def backward(
-    tiles: Algebra, dtype: DTypeLike, masks: Masks, ds: Tile, s: Tile, u: Tile, dy: Tile, *x: Tile
+def backward_chain(
+    tiles: Algebra, dtype: DTypeLike, masks: Masks, ds: Tile, dy: Tile, *x: Tile
 ) -> tuple[Tile, ...]:
-    """The gradient of the incoming state, and those of the inputs."""
+    """The part of the gradient that passes from chunk to chunk: the incoming state's, then dZ, X and dV."""
     dot, transposed = functools.partial(tiles.product, dtype=dtype), tiles.transposed
     meet = functools.partial(dot, transpose=True)
-    (r, _, k, v, a, b), factors, decay = _fold_decay(tiles, masks, Inputs(*x), dtype)
-    ab, ak = (transposed(only(masks.strict, meet(a, key))) for key in (b, k))
-    rb, rk = (transposed(only(masks.lower, meet(r, key))) for key in (b, k))
+    (r, _, k, _, a, b), _, decay = _fold_decay(tiles, masks, Inputs(*x), dtype)
+
+    def back(mask: Mask, query: Tile, key: Tile) -> Tile:
+        return transposed(only(mask, meet(query, key)))
 
     dz = ds * decay
-    dx = dot(invert(ab, dot, *tiles.indices()), dot(rb, dy) + only(masks.last, meet(b, dz)))
-    dv = dot(rk, dy) + dot(ak, dx) + only(masks.last, meet(k, dz))
-    d_rb, d_rk = (only(masks.lower, meet(dy, value)) for value in (u, v))
-    d_ab, d_ak = (only(masks.strict, meet(dx, value)) for value in (u, v))
-    dr = only(masks.first, dot(dy, s)) + dot(d_rb, b) + dot(d_rk, k)
-    da = only(masks.first, dot(dx, s)) + dot(d_ab, b) + dot(d_ak, k)
-    db = dot(transposed(d_rb), r) + dot(transposed(d_ab), a)
-    dk = dot(transposed(d_rk), r) + dot(transposed(d_ak), a)
-    db_state, dk_state = (only(masks.last, dot(value, dz)) for value in (u, v))
+    inverse = invert(back(masks.strict, a, b), dot, *tiles.indices())
+    dx = dot(inverse, only(masks.last, meet(b, dz)) + dot(back(masks.lower, r, b), dy))
+    dv = only(masks.last, meet(k, dz)) + dot(back(masks.lower, r, k), dy) + dot(back(masks.strict, a, k), dx)
+    before = only(masks.unbroken, dz) + dot(transposed(only(masks.first, dy)), r)
+    return before + dot(transposed(only(masks.first, dx)), a), dz, dx, dv
 
-    # The first sum nearly cancels, so its terms are not rounded.
-    lower, strict = (only(mask, jnp.ones_like(ds)) for mask in (masks.lower, masks.strict))
-    dw = tiles.sums(transposed(lower), dr * r + da * a - db * b - dk * k) - da * a
-    dw += tiles.sums(strict, db_state * b + dk_state * k) + only(masks.unbroken, _column_sums(dz * s))
 
-    read = dot(transposed(dy), only(masks.first, r)) + dot(transposed(dx), only(masks.first, a))
-    gradients = Inputs(dr, dw, dk + dk_state, dv, da, db + db_state)
-    return only(masks.unbroken, dz) + read, *(
-        t * factor for t, factor in zip(gradients, factors, strict=True)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def backward_keys(
+    tiles: Algebra, dtype: DTypeLike, masks: Masks, dz: Tile, dx: Tile, s: Tile, u: Tile, dy: Tile, *x: Tile
+) -> tuple[Tile, ...]:
+    """The gradients of b and k, and for that of log_w, their terms without dZ and the sum of all with it."""
+    dot, transposed = functools.partial(tiles.product, dtype=dtype), tiles.transposed
+    meet = functools.partial(dot, transpose=True)
+    (r, _, k, v, a, b), factors, _ = _fold_decay(tiles, masks, Inputs(*x), dtype)
+
+    def of_key(key: Tile, value: Tile) -> tuple[Tile, Tile, Tile]:
+        within = dot(transposed(only(masks.lower, meet(dy, value))), r)
+        within += dot(transposed(only(masks.strict, meet(dx, value))), a)
+        beyond = only(masks.last, dot(value, dz))
+        return ((within + beyond) * factors.k).astype(key.dtype), within * key, beyond * key
+
+    (db, b_within, b_beyond), (dk, k_within, k_beyond) = of_key(b, u), of_key(k, v)
+    dw = tiles.sums(_ones(masks.strict), b_beyond + k_beyond)
+    return db, dk, b_within + k_within, dw + only(masks.unbroken, _column_sums(dz.astype(F32) * s))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def backward_queries(
+    tiles: Algebra, dtype: DTypeLike, masks: Masks, terms: Tile, dw: Tile, *given: Tile
+) -> tuple[Tile, ...]:
+    """The gradients of r, a and log_w, from what `backward_keys` leaves, and its arguments after dZ."""
+    dot, (dx, s, u, dy, *x) = functools.partial(tiles.product, dtype=dtype), given
+    meet = functools.partial(dot, transpose=True)
+    (r, _, k, v, a, b), factors, _ = _fold_decay(tiles, masks, Inputs(*x), dtype)
+    dr, da = (
+        only(masks.first, dot(d, s)) + dot(only(mask, meet(d, u)), b) + dot(only(mask, meet(d, v)), k)
+        for d, mask in ((dy, masks.lower), (dx, masks.strict))
     )
+    # This sum nearly cancels, so its terms are not rounded.
+    dw += tiles.sums(tiles.transposed(_ones(masks.lower)), dr * r + da * a - terms) - da * a
+    return dr * factors.r, da * factors.a, dw
 
 
 def _fold_decay(tiles: Algebra, masks: Masks, x: Inputs, dtype: DTypeLike) -> tuple[Inputs, Inputs, Tile]:
@@ -107,11 +131,15 @@ def _fold_decay(tiles: Algebra, masks: Masks, x: Inputs, dtype: DTypeLike) -> tu
     the last document's whole decay. The vectors are rounded now, so that every later use sees the same ones.
     """
     one, log_w = jnp.ones(x.log_w.shape, F32), x.log_w.astype(F32)
-    g = tiles.sums(only(masks.lower, one), x.log_w)
-    undo = jnp.exp(-g)
-    factors = Inputs(r=jnp.exp(g), log_w=one, k=undo, v=one, a=jnp.exp(g - log_w), b=undo)
-    scaled = jax.tree.map(lambda t, factor: (t * factor).astype(dtype).astype(F32), x, factors)
-    return scaled, factors, jnp.exp(_column_sums(only(masks.last, log_w)))
+    g = tiles.sums(_ones(masks.lower), x.log_w)
+    undo = tiles.exp(-g)
+    factors = Inputs(r=tiles.exp(g), log_w=one, k=undo, v=one, a=tiles.exp(g - log_w), b=undo)
+    scaled = jax.tree.map(lambda t, factor: (t * factor).astype(dtype).astype(t.dtype), x, factors)
+    return scaled, factors, tiles.exp(_column_sums(only(masks.last, log_w)))
+
+
+def _ones(mask: Mask) -> Tile:
+    return only(mask, jnp.ones(mask.shape, F32))
 
 
 def _column_sums(x: Tile) -> Tile:

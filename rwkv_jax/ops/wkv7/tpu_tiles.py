@@ -138,4 +138,4 @@ def _diagonal(x: Tile) -> Float[Array, "128 128"]:
     return jnp.concatenate([only(lane < N, x), only(lane >= N, x)], axis=0)
 
 
-ALGEBRA = Algebra(product, product, transposed, indices)
+ALGEBRA = Algebra(product, product, transposed, jnp.exp, indices)

@@ -1,0 +1,117 @@
+"""The Triton kernels: their results under the interpreter, where they are chosen, and their lowering."""
+
+import re
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rwkv_jax as rj
+from rwkv_jax import devices
+from rwkv_jax.ops.wkv7 import check, modes
+from tests import oracle
+from tests.checks import relative_error
+from tests.ops.cases import BF16_ERROR, REPEAT_ERRORS, make, triton_kernel
+
+STARTS = np.isin(np.arange(300), [0, 5, 6, 40, 127, 128, 149, 214]).reshape(2, 150)
+
+
+@pytest.mark.parametrize("case", ["mixed", "strong", "repeat"])
+def test_results_and_gradients_with_documents_that_start_anywhere(case):
+    *x, state = make(2, 150, 2, "bfloat16", case)
+    x = check.Inputs(*x)._replace(log_w=x[1].astype("float32"))
+    with triton_kernel():
+        got = check.outcomes(x, state, STARTS, "triton", True)
+    exact = check.outcomes(jax.tree.map(jnp.float32, x), state, STARTS, "rnn", True)
+    exact["y"], exact["state"] = oracle.wkv7(*x, state, starts=STARTS)
+    assert (got["d_log_w"].dtype, got["d_k"].dtype) == ("float32", "bfloat16")
+    for name in got:
+        bound = REPEAT_ERRORS.get(name[2:], BF16_ERROR) if case == "repeat" else BF16_ERROR
+        assert relative_error(got[name], exact[name]) < bound, name
+
+
+class Gpu(types.SimpleNamespace):
+    platform, device_kind, __hash__ = "gpu", "a GPU", object.__hash__
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def pretend(capability, version=(0, 11, 2)):
+        device = Gpu(compute_capability=capability)
+        monkeypatch.setattr(devices, "default_device", lambda: device)
+        monkeypatch.setattr(jax, "__version_info__", version)
+        monkeypatch.setattr(modes, "has_triton", lambda: version < (0, 12))
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "mode", "platform"),
+    [
+        ("8.0", (0, 10, 2), "triton", "triton"),
+        ("8.9", (0, 11, 2), "triton", "triton"),
+        ("12.0", (0, 11, 2), "triton", "triton"),
+        ("9.0", (0, 10, 2), "triton", "triton"),
+        ("8.6", (0, 12, 2), "parallel", "triton"),
+        ("7.5", (0, 11, 2), "parallel", None),
+        ("gfx942", (0, 11, 2), "parallel", None),
+        (None, (0, 11, 2), "parallel", None),
+    ],
+)
+def test_auto_follows_the_device_and_the_jax(machine, capability, version, mode, platform):
+    machine(capability, version)
+    assert (modes.choose_mode("auto", "bfloat16", 64, 4096), modes.kernel_platform()) == (mode, platform)
+
+
+def test_hopper_has_both_kernels_by_name(machine):
+    machine("9.0")
+    assert [modes.kernel_platform(mode) for mode in ("auto", "pallas", "triton")] == [
+        "cuda",
+        "cuda",
+        "triton",
+    ]
+    assert modes.choose_mode("triton", "bfloat16", 64, 1) == "triton"
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "dtype", "heads", "reason"),
+    [
+        ("9.0", (0, 12, 2), "bfloat16", 64, r"Triton back end.*jax\[cuda13\]==0.11.2"),
+        ("7.5", (0, 11, 2), "bfloat16", 64, "from Ampere on"),
+        ("8.0", (0, 11, 2), "float32", 64, "needs bfloat16"),
+        ("8.0", (0, 11, 2), "bfloat16", 32, "heads of 64"),
+        ("9.0", (0, 11, 2), "bfloat16", modes.Wkv6Heads(64), "is for RWKV-7"),
+    ],
+)
+def test_by_name_it_says_why_it_cannot_run(machine, capability, version, dtype, heads, reason):
+    machine(capability, version)
+    with pytest.raises(rj.RWKVError, match=f'"triton" cannot run.*{reason}'):
+        modes.choose_mode("triton", dtype, heads, 4096)
+
+
+def test_a_failed_check_rules_out_this_kernel_alone(machine, monkeypatch):
+    machine("9.0")
+    monkeypatch.setattr(modes, "faults", {})
+    monkeypatch.setattr(check, "_fault", lambda run, mode, *_: f"{mode} is wrong")
+    with pytest.raises(rj.RWKVError, match=r"failed its check.*triton is wrong"):
+        check.check_kernel("triton", "bfloat16", 64)
+    assert (
+        list(modes.faults) == [modes.kernel_use("bfloat16", mode="triton")] != [modes.kernel_use("bfloat16")]
+    )
+
+
+@pytest.mark.skipif(not modes.has_triton(), reason="this JAX has no Triton back end")
+def test_auto_lowers_to_triton_for_cuda_alone_and_without_a_warning(monkeypatch):
+    monkeypatch.setattr(devices, "cuda_capability", lambda device: (8, 0))
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    gradient = jax.jit(jax.grad(lambda x: rj.ops.wkv7(*[x] * 6)[0].sum().astype(float)))
+    a100 = jax.sharding.AbstractDevice("NVIDIA A100", None, "gpu")
+    mesh = jax.sharding.AbstractMesh((1,), ("data",), abstract_device=a100)
+    with warnings.catch_warnings(action="error"), jax.sharding.use_abstract_mesh(mesh):
+        traced = gradient.trace(jax.ShapeDtypeStruct((2, 130, 3, 64), jnp.bfloat16))
+        cuda, cpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "cpu"))
+    calls = [len(re.findall(r"custom_call @\S*triton", text)) for text in (cuda, cpu)]
+    assert (calls, "stablehlo.while" in cuda) == ([4, 0], False)
