@@ -1,5 +1,6 @@
 """The Triton kernels: their results under the interpreter, where they are chosen, and their lowering."""
 
+import functools
 import re
 import types
 import warnings
@@ -12,6 +13,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax import devices
 from rwkv_jax.ops.wkv7 import check, modes
+from rwkv_jax.ops.wkv7.inputs import Inputs
 from tests import oracle
 from tests.checks import relative_error
 from tests.ops.cases import BF16_ERROR, REPEAT_ERRORS, make, triton_kernel
@@ -19,18 +21,26 @@ from tests.ops.cases import BF16_ERROR, REPEAT_ERRORS, make, triton_kernel
 STARTS = np.isin(np.arange(300), [0, 5, 6, 40, 127, 128, 149, 214]).reshape(2, 150)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def differentiate(mode, x, cotangents):
+    results, pull = jax.vjp(lambda *x: rj.ops.wkv7(*x, starts=STARTS, mode=mode), *x)
+    return results, pull(cotangents)
+
+
 @pytest.mark.parametrize("case", ["mixed", "strong", "repeat"])
 def test_results_and_gradients_with_documents_that_start_anywhere(case):
-    *x, state = make(2, 150, 2, "bfloat16", case)
-    x = check.Inputs(*x)._replace(log_w=x[1].astype("float32"))
+    x, random = list(make(2, 150, 2, "bfloat16", case)), np.random.default_rng(1)
+    x[1] = jnp.float32(x[1])
+    cotangents = tuple(random.standard_normal(t.shape).astype(t.dtype) for t in (x[0], x[6]))
     with triton_kernel():
-        got = check.outcomes(x, state, STARTS, "triton", True)
-    exact = check.outcomes(jax.tree.map(jnp.float32, x), state, STARTS, "rnn", True)
-    exact["y"], exact["state"] = oracle.wkv7(*x, state, starts=STARTS)
-    assert (got["d_log_w"].dtype, got["d_k"].dtype) == ("float32", "bfloat16")
-    for name in got:
-        bound = REPEAT_ERRORS.get(name[2:], BF16_ERROR) if case == "repeat" else BF16_ERROR
-        assert relative_error(got[name], exact[name]) < bound, name
+        results, gradients = differentiate("triton", x, cotangents)
+    assert max(map(relative_error, results, oracle.wkv7(*x, starts=STARTS))) < BF16_ERROR
+    _, wanted = differentiate("rnn", *jax.tree.map(np.float32, (x, cotangents)))
+    for name, got, exact, given in zip([*Inputs._fields, "state"], gradients, wanted, x, strict=True):
+        assert got.dtype == given.dtype
+        assert relative_error(got, exact) < (REPEAT_ERRORS if case == "repeat" else {}).get(
+            name, BF16_ERROR
+        ), name
 
 
 class Gpu(types.SimpleNamespace):
