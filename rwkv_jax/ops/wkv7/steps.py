@@ -1,0 +1,146 @@
+"""One chunk of WKV-7, forward and backward, on the tiles of a TPU or of Triton.
+
+docs/kernels.md derives the formulas.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from rwkv_jax.ops.wkv7.chunked import invert
+from rwkv_jax.ops.wkv7.inputs import Inputs
+
+F32 = jnp.float32
+
+Tile = Float[Array, "64 columns"]
+Mask = Bool[Array, "64 columns"]
+Numbers = Int[Array, "64 columns"]
+
+
+class Algebra(NamedTuple):
+    """The operations whose form depends on the device, each applied to every head in a tile."""
+
+    product: Callable[..., Tile]  # (x, y, dtype, *, transpose): x y or x y^T, of operands rounded to dtype.
+    sums: Callable[[Tile, Tile], Tile]  # The same for an x of zeros and ones, with y not rounded.
+    transposed: Callable[[Tile], Tile]
+    exp: Callable[[Tile], Tile]
+    indices: Callable[[], tuple[Numbers, Numbers]]  # Each entry's row and column.
+
+
+class Masks(NamedTuple):
+    lower: Mask  # The triangles, within each document.
+    strict: Mask
+    first: Mask  # The rows of the document that came from an earlier chunk.
+    last: Mask  # The rows of the document that goes on to the next.
+    unbroken: Mask  # Everywhere, if those two are one document.
+
+
+def document_masks(tiles: Algebra, begin: Numbers, last_begin: Numbers) -> Masks:
+    """From the `document_begins` of each row, and of the last."""
+    row, column = tiles.indices()
+    within = column >= begin
+    return Masks(
+        within & (column <= row), within & (column < row), begin < 0, row >= last_begin, last_begin < 0
+    )
+
+
+def only(mask: Mask, x: Tile) -> Tile:
+    return lax.select(mask, x, jnp.zeros_like(x))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # So that it is traced once for all tiles and shapes.
+def forward(tiles: Algebra, dtype: DTypeLike, masks: Masks, s: Tile, *x: Tile) -> tuple[Tile, ...]:
+    """The next state, Y, and what is kept."""
+    dot, transposed = functools.partial(tiles.product, dtype=dtype), tiles.transposed
+    meet = functools.partial(dot, transpose=True)
+    (r, _, k, v, a, b), _, decay = _fold_decay(tiles, masks, Inputs(*x), dtype)
+    ab, ak = (only(masks.strict, meet(a, key)) for key in (b, k))
+    u = dot(invert(ab, dot, *tiles.indices()), only(masks.first, meet(a, s)) + dot(ak, v))
+
+    rb, rk = (only(masks.lower, meet(r, key)) for key in (b, k))
+    y = only(masks.first, meet(r, s)) + dot(rb, u) + dot(rk, v)
+    after = only(masks.unbroken, s) + dot(transposed(only(masks.last, u)), b)
+    return (after + dot(transposed(only(masks.last, v)), k)) * decay, y, s, u
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def backward_chain(
+    tiles: Algebra, dtype: DTypeLike, masks: Masks, ds: Tile, dy: Tile, *x: Tile
+) -> tuple[Tile, ...]:
+    """The part of the gradient that passes from chunk to chunk: the incoming state's, then dZ, X and dV."""
+    dot, transposed = functools.partial(tiles.product, dtype=dtype), tiles.transposed
+    meet = functools.partial(dot, transpose=True)
+    (r, _, k, _, a, b), _, decay = _fold_decay(tiles, masks, Inputs(*x), dtype)
+
+    def back(mask: Mask, query: Tile, key: Tile) -> Tile:
+        return transposed(only(mask, meet(query, key)))
+
+    dz = ds * decay
+    inverse = invert(back(masks.strict, a, b), dot, *tiles.indices())
+    dx = dot(inverse, only(masks.last, meet(b, dz)) + dot(back(masks.lower, r, b), dy))
+    dv = only(masks.last, meet(k, dz)) + dot(back(masks.lower, r, k), dy) + dot(back(masks.strict, a, k), dx)
+    before = only(masks.unbroken, dz) + dot(transposed(only(masks.first, dy)), r)
+    return before + dot(transposed(only(masks.first, dx)), a), dz, dx, dv
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def backward_keys(
+    tiles: Algebra, dtype: DTypeLike, masks: Masks, dz: Tile, dx: Tile, s: Tile, u: Tile, dy: Tile, *x: Tile
+) -> tuple[Tile, ...]:
+    """The gradients of b and k, and for that of log_w, their terms without dZ and the sum of all with it."""
+    dot, transposed = functools.partial(tiles.product, dtype=dtype), tiles.transposed
+    meet = functools.partial(dot, transpose=True)
+    (r, _, k, v, a, b), factors, _ = _fold_decay(tiles, masks, Inputs(*x), dtype)
+
+    def of_key(key: Tile, value: Tile) -> tuple[Tile, Tile, Tile]:
+        within = dot(transposed(only(masks.lower, meet(dy, value))), r)
+        within += dot(transposed(only(masks.strict, meet(dx, value))), a)
+        beyond = only(masks.last, dot(value, dz))
+        return ((within + beyond) * factors.k).astype(key.dtype), within * key, beyond * key
+
+    (db, b_within, b_beyond), (dk, k_within, k_beyond) = of_key(b, u), of_key(k, v)
+    dw = tiles.sums(_ones(masks.strict), b_beyond + k_beyond)
+    return db, dk, b_within + k_within, dw + only(masks.unbroken, _column_sums(dz.astype(F32) * s))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def backward_queries(
+    tiles: Algebra, dtype: DTypeLike, masks: Masks, terms: Tile, dw: Tile, *given: Tile
+) -> tuple[Tile, ...]:
+    """The gradients of r, a and log_w, from what `backward_keys` leaves, and its arguments after dZ."""
+    dot, (dx, s, u, dy, *x) = functools.partial(tiles.product, dtype=dtype), given
+    meet = functools.partial(dot, transpose=True)
+    (r, _, k, v, a, b), factors, _ = _fold_decay(tiles, masks, Inputs(*x), dtype)
+    dr, da = (
+        only(masks.first, dot(d, s)) + dot(only(mask, meet(d, u)), b) + dot(only(mask, meet(d, v)), k)
+        for d, mask in ((dy, masks.lower), (dx, masks.strict))
+    )
+    # This sum nearly cancels, so its terms are not rounded.
+    dw += tiles.sums(tiles.transposed(_ones(masks.lower)), dr * r + da * a - terms) - da * a
+    return dr * factors.r, da * factors.a, dw
+
+
+def _fold_decay(tiles: Algebra, masks: Masks, x: Inputs, dtype: DTypeLike) -> tuple[Inputs, Inputs, Tile]:
+    """The vectors with the decay since their document's beginning folded in, the factors that did it, and
+    the last document's whole decay. The vectors are rounded now, so that every later use sees the same ones.
+    """
+    one, log_w = jnp.ones(x.log_w.shape, F32), x.log_w.astype(F32)
+    g = tiles.sums(_ones(masks.lower), x.log_w)
+    undo = tiles.exp(-g)
+    factors = Inputs(r=tiles.exp(g), log_w=one, k=undo, v=one, a=tiles.exp(g - log_w), b=undo)
+    scaled = jax.tree.map(lambda t, factor: (t * factor).astype(dtype).astype(t.dtype), x, factors)
+    return scaled, factors, tiles.exp(_column_sums(only(masks.last, log_w)))
+
+
+def _ones(mask: Mask) -> Tile:
+    return only(mask, jnp.ones(mask.shape, F32))
+
+
+def _column_sums(x: Tile) -> Tile:
+    return jnp.broadcast_to(x.sum(axis=0, keepdims=True), x.shape)
