@@ -8,44 +8,24 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 
 from rwkv_jax import devices
-from rwkv_jax.bench.timing import machine, seconds_per_call
+from rwkv_jax.bench.timing import fastest, machine, seconds_per_call
 from rwkv_jax.lm import LanguageModel
-from rwkv_jax.model.config import Config
-from rwkv_jax.model.init import random_model
+from rwkv_jax.model.fusing import fusing_obstacle
 from rwkv_jax.model.model import count_weights
 from rwkv_jax.model.state import init_state
 from rwkv_jax.ops.wkv7.check import DOCUMENT_TOKENS
 from rwkv_jax.runtime.shapes import Shape, data_ways, step_shape
 from rwkv_jax.runtime.step import score_step
 
-# Two of the shapes in configs/, which an installed package does not have.
-SMALL = Config(
-    layers=12, width=768, vocab_size=65536, decay_rank=64, rate_rank=64, value_rank=32, gate_rank=128
-)
-LARGE = Config(
-    layers=24, width=2048, vocab_size=65536, decay_rank=96, rate_rank=96, value_rank=64, gate_rank=256
-)
-
-
-def random_lm(
-    path: Path | None,
-    *,
-    tokenizer: str | None = None,
-    dtype: DTypeLike | None = None,
-    mode: str = "auto",
-    mesh: str | None = None,
-) -> LanguageModel:
-    config = Config.from_toml(path) if path else SMALL if devices.on_cpu() else LARGE
-    return LanguageModel(
-        random_model(config, jax.random.key(0), dtype=dtype), tokenizer, mode=mode, mesh=mesh
-    )
-
 
 def bench_score(
-    lm: LanguageModel, lanes: int | None, length: int | None, inputs: Sequence[str]
+    lm: LanguageModel,
+    lanes: int | None,
+    length: int | None,
+    inputs: Sequence[str],
+    document: int | None = None,
 ) -> dict[str, Any]:
     if (spread := lm._reader.for_batches.model) is not lm.model:  # Time the model that scoring uses.
         lm = LanguageModel(spread, lm.tokenizer, mode=lm.mode)
@@ -54,6 +34,7 @@ def bench_score(
     first, seconds = _time_step(lm, shape)
     rate = shape.tokens / seconds
     figures |= {
+        "not_fused_because": fusing_obstacle(model),
         "shape": list(shape),
         "compile_seconds": round(first - seconds, 1),
         "tokens_per_second": round(rate),
@@ -65,6 +46,8 @@ def bench_score(
         _time_step(lm, Shape(1, shape.tokens // data_ways(model)))
         figures["fingerprint"] = lm.fingerprint  # A loaded model has it already, so it is no part of a job.
         figures["jobs"] = [_time_job(lm, name, shape, rate) for name in inputs]
+    if document:
+        figures["document"] = _time_document(lm, document, rate)
     if memory := devices.default_device().memory_stats():
         weights = sum(weight.addressable_data(0).nbytes for weight in jax.tree.leaves(model))
         figures["device_gb_beyond_weights"] = round((memory["peak_bytes_in_use"] - weights) / 1e9, 2)
@@ -94,12 +77,18 @@ def _time_job(lm: LanguageModel, name: str, shape: Shape, device_rate: float) ->
         out = Path(folder, "scores.parquet")
         summary = lm.score_files(name, out, batch_size=shape.lanes, step_tokens=shape.length)
         seconds = time.perf_counter() - began
-    rate = summary.n_tokens / seconds
+    return {"input": name, "rows": summary.rows, **_rates(summary.n_tokens, seconds, device_rate)}
+
+
+def _time_document(lm: LanguageModel, tokens: int, device_rate: float) -> dict[str, Any]:
+    ids = np.random.default_rng(0).integers(lm.model.config.vocab_size, size=(1, tokens))
+    return _rates(tokens, fastest(lambda: lm.score(ids), 1), device_rate)
+
+
+def _rates(tokens: int, seconds: float, device_rate: float) -> dict[str, Any]:
     return {
-        "input": name,
-        "rows": summary.rows,
-        "tokens": summary.n_tokens,
+        "tokens": tokens,
         "seconds": round(seconds, 1),
-        "tokens_per_second": round(rate),
-        "share_of_device_rate": round(rate / device_rate, 3),
+        "tokens_per_second": round(tokens / seconds),
+        "share_of_device_rate": round(tokens / seconds / device_rate, 3),
     }

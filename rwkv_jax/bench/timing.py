@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,12 @@ def seconds_per_call(call: Callable[[], Any], wait: Callable[[Any], Any] = jax.b
     timed(1)
     count = min(int(_ROUND_SECONDS / timed(1)) + 1, 200)
     return statistics.median(timed(count) for _ in range(_ROUNDS))
+
+
+def fastest(call: Callable[[], Any], rounds: int) -> float:
+    """The seconds of a long call that waits for its result, after a first call that may compile."""
+    call()
+    return min(timeit.repeat(call, "gc.enable()", number=1, repeat=rounds))
 
 
 def machine() -> dict[str, str]:

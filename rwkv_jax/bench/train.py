@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from rwkv_jax import devices
-from rwkv_jax.bench.score import SMALL
+from rwkv_jax.bench.models import SMALL
 from rwkv_jax.bench.timing import machine, seconds_per_call
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import Config

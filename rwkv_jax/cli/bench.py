@@ -10,6 +10,12 @@ from typer import Option
 from rwkv_jax.cli.options import BatchSize, Dtype, Lora, Mesh, Mode, Quantize, StepTokens, TokenizerName
 from rwkv_jax.cli.serve import require_extra
 
+Shape = Annotated[
+    Path | None,
+    Option(help="A shape from configs/, to fill with random weights. [default: 1.5B, or 0.1B on a CPU]"),
+]
+OwnModel = Annotated[str | None, Option("-m", "--model", "-w", "--weights", help="A model to use instead.")]
+
 app = typer.Typer(no_args_is_help=True, help="Measure speed on this machine. Each prints a JSON object.")
 
 
@@ -40,15 +46,13 @@ def rwkv8(
 
 @app.command()
 def score(
-    config: Annotated[
-        Path | None,
-        Option(help="A shape from configs/, to fill with random weights. [default: 1.5B, or 0.1B on a CPU]"),
-    ] = None,
-    model: Annotated[
-        str | None, Option("-m", "--model", "-w", "--weights", help="A model to use instead.")
-    ] = None,
+    config: Shape = None,
+    model: OwnModel = None,
     inputs: Annotated[
         list[str] | None, Option("--input", help="A corpus to time from file to file too. May be repeated.")
+    ] = None,
+    document: Annotated[
+        int | None, Option(min=1, help="Also time `lm.score` on one document of this many tokens.")
     ] = None,
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
@@ -60,20 +64,32 @@ def score(
     step_tokens: StepTokens = None,
 ) -> None:
     """Time the scorer: compiling it from cold, its rate on the device, its memory, and whole jobs."""
-    from rwkv_jax.bench.score import bench_score, random_lm
-    from rwkv_jax.lm import load
+    from rwkv_jax.bench.score import bench_score
 
-    if model is not None and config is not None:
-        raise typer.BadParameter("give --model or --config, not both")
-    if model is None and (quantize is not None or lora):
-        raise typer.BadParameter("--quantize and --lora go with --model")
-    settings: dict[str, Any] = {"tokenizer": tokenizer, "dtype": dtype, "mode": mode, "mesh": mesh}
-    lm = (
-        random_lm(config, **settings)
-        if model is None
-        else load(model, quantize=quantize, lora=lora, **settings)
+    lm = _language_model(
+        config, model, quantize, lora, tokenizer=tokenizer, dtype=dtype, mode=mode, mesh=mesh
     )
-    _report(bench_score(lm, batch_size, step_tokens, inputs or []))
+    _report(bench_score(lm, batch_size, step_tokens, inputs or [], document))
+
+
+@app.command()
+def decode(
+    config: Shape = None,
+    model: OwnModel = None,
+    batch_size: Annotated[int, Option(min=1, help="Rows at once.")] = 1,
+    tokens: Annotated[int | None, Option(min=1, help="New in each. [default: 1024, or 64 on a CPU]")] = None,
+    top_p: Annotated[float, Option("-p", "--top-p", min=0, max=1, help="1 keeps every token.")] = 0.9,
+    tokenizer: TokenizerName = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    lora: Lora = None,
+    mode: Mode = "auto",
+) -> None:
+    """Time `lm.generate`, with its prompts and sampling, against what the device's memory allows."""
+    from rwkv_jax.bench.decode import bench_decode
+
+    lm = _language_model(config, model, quantize, lora, tokenizer=tokenizer, dtype=dtype, mode=mode)
+    _report(bench_decode(lm, batch_size, tokens, top_p))
 
 
 @app.command()
@@ -113,10 +129,7 @@ def store(
 
 @app.command()
 def serve(
-    config: Annotated[
-        Path | None,
-        Option(help="A shape from configs/, to fill with random weights. [default: 1.5B, or 0.1B on a CPU]"),
-    ] = None,
+    config: Shape = None,
     clients: Annotated[int, Option(min=1, max=1024, help="Streams at once.")] = 64,
     tokens: Annotated[int, Option(min=1, max=32768, help="New tokens in each.")] = 128,
     rounds: Annotated[int | None, Option(min=1, help="[default: 4, or 2 on a CPU]")] = None,
@@ -138,12 +151,27 @@ def serve(
     if not engine_only:
         require_extra()
     from rwkv_jax.bench import serve as bench
-    from rwkv_jax.bench.score import random_lm
+    from rwkv_jax.bench.models import random_lm
 
     lm = bench.tiny_lm() if soak and config is None else random_lm(config, dtype=dtype, mode=mode)
     if soak:
         return _report(bench.soak(lm, clients, soak))
     _report(bench.bench_serve(lm, clients, tokens, rounds or bench.usual_rounds(), engine_only))
+
+
+def _language_model(
+    config: Path | None, model: str | None, quantize: str | None, lora: list[str] | None, **settings: Any
+) -> Any:
+    from rwkv_jax.bench.models import random_lm
+    from rwkv_jax.lm import load
+
+    if model is not None and config is not None:
+        raise typer.BadParameter("give --model or --config, not both")
+    if model is None and lora:
+        raise typer.BadParameter("--lora goes with --model")
+    if model is None:
+        return random_lm(config, quantize=quantize, **settings)
+    return load(model, quantize=quantize, lora=lora, **settings)
 
 
 def _report(figures: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import UsageError
 from rwkv_jax.generation.batch import Batch, Keeping
 from rwkv_jax.generation.beams import search
+from rwkv_jax.generation.bursts import start_batch
 from rwkv_jax.generation.results import Draft, Generation
 from rwkv_jax.generation.seeds import row_seeds, sampler_state
 from rwkv_jax.generation.settings import STEPS_CHECKED, row_settings
@@ -63,7 +64,7 @@ class Request:
             raise UsageError("A stream is of one prompt, without `n` or `beams`. Use `generate` for more.")
         if self._reader.tokenizer is None:
             raise UsageError("A stream yields text, so it needs a tokenizer. Name one, or use `generate`.")
-        return Batch(self._reader, list(self._drafts(1)), self._keeping)
+        return start_batch(self._reader, list(self._drafts(1)), self._keeping)
 
     def _drafts(self, n: int) -> Iterator[Draft]:
         for end in self._reader.ends(self._prompts, self._keeping.cache):
@@ -78,7 +79,7 @@ class Request:
         made = spared = 0
         with TokenBar("Generating") as bar:
             while group := list(itertools.islice(drafts, self._rows)):
-                batch = Batch(self._reader, group, self._keeping)
+                batch = start_batch(self._reader, group, self._keeping)
                 while live := sum(not draft.reason for draft in group):
                     batch.advance()
                     made += live

@@ -1,6 +1,6 @@
 """The compiled step that reads one token a row."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,20 +28,21 @@ class Feeder:
     ) -> tuple[State, Logits]:
         """Rows that are not `fed` keep their state and logits. `state` is donated, so pass a private copy."""
         arguments = self._model, state, logits, tokens, fed
-        if self._mode is None:
-            compiled = step_mode(
-                self._model, self._asked, 1, lambda mode: feed.lower(*arguments, mode).compile()
-            )
-            self._mode = compiled or "rnn"
+        self._mode = self._mode or step_mode_of(feed, arguments, self._asked)
         return feed(*arguments, self._mode)
 
 
-@functools.partial(
-    jax.jit, static_argnames="mode", donate_argnames="state", compiler_options=COMPILER_OPTIONS
-)
-def feed(
+def step_mode_of(program: Any, arguments: tuple[Any, ...], asked: str) -> str:
+    """The mode of a compiled step whose first argument is the model, and whose last is the mode."""
+    return step_mode(arguments[0], asked, 1, lambda mode: program.lower(*arguments, mode).compile()) or "rnn"
+
+
+def read_one(
     model: Model, state: State, logits: Logits, tokens: Int[Array, " B"], fed: Bool[Array, " B"], mode: str
 ) -> tuple[State, Logits]:
     x = embed(model, tokens[:, None])
     x, _, layers = layers_in_mode(model.layers, x, None, state.layers, Span(fed[:, None], None), mode)
     return State(layers), jnp.where(fed[:, None], last_logits(model, x[:, 0], mode), logits)
+
+
+feed = jax.jit(read_one, static_argnames="mode", donate_argnames="state", compiler_options=COMPILER_OPTIONS)

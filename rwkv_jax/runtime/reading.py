@@ -23,7 +23,7 @@ from rwkv_jax.model.state import State, init_state
 from rwkv_jax.runtime.capacity import check_room
 from rwkv_jax.runtime.maker import Maker, check_origin_count, is_one_origin
 from rwkv_jax.runtime.prefix_cache import Entry, PrefixCache, Prefixes
-from rwkv_jax.runtime.rows import stack_rows, state_bytes, take_logits, take_row
+from rwkv_jax.runtime.rows import first_rows, stack_rows, state_bytes, take_logits
 from rwkv_jax.runtime.shapes import RowShapes, data_ways
 from rwkv_jax.runtime.step import read_step
 from rwkv_jax.runtime.texts import Ids, as_ids, is_iterable, naming, one_or_many
@@ -242,10 +242,11 @@ class Reader:
             lengths,
             mode,
         )
+        ends = [(state, take_logits(logits, 0))] if alone else first_rows(state, logits, len(chosen))
         for lane, index in enumerate(chosen):
             reading, (due, kept) = readings[index], stops[index]
             read = reading.at.read + int(lengths[lane])
-            entry = Entry(read, state if alone else take_row(state, lane), take_logits(logits, lane))
+            entry = Entry(read, *ends[lane])
             reading.at = reading.at._replace(
                 read=read, state=entry.state, logits=entry.logits, due=read == due
             )

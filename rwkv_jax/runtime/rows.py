@@ -40,6 +40,14 @@ def take_row(state: State, row: int) -> State:
     return State(tuple(_take(layer, row, mesh) for layer in state.layers))
 
 
+def first_rows(state: State, logits: Float[Array, "B V"], count: int) -> list[tuple[State, Array]]:
+    """Each of the first rows' state and logits."""
+    if count == 1 or _mesh_of(state) is not None:
+        return [(take_row(state, row), take_logits(logits, row)) for row in range(count)]
+    layers = zip(*map(_split, state.layers), strict=True)
+    return list(zip(map(State, layers), _unstack(logits), strict=True))[:count]
+
+
 def take_logits(logits: Float[Array, "B V"], row: int) -> Float[Array, " V"]:
     return logits[row] if (mesh := _mesh_of(logits)) is None else _take(logits, row, mesh)[0]
 
@@ -83,6 +91,15 @@ def _take(layer: Any, row: int, mesh: Mesh | None) -> Any:
     # A gather sends only the row between devices, where a slice would send the whole batch.
     taken = jax.tree.map(lambda leaf: leaf[jnp.full(1, row)], layer)
     return jax.lax.with_sharding_constraint(taken, _waiting(taken, mesh))
+
+
+@jax.jit
+def _split(layer: Any) -> list[Any]:
+    rows = range(len(jax.tree.leaves(layer)[0]))
+    return [jax.tree.map(lambda leaf, row=row: leaf[row : row + 1], layer) for row in rows]
+
+
+_unstack = jax.jit(jnp.unstack)
 
 
 def _waiting(row: Any, mesh: Mesh) -> Any:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.bench.score import LARGE, SMALL
+from rwkv_jax.bench.models import LARGE, SMALL
 from rwkv_jax.checkpoints.names import official_tensors
 from rwkv_jax.model.init import random_model
 from rwkv_jax.model.model import count_weights, outline

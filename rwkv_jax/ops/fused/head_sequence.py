@@ -1,4 +1,4 @@
-"""Many tokens of RWKV-7 between its projections: the WKV-7 kernel, with the work before and after it inside."""
+"""Many tokens of RWKV-7 between its projections: the WKV-7 kernel, with the work around it inside."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Four-bit codes to their levels. A warp's threads hold the table, one entry each, and read it by shuffles."""
+"""Four-bit codes to their levels. A warp's threads hold an entry of the table each, and shuffle."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +19,12 @@ from rwkv_jax.ops.wkv7.modes import interpreting
 def by_blocks(vector: int) -> Layout:
     """For [rows, blocks, 8 * vector]: a row lies in one warp, and a block on eight of its threads."""
     return plgpu.Layout.TILED(plgpu.Tiling(((4, 4, 8 * vector), (vector,))), (-4,), (-3, -2), -1)
+
+
+def load_in_blocks(vector: Ref) -> Float[Array, "blocks 64"]:
+    if interpreting():  # The interpreter cannot reshape a reference.
+        return vector[...].reshape(-1, 64)
+    return load(vector.reshape(vector.shape[0] // 64, 64), by_blocks(8).reduce(0))
 
 
 def look_up(held: Ref, levels: Sequence[float]) -> Float[Array, "rows blocks 64"]:

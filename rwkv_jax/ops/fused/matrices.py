@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from rwkv_jax.ops.fused.launch import F32, Layout, by_rows, load, spread
-from rwkv_jax.ops.fused.lookup import by_blocks, look_up
+from rwkv_jax.ops.fused.lookup import by_blocks, load_in_blocks, look_up
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref
 
 WEIGHTS = 2**14  # For each program.
@@ -115,7 +115,7 @@ class Nibbles(Matrix):
         def add_piece(index: Array, total: Array) -> Array:
             at = pl.ds(index * size, size)
             levels = look_up(held[0].at[:, at], self.levels)
-            token = load(x.at[pl.ds(index * size * 64, size * 64)].reshape(size, 64), layout.reduce(0))
+            token = load_in_blocks(x.at[pl.ds(index * size * 64, size * 64)])
             terms = levels * spread(token.astype(F32), (1, 2), levels.shape, layout)
             terms *= spread(load(held[1].at[:, at], layout.reduce(2)), (0, 1), levels.shape, layout)
             return _sum([total, *(terms[:, first : first + 4] for first in range(0, size, 4))])
