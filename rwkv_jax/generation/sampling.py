@@ -1,7 +1,6 @@
 """From logits to tokens, on the device. Each setting is an array with an entry a row, so none recompiles."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +15,11 @@ from rwkv_jax.snapshots.snapshot import SamplerState
 
 Scores = Float[Array, "B V"]
 PerRow = Float[Array, " B"]
-Ranking = Callable[[Scores], tuple[Scores, Array]]  # Each token's rank and weight.
 
 # A count never decays to 0, so that a token which was seen keeps its presence penalty.
 _TINY = 1e-30
 _GREEDY_BELOW = 1e-20
-DIGIT_BITS = 4  # An accelerator tries a digit's 15 values in about the time that it takes to read the scores.
+_GUESSES = 3  # With top_p at 0.9, all three miss for at most one token in 5,000.
 
 
 class Rules(NamedTuple):
@@ -36,27 +34,6 @@ class Rules(NamedTuple):
     bias: Scores
     ends: Bool[Array, "B V"]
     keys: UInt32[Array, "B 2"]
-
-
-class Needs(NamedTuple):
-    """Which parts of sampling any row wants. None leaves it to the device, whose answer a GPU must wait for."""
-
-    chance: bool | None = None
-    top_k: bool | None = None
-    top_p: bool | None = None
-    typical_p: bool | None = None
-
-
-ASK = Needs()
-
-
-def needs_of(settings: Sequence[Settings], temperature: np.ndarray) -> Needs:
-    if devices.on_cpu():  # Asking costs nothing there, and one program serves all settings.
-        return ASK
-    if (temperature < _GREEDY_BELOW).all():
-        return Needs(False, False, False, False)
-    cuts = zip(*((s.top_k > 0, s.top_p < 1, s.typical_p < 1) for s in settings), strict=True)
-    return Needs(True, *map(any, cuts))
 
 
 class Draw(NamedTuple):
@@ -87,7 +64,7 @@ def host_rules(settings: Sequence[Settings], samplers: Sequence[SamplerState], v
     return Rules._make([top_k, *floats, bias, ends, keys]), counts
 
 
-@functools.partial(jax.jit, static_argnames="needs")
+@jax.jit
 def sample(
     logits: Scores,
     rules: Rules,
@@ -96,7 +73,6 @@ def sample(
     steps: UInt32[Array, " B"],
     active: Bool[Array, " B"],
     allowed: Bool[Array, "B V"] | None = None,
-    needs: Needs = ASK,
 ) -> tuple[Draw, Scores]:
     """A token for each row, among those `allowed`, and the new counts. It depends on that row alone."""
     scores = steer(logits, rules, counts)
@@ -106,14 +82,42 @@ def sample(
 
     def drawn() -> Array:
         shifted = (scores - scores.max(-1, keepdims=True)) / jnp.where(greedy, 1, temperature)[:, None]
-        tokens = jax.vmap(_categorical)(rules.keys, steps, truncate(shifted, rules, needs))
-        return jnp.where(greedy, best, tokens)
+        return jnp.where(greedy, best, _draw(shifted, rules, steps, active & ~greedy))
 
     best = scores.argmax(-1).astype(jnp.int32)
-    tokens = _if(needs.chance, active & ~greedy, drawn, best)
+    # To an accelerator, passing a branch costs about as much as the draw that it might spare.
+    tokens = drawn() if _is_parallel() else lax.cond((active & ~greedy).any(), drawn, lambda: best)
     logprobs = _at(logits, tokens) - jax.nn.logsumexp(logits, -1)
     fed = active & ~_at(rules.ends, tokens) & jnp.isfinite(logprobs)
     return Draw(tokens, logprobs, fed), count(counts, rules, tokens, fed)
+
+
+def _draw(
+    scores: Scores, rules: Rules, steps: UInt32[Array, " B"], wanted: Bool[Array, " B"]
+) -> Int[Array, " B"]:
+    """Of the tokens that `truncate` keeps, the one that is highest once Gumbel noise is added.
+
+    Top-p seldom needs its cut. The highest of all is the answer if the likelier tokens hold less than
+    `top_p`. If they hold more, the answer is among them.
+    """
+    noise = jax.vmap(lambda words, step: _gumbel(words, step, scores.shape[1]))(rules.keys, steps)
+    # Without the barrier, each pass might make the noise again.
+    scores, noisy = lax.optimization_barrier((scores, scores + noise))
+    need = jnp.maximum(rules.top_p, _TINY) * jnp.exp(scores).sum(-1)
+    floor = jnp.full(len(scores), -jnp.inf)
+    for _ in range(_GUESSES):
+        guess = jnp.where(scores > floor[:, None], noisy, -jnp.inf).argmax(-1).astype(jnp.int32)
+        level = _at(scores, guess)
+        likelier = jnp.where(scores > level[:, None], jnp.exp(scores), 0).sum(-1)
+        is_kept = (likelier < need) | (rules.top_p >= 1)
+        floor = jnp.where(is_kept, floor, level)
+    settled = ~wanted | (is_kept & (rules.top_k == 0) & (rules.typical_p >= 1))
+
+    def after_cutting() -> Array:
+        kept = jnp.where(truncate(scores, rules) > -jnp.inf, noisy, -jnp.inf)
+        return jnp.where(settled, guess, kept.argmax(-1).astype(jnp.int32))
+
+    return lax.cond(settled.all(), lambda: guess, after_cutting)
 
 
 def steer(scores: Scores, rules: Rules, counts: Scores) -> Scores:
@@ -127,60 +131,55 @@ def count(counts: Scores, rules: Rules, tokens: Int[Array, " B"], fed: Bool[Arra
     return jnp.where(fed[:, None], decayed + (jnp.arange(counts.shape[1]) == tokens[:, None]), counts)
 
 
-def truncate(scores: Scores, rules: Rules, needs: Needs = ASK) -> Scores:
+def truncate(scores: Scores, rules: Rules) -> Scores:
     """Top-k, then top-p, then typical sampling, each over what the one before has left."""
 
-    def by_typicality(scores: Scores) -> tuple[Scores, Scores]:
+    def top_k(scores: Scores) -> Scores:
+        return _keep(scores, rules.top_k > 0, rules.top_k, scores, jnp.ones(scores.shape, jnp.int32))
+
+    def top_p(scores: Scores) -> Scores:
+        return _keep(scores, rules.top_p < 1, jnp.maximum(rules.top_p, _TINY), scores, jax.nn.softmax(scores))
+
+    def typical(scores: Scores) -> Scores:
         logprobs = jax.nn.log_softmax(scores)
         shares = jnp.exp(logprobs)
         entropy = -jnp.where(shares > 0, shares * logprobs, 0).sum(-1, keepdims=True)
-        return -jnp.abs(logprobs + entropy), shares
+        ranks = -jnp.abs(logprobs + entropy)
+        return _keep(scores, rules.typical_p < 1, jnp.maximum(rules.typical_p, _TINY), ranks, shares)
 
-    cuts: list[tuple[bool | None, Array, Array, Ranking]] = [
-        (needs.top_k, rules.top_k > 0, rules.top_k, lambda s: (s, jnp.ones(s.shape, jnp.int32))),
-        (needs.top_p, rules.top_p < 1, jnp.maximum(rules.top_p, _TINY), lambda s: (s, jax.nn.softmax(s))),
-        (needs.typical_p, rules.typical_p < 1, jnp.maximum(rules.typical_p, _TINY), by_typicality),
-    ]
-    for known, wanted, need, rank in cuts:
-        scores = _if(known, wanted, functools.partial(_keep, scores, wanted, need, rank), scores)
+    for wanted, cut in (rules.top_k > 0, top_k), (rules.top_p < 1, top_p), (rules.typical_p < 1, typical):
+        scores = lax.cond(wanted.any(), cut, lambda scores: scores, scores)
     return scores
 
 
-def _if(known: bool | None, wanted: Bool[Array, " B"], then: Callable[[], Array], otherwise: Array) -> Array:
-    if known is None:
-        return lax.cond(wanted.any(), then, lambda: otherwise)
-    return then() if known else otherwise
+def _is_parallel() -> bool:
+    return not devices.on_cpu()
 
 
-def _keep(scores: Scores, wanted: Bool[Array, " B"], need: Array, rank: Ranking) -> Scores:
-    """Keep the best-ranked tokens whose weights add up to `need`, and any that tie with the last of them."""
-    ranks, weights = rank(scores)
-    # Floats' bits, turned so that they sort as integers. The cut is then found a digit at a time, unsorted.
+def _keep(scores: Scores, wanted: Bool[Array, " B"], need: Array, ranks: Scores, weights: Array) -> Scores:
+    """Keep the highest ranking tokens whose weights add up to `need`, and any that tie with the last.
+
+    The cut is found a digit at a time, with no sorting. An accelerator tries all a digit's values at once.
+    """
     bits = lax.bitcast_convert_type(ranks, jnp.uint32)
-    keys = jnp.where(ranks < 0, ~bits, bits | np.uint32(2**31))
-    width = 1 if devices.on_cpu() else DIGIT_BITS
+    keys = jnp.where(ranks < 0, ~bits, bits | np.uint32(2**31))  # These sort as the floats do.
+    width = 1 if not _is_parallel() else 4 if len(scores) <= 16 else 2
+    digits = np.arange(1, 2**width, dtype=np.uint32)
 
     def find_digit(floor: Array, unit: Array) -> tuple[Array, None]:
-        tried = (floor + unit * np.uint32(digit) for digit in range(1, 2**width))
-        totals = _sums([jnp.where(keys >= higher[:, None], weights, 0) for higher in tried])
-        return floor + unit * sum((total >= need).astype(jnp.uint32) for total in totals), None
+        tried = floor[:, None] + unit * digits
+        totals = jnp.where(keys[:, None] >= tried[..., None], weights[:, None], 0).sum(-1)
+        return floor + unit * (totals >= need[:, None]).sum(-1, dtype=jnp.uint32), None
 
     units = jnp.asarray(1 << np.arange(0, 32, width, dtype=np.uint32)[::-1])
+    # A loop would keep the whole step out of a GPU's command buffer.
     floor, _ = lax.scan(find_digit, jnp.zeros(len(scores), jnp.uint32), units, unroll=width > 1)
     return jnp.where(~wanted[:, None] | (keys >= floor[:, None]), scores, -jnp.inf)
 
 
-def _sums(terms: list[Array]) -> list[Array]:
-    """Each one's sums over the vocabulary, in one pass."""
-    if len(terms) == 1:
-        return [terms[0].sum(-1)]
-    zeros = [np.zeros((), term.dtype) for term in terms]
-    return lax.reduce(terms, zeros, lambda left, right: list(map(lax.add, left, right)), (1,))
-
-
-def _categorical(words: UInt32[Array, " 2"], step: Array, scores: Float[Array, " V"]) -> Array:
+def _gumbel(words: UInt32[Array, " 2"], step: Array, count: int) -> Float[Array, " count"]:
     key = jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), step)
-    return jax.random.categorical(key, scores).astype(jnp.int32)
+    return jax.random.gumbel(key, (count,), jnp.float32)
 
 
 def _at(table: Array, tokens: Int[Array, " B"]) -> Array:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rwkv_jax as rj
+from rwkv_jax.generation import sampling
 from rwkv_jax.generation.sampling import Rules, truncate
 from tests import oracle
 
@@ -46,6 +47,24 @@ def test_truncation_keeps_the_same_tokens_as_sorting(seed, top_k, top_p, typical
     rules = Rules(np.int32([top_k]), np.float32([top_p]), np.float32([typical_p]), *[None] * 6)
     kept = np.isfinite(jax.jit(truncate)(logits[None], rules)[0])
     assert kept.tolist() == (distribution(logits, 1, top_k, top_p, typical_p) > 0).tolist()
+
+
+@pytest.mark.parametrize(("parallel", "rows"), [(False, 256), (True, 256), (True, 16)])
+def test_guessing_draws_what_cutting_first_would(monkeypatch, parallel, rows):
+    monkeypatch.setattr(sampling, "_is_parallel", lambda: parallel)
+    random = np.random.default_rng(0)
+    logits = random.normal(0, 2, (rows, 50)).astype(np.float32)
+    logits[::2] = logits[::2].round()
+    keys, steps = random.integers(2**32, size=(rows, 2), dtype=np.uint32), np.arange(rows, dtype=np.uint32)
+    noise = np.asarray(jax.vmap(lambda *row: sampling._gumbel(*row, 50))(keys, steps))
+    draw = jax.jit(lambda *given: sampling._draw(*given))
+    # With the first, guesses settle every row. With the second, some rows need the cut.
+    for choices in ([0], [0.97, 1], [1]), ([0, 0, 7], [0, 0.11, 0.62, 1], [0.83, 1, 1]):
+        top_k, top_p, typical_p = cuts = [random.choice(values, rows) for values in choices]
+        rules = Rules(np.int32(top_k), np.float32(top_p), np.float32(typical_p), *[None] * 5, keys)
+        kept = np.array([distribution(row, 1, *cut) > 0 for row, *cut in zip(logits, *cuts, strict=True)])
+        got = draw(logits, rules, steps, np.ones(rows, bool))
+        np.testing.assert_array_equal(got, np.where(kept, logits + noise, -np.inf).argmax(1))
 
 
 @pytest.mark.parametrize(
