@@ -49,4 +49,4 @@ def _quantized(model: Model, quantize: str) -> Model:
         return node if kind is None else quantize_matrix(kind, np.asarray(node.weight), "0" * 32)
 
     with ThreadPoolExecutor() as pool:
-        return jax.device_put(structure.unflatten(pool.map(convert, *zip(*nodes, strict=True))))
+        return jax.device_put(jax.tree.unflatten(structure, pool.map(convert, *zip(*nodes, strict=True))))

@@ -160,7 +160,7 @@ def serve(
 
 
 def _language_model(
-    config: Path | None, model: str | None, quantize: str | None, lora: list[str] | None, **settings: Any
+    config: Path | None, model: str | None, quantize: str | None, lora: Lora, **settings: Any
 ) -> Any:
     from rwkv_jax.bench.models import random_lm
     from rwkv_jax.lm import load

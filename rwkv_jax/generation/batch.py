@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rwkv_jax.generation.results import Draft, Generation, sampler_after
-from rwkv_jax.generation.sampling import Rules, make_rules, needs_of, sample
+from rwkv_jax.generation.sampling import Rules, make_rules, sample
 from rwkv_jax.generation.step import Feeder
 from rwkv_jax.model.placing import off_mesh, place_rows
 from rwkv_jax.runtime.capacity import check_overflow
@@ -64,9 +64,7 @@ class Batch:
             for row, draft in live:
                 if (mask := draft.allowed()) is not None:
                     allowed[row] = mask
-        needs = needs_of([draft.settings for draft in self.drafts], temperature)
-        orders = temperature, steps, active, allowed
-        draw, self.counts = sample(self.logits, self.rules, self.counts, *orders, needs)
+        draw, self.counts = sample(self.logits, self.rules, self.counts, temperature, steps, active, allowed)
         for part in draw:
             part.copy_to_host_async()
         self.state, self.logits = self.feed(self.state, self.logits, draw.tokens, draw.fed)

@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Float, UInt32
 from rwkv_jax import devices
 from rwkv_jax.generation.batch import Batch, Keeping
 from rwkv_jax.generation.results import Draft, Generation
-from rwkv_jax.generation.sampling import ASK, Draw, Rules, Scores, sample
-from rwkv_jax.generation.step import read_one, step_mode_of
+from rwkv_jax.generation.sampling import Draw, Rules, Scores, sample
+from rwkv_jax.generation.step import Feeder, feed
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State
 from rwkv_jax.runtime.capacity import cache_limit
@@ -23,7 +23,6 @@ from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.step import COMPILER_OPTIONS
 
 STEPS = 16
-NEEDS = ASK
 
 
 def start_batch(reader: Reader, drafts: Sequence[Draft], keeping: Keeping) -> Batch:
@@ -69,8 +68,7 @@ class Bursts(Batch):
             stops[row, list(draft.settings.stop_ids)] = True
         self._stops, going = jax.device_put((stops, np.ones(self.size, bool)))
         self._carry = _Carry(self.state, self.logits, self.counts, going)
-        self._program = _burst if self.size == 1 else _burst_in_place
-        self._mode: str | None = None
+        self._burst = Feeder(reader.model, reader.mode, _burst if self.size == 1 else _burst_in_place)
         self._sent: deque[_Sent] = deque()
         self._rows: deque[Any] = deque()  # What is left of the oldest burst, a step at a time.
         self._ordered, self._longest = 0, max(draft.settings.max_tokens for draft in drafts)
@@ -105,9 +103,7 @@ class Bursts(Batch):
 
     def _send(self, orders: _Orders) -> None:
         before = self._carry
-        arguments = self.reader.model, before, self.rules, self._stops, orders
-        self._mode = self._mode or step_mode_of(self._program, arguments, self.reader.mode)
-        self._carry, draws = self._program(*arguments, self._mode)
+        self._carry, draws = self._burst(before, self.rules, self._stops, orders)
         for part in draws:
             part.copy_to_host_async()
         self._sent.append(_Sent(before, orders, draws))
@@ -118,10 +114,8 @@ def _run(
 ) -> tuple[_Carry, Draw]:
     def step(carry: _Carry, order: Any) -> tuple[_Carry, Draw]:
         state, logits, counts, going = carry
-        draw, counts = sample(
-            logits, rules, counts, order.temperature, order.steps, going & order.wanted, None, NEEDS
-        )
-        state, logits = read_one(model, state, logits, draw.tokens, draw.fed, mode)
+        draw, counts = sample(logits, rules, counts, order.temperature, order.steps, going & order.wanted)
+        state, logits = feed(model, state, logits, draw.tokens, draw.fed, mode)
         return _Carry(state, logits, counts, draw.fed & ~stops[jnp.arange(len(stops)), draw.tokens]), draw
 
     return lax.scan(step, carry, orders)

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.model.block import Block, Stream
 from rwkv_jax.model.layers import NORM_EPSILON, Norm
-from rwkv_jax.model.projections import Dense, Projection, is_projection
+from rwkv_jax.model.projections import Dense, LowRank, Projection, is_projection
 from rwkv_jax.model.quantized import NF4_LEVELS, Int8Rows, NF4Blocks
 from rwkv_jax.model.rwkv7 import BlockState
-from rwkv_jax.ops.fused import matmul, matrices
+from rwkv_jax.ops.fused import grouped, matmul, matrices
 from rwkv_jax.ops.fused.head_sequence import head_sequence
 from rwkv_jax.ops.fused.head_step import head_step
 from rwkv_jax.ops.fused.heads import Channels, Projected
@@ -33,10 +33,27 @@ def run_layers(
 ) -> tuple[Stream, Stream | None, tuple[BlockState, ...]]:
     marks, after = marks_of(span, *x.shape[:2]), []
     for layer, before in zip(layers, states, strict=True):
-        block = _block_for_few if _are_few(marks.size, layer) else _block
+        few = x.shape[1] == 1 and isinstance(layer.att.decay.down, Dense) and _are_few(len(x), layer)
+        block = _block_for_few if few else _block
         x, first_v, state = block(layer, x, first_v, before, span, marks)
         after.append(state)
     return x, first_v, tuple(after)
+
+
+def for_steps(part: Any) -> Any:
+    """With the low-rank maps' halves turned like other matrices, so that a program's share is contiguous."""
+
+    def is_due(node: Any) -> bool:
+        return isinstance(node, LowRank) and not isinstance(node.down, Dense)
+
+    nodes, structure = jax.tree.flatten(part, is_leaf=is_due)
+    turned = iter(_turn(due) if (due := list(filter(is_due, nodes))) else ())
+    return jax.tree.unflatten(structure, [next(turned) if is_due(node) else node for node in nodes])
+
+
+@jax.jit
+def _turn(maps: list[LowRank]) -> list[LowRank]:
+    return [low.replace(down=Dense(low.down.T), up=Dense(low.up.T)) for low in maps]
 
 
 def logits(head: Projection, hidden: Tokens) -> Float[Array, "M V"]:
@@ -46,7 +63,7 @@ def logits(head: Projection, hidden: Tokens) -> Float[Array, "M V"]:
 
 def summarise(head: Projection, hidden: Stream, targets: Int[Array, "B T"]) -> tuple[Array, ...] | None:
     """Each target's log-probability and whether it is the likeliest, or None if the kernel does not fit."""
-    if not _is_large(head, targets.size):
+    if not isinstance(head, Dense) or not _is_large(head, targets.size):
         return None
     logprobs, chosen, best = matmul.summarise_logits(_flat(hidden), head.weight, targets.ravel())
     return logprobs.reshape(targets.shape), (chosen == best).reshape(targets.shape)
@@ -59,8 +76,9 @@ def _block(
     att, ffn = layer.att, layer.ffn
     source = _shifted(x, layer.att_norm, state.att_shift)
     blends, att_shift = mixes(source, _shares(att), marks)
-    projected = _project(att, list(map(_flat, blends)), first_v, lambda jobs: list(map(_multiply, jobs)))
-    projected = Projected(*(_multiply(t) if isinstance(t, Product) else t for t in projected))
+    projected = _project(att, list(map(_flat, blends)), first_v, _multiply_all)
+    pending = {name: job for name, job in projected._asdict().items() if isinstance(job, Product)}
+    projected = projected._replace(**dict(zip(pending, _multiply_all(list(pending.values())), strict=True)))
     if x.shape[1] == 1:
         y, wkv = head_step(projected, _channels(att), att.epsilon, state.wkv, marks)
     else:
@@ -69,7 +87,7 @@ def _block(
     x = x + att.output(y.reshape(x.shape))
 
     (xk,), ffn_shift = mixes(_shifted(x, layer.ffn_norm, state.ffn_shift), [ffn.mix], marks)
-    hidden = _multiply(Product(ffn.key, _flat(xk), then=_squared_relu))
+    (hidden,) = _multiply_all([Product(ffn.key, _flat(xk), then=_squared_relu)])
     x = x + ffn.value(hidden).reshape(x.shape)
     return x, _first_values(projected, x.shape), BlockState(att_shift, wkv, ffn_shift)
 
@@ -82,11 +100,8 @@ def _block_for_few(
     att, ffn = layer.att, layer.ffn
     source = _shifted(x, layer.att_norm, state.att_shift)
     projected = _project(att, [Blend(source, share) for share in _shares(att)], first_v, _multiply_few)
-    pending = Projected(*(_for_few(t) if isinstance(t, Product) else t for t in projected))
-    ahead = [
-        _matrix(att.output).weights,
-    ]
-    y, wkv = head_step(pending, _channels(att), att.epsilon, state.wkv, marks, ahead)
+    pending = Projected(*(_bare(t) if isinstance(t, Product) else t for t in projected))
+    y, wkv = head_step(pending, _channels(att), att.epsilon, state.wkv, marks)
     after, att_shift = product_and_shift(_for_few(Product(att.output, y, onto=_flat(x))), source, marks)
 
     source = _shifted(after.reshape(x.shape), layer.ffn_norm, state.ffn_shift)
@@ -118,10 +133,19 @@ def _shares(att: Any) -> list[Array]:
 
 
 def _channels(att: Any) -> Channels:
-    biases = (None if low is None else low.bias for low in (att.decay, att.rate, att.residual))
-    return Channels(
-        *biases, att.erase_scale, att.write_rate, att.bonus.ravel(), att.norm.weight, att.norm.bias
-    )
+    biases = att.decay.bias, att.rate.bias, None if att.residual is None else att.residual.bias
+    scales = att.erase_scale, att.write_rate, att.bonus.ravel()
+    return Channels(*biases, *scales, att.norm.weight, att.norm.bias)
+
+
+def _multiply_all(jobs: list[Product]) -> list[Array]:
+    if len(jobs[0].x) in grouped.TOKENS and all(type(job.matrix) is Dense for job in jobs):
+        return grouped.grouped(list(map(_bare, jobs)))
+    return list(map(_multiply, jobs))
+
+
+def _bare(job: Product) -> Product:
+    return job.replace(matrix=job.matrix.weight)
 
 
 def _multiply(job: Product) -> Array:
@@ -132,7 +156,7 @@ def _multiply(job: Product) -> Array:
         return matmul.product_then(job.x, job.matrix.weight, job.then)
     else:
         y = job.matrix(job.x, job.dtype)
-    return (job.then(y) if job.then else y).astype(job.dtype)
+    return (job.then(y.astype(F32)) if job.then else y).astype(job.dtype)
 
 
 def _multiply_few(jobs: list[Product]) -> list[Array]:
@@ -144,8 +168,6 @@ def _for_few(job: Product) -> Product:
 
 
 def _matrix(weights: Any) -> matrices.Matrix:
-    if isinstance(weights, jax.Array):
-        return matrices.Transposed(weights)
     if isinstance(weights, NF4Blocks):
         rows, levels = weights.shape[0], tuple(NF4_LEVELS.tolist())
         return matrices.Nibbles(weights.codes.reshape(rows, -1, 32), weights.scale.reshape(rows, -1), levels)

@@ -124,6 +124,11 @@ def test_bench(tmp_path):
     )
     figures = json.loads(run("bench", "score", *options).stdout)
     assert (figures["shape"], figures["jobs"][0]["tokens"]) == ([2, 8], 100)
+    figures = json.loads(run("bench", "decode", *options[:2], "--batch-size=2", "--tokens=3").stdout)
+    assert (figures["batch"], figures["tokens"]) == (2, 3)
+    assert figures["share_of_limit"] == pytest.approx(
+        figures["tokens_per_second"] / figures["memory_limit"], abs=1e-3
+    )
 
 
 def test_bench_of_gradients_and_training(tmp_path):

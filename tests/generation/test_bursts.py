@@ -25,7 +25,8 @@ def compare(lm, monkeypatch):
             got = generate()
         assert bool(calls) == bursting
         for one, other in zip(got, wanted, strict=True):
-            assert (one.text, one.tokens, one.finish_reason) == (other.text, other.tokens, other.finish_reason)
+            assert (one.text, one.tokens) == (other.text, other.tokens)
+            assert one.finish_reason == other.finish_reason
             assert_equal(*((o.logprobs, o.end_logprob, numbers(o.snapshot)) for o in (one, other)))
             assert_equal(one.snapshot._sampler, other.snapshot._sampler)
         return got
@@ -41,7 +42,9 @@ def test_rows_finish_in_any_way_at_any_place(lm, compare):
     results = compare(lambda: lm.generate(prompts, **options))
     assert [out.finish_reason for out in results] == ["length", "length", "stop", "end"]
     after = [out.snapshot for out in results]
-    compare(lambda: lm.generate([""] * 4, after=after, max_tokens=bursts.STEPS, end_ids=(), seed=[0, 1, 2, 3]))
+    compare(
+        lambda: lm.generate([""] * 4, after=after, max_tokens=bursts.STEPS, end_ids=(), seed=[0, 1, 2, 3])
+    )
 
 
 @pytest.mark.parametrize("length", [5, bursts.STEPS, bursts.STEPS + 1, 40])

@@ -9,7 +9,7 @@ import rwkv_jax as rj
 from rwkv_jax.model import fusing
 from rwkv_jax.model.forward import run_layers
 from rwkv_jax.model.init import random_model
-from rwkv_jax.model.projections import Dense
+from rwkv_jax.model.projections import Dense, LoRA
 from rwkv_jax.model.quantizing import quantize_matrix
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7 import parts
@@ -41,7 +41,8 @@ def compare_block(model, layer, span, shape):
     x, first_v = normal(0, *shape, 256), normal(1, *shape, 256)
     empty = rj.init_state(model, shape[0]).layers[1:]
     state = jax.tree.map(lambda leaf: normal(leaf.size, *leaf.shape).astype(jnp.float32), empty)
-    y, _, after = jax.jit(layers_in_mode, static_argnums=5)((layer,), x, first_v, state, span, fusing.FUSED)
+    fused = fusing.fused_blocks().for_steps(layer) if shape[1] == 1 else layer
+    y, _, after = jax.jit(layers_in_mode, static_argnums=5)((fused,), x, first_v, state, span, fusing.FUSED)
     wanted, _, exact = run_layers((layer,), x.astype(jnp.float32), first_v, state, span, "rnn")
     valid = np.ones(shape, bool) if span.valid is None else span.valid
     assert relative_error(y[valid], wanted[valid]) < ROUNDING
@@ -65,14 +66,22 @@ def test_a_sequence_in_parts_with_documents_and_padding_is_the_plain_one(wide, m
     compare_block(wide, wide.layers[1], Span(at < 230, np.isin(at, [150, 160])), (1, 256))
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", "int8", "nf4", "transposed"])
+@pytest.mark.parametrize("kind", ["bfloat16", "int8", "nf4"])
 def test_few_tokens_products_round_only_their_sums(kind):
     blocks, x, dense = fusing.fused_blocks(), normal(0, 2, 2304), Dense(normal(1, 32, 2304))
-    matrix = {"bfloat16": dense, "transposed": dense.weight.T}.get(kind)
-    matrix = quantized(kind, dense) if matrix is None else matrix
+    matrix = dense if kind == "bfloat16" else quantized(kind, dense)
     weights = np.asarray(matrix.matrix() if kind in ("int8", "nf4") else dense.weight, np.float64)
     (got,) = jax.jit(blocks._multiply_few)([blocks.Product(matrix, x, dtype=jnp.float32)])
     assert relative_error(got, np.asarray(x, np.float64) @ weights.T) < 1e-6
+
+
+@pytest.mark.parametrize("tokens", [64, 256])
+def test_grouped_products_are_numpys(tokens):
+    blocks, sizes = fusing.fused_blocks(), [(64, 448), (768, 96)]
+    jobs = [blocks.Product(normal(n, m, n), normal(m, tokens, n), then=jnp.abs) for m, n in sizes]
+    for got, job in zip(jax.jit(blocks.grouped.grouped)(jobs), jobs, strict=True):
+        exact = np.asarray(job.x, np.float64) @ np.asarray(job.matrix, np.float64).T
+        assert relative_error(got, np.abs(exact)) < 2**-8
 
 
 def test_large_products_are_finished_as_in_numpy():
@@ -98,3 +107,18 @@ def test_reading_and_generating_take_the_fused_kernels(wide, monkeypatch):
     logits, state = rj.forward(wide.replace(dtype=np.dtype("float32")), [[0, *prompt, *out.tokens]])
     assert relative_error(out.snapshot.logits, logits[0, -1]) < ROUNDING
     assert relative_error(out.snapshot.state.layers[1].wkv, state.layers[1].wkv) < ROUNDING
+
+
+def test_kernels_that_fail_to_compile_warn_once_and_leave_the_plain_blocks(wide, monkeypatch):
+    monkeypatch.setattr(fusing, "_faults", {})
+    with pytest.warns(UserWarning, match="failed to compile: ZeroDivisionError"):
+        assert fusing.step_mode(wide, "auto", 1, lambda mode: 1 / 0) is None
+    assert fusing.step_mode(wide, "auto", 1, pytest.fail) is None
+
+
+def test_only_a_plain_bfloat16_model_in_a_kernel_mode_is_fused(wide):
+    assert fusing.step_mode(wide, "auto", 64, id) == fusing.FUSED
+    adapted = wide.replace(head=LoRA(wide.head, normal(0, 2, 256), normal(1, 256, 2), 1.0))
+    for model, mode, length in [(wide, "rnn", 1), (wide, "auto", 3), (adapted, "auto", 1)]:
+        assert fusing.step_mode(model, mode, length, pytest.fail) is None
+    assert "bfloat16" in fusing.fusing_obstacle(wide.replace(dtype=np.dtype("float32")))

@@ -115,7 +115,7 @@ def _wkv7_fused(
         if x.v is not None:
             put((v, heads.values(here, own, read)))
         made = heads.keys(here, own, read, total)
-        bonus = None if x.r is None else (read(r) * made[0] * read(own.bonus)).sum(1)
+        bonus: Any = None if x.r is None else (read(r) * made[0] * read(own.bonus)).sum(1)
         put(*zip((k, a, b), made, strict=True))
 
         def scaled() -> None:

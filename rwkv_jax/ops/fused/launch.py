@@ -1,5 +1,7 @@
 """What the fused kernels share: how they start, and how values are spread over a program's 128 threads."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
@@ -27,8 +30,8 @@ def kernel(
         results, after = jax.tree.flatten(outputs)
 
         def unpack(*refs: Ref) -> None:
-            made = after.unflatten(refs[len(inputs) :][: len(results)])
-            body(*before.unflatten(refs[: len(inputs)]), made, *refs[len(inputs) + len(results) :])
+            made = jax.tree.unflatten(after, refs[len(inputs) :][: len(results)])
+            body(*jax.tree.unflatten(before, refs[: len(inputs)]), made, *refs[len(inputs) + len(results) :])
 
         unpack.__name__ = body.__name__  # Profiles show it.
         run = plgpu.kernel(
@@ -42,9 +45,16 @@ def kernel(
             ),
             **mesh,
         )
-        return after.unflatten(run(*inputs))
+        return jax.tree.unflatten(after, run(*inputs))
 
     return call
+
+
+def in_turn(counts: Sequence[int], work: Callable[[int, Array], None]) -> None:
+    """Share the axis "program" among jobs. `work` is given a job's index, and the program's place in it."""
+    program = lax.axis_index("program")
+    for index, (low, high) in enumerate(itertools.pairwise(itertools.accumulate(counts, initial=0))):
+        pl.when((program >= low) & (program < high))(functools.partial(work, index, program - low))
 
 
 def flat(width: int) -> Layout:

@@ -1,5 +1,6 @@
 """Four-bit codes to their levels. A warp's threads hold an entry of the table each, and shuffle."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,10 +33,11 @@ def look_up(held: Ref, levels: Sequence[float]) -> Float[Array, "rows blocks 64"
     codes, shape = load(held, by_blocks(4)), (*held.shape[:2], 64)
     if interpreting():  # The interpreter has no warps.
         halves = jnp.stack([codes & 15, codes >> 4], -1).reshape(shape)
-        return sum(jnp.where(halves == code, np.float32(level), 0) for code, level in enumerate(levels))
+        found = (jnp.where(halves == code, np.float32(level), 0) for code, level in enumerate(levels))
+        return functools.reduce(jnp.add, found)
 
     @plgpu.inline_mgpu(
-        arg_types=(by_blocks(4),), return_type=plgpu.ShapeDtypeStruct(shape, F32, by_blocks(8))
+        arg_types=(by_blocks(4),), return_type=plgpu.ShapeDtypeStruct(shape, np.dtype(F32), by_blocks(8))
     )
     def shuffled(_: Any, packed: Any) -> Any:
         i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()

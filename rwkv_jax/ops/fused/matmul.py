@@ -22,15 +22,15 @@ from rwkv_jax.ops.wkv7.hopper_tiles import Ref
 
 ROWS, COLUMNS, DEPTH = 128, 256, 64
 _STAGES = 4
-BAND = 16  # Tiles of rows that are worked on together, so that their operands stay in the cache.
-PAIR = 2  # Programs that share each copy of the weights.
+_BAND = 16  # Tiles of rows that are worked on together, so that their operands stay in the cache.
+_PAIR = 2  # Programs that share each copy of the weights.
 
 Tokens = Float[Array, "M In"]
 Weights = Float[Array, "Out In"]
 
 
 def fits(tokens: int, weights: Weights) -> bool:
-    return not (tokens % (ROWS * PAIR) or weights.shape[0] % COLUMNS or weights.shape[1] % DEPTH)
+    return not (tokens % (ROWS * _PAIR) or weights.shape[0] % COLUMNS or weights.shape[1] % DEPTH)
 
 
 def product_then(x: Tokens, weights: Weights, then: Callable[[Array], Array]) -> Float[Array, "M Out"]:
@@ -65,9 +65,9 @@ def summarise_logits(x: Tokens, weights: Weights, targets: Int[Array, " M"]) -> 
 def _tiled(
     finish: Callable[..., None], x: Tokens, weights: Weights, more: tuple, out: Any, scratch: list[Any]
 ) -> Any:
-    down, across, steps = len(x) // (ROWS * PAIR), len(weights) // COLUMNS, x.shape[1] // DEPTH
-    band = math.gcd(down, BAND // PAIR)
-    pairs = min(getattr(devices.default_device(), "core_count", 4) // PAIR, down * across)
+    down, across, steps = len(x) // (ROWS * _PAIR), len(weights) // COLUMNS, x.shape[1] // DEPTH
+    band = math.gcd(down, _BAND // _PAIR)
+    pairs = min(getattr(devices.default_device(), "core_count", 4) // _PAIR, down * across)
 
     def matmul(
         x: Ref, weights: Ref, more: tuple, out: Any, left: Ref, right: Ref, full: Ref, free: Ref, *own: Ref
@@ -79,7 +79,7 @@ def _tiled(
             """The first row of a tile, and the number of its column."""
             index = turn * pairs + pair
             row = lax.div(index, band * across) * band + lax.rem(index, band)
-            return (row * PAIR + lax.axis_index("twin")) * ROWS, lax.rem(lax.div(index, band), across)
+            return (row * _PAIR + lax.axis_index("twin")) * ROWS, lax.rem(lax.div(index, band), across)
 
         @pl.when(role == 2)
         def supply() -> None:
@@ -96,9 +96,7 @@ def _tiled(
                     pl.when(count >= _STAGES)(lambda: plgpu.barrier_wait(free.at[slot]))
                     plgpu.copy_gmem_to_smem(x.at[pl.ds(row, ROWS), depth], left.at[slot], full.at[slot])
                     source = weights.at[pl.ds(column * COLUMNS, COLUMNS), depth]
-                    plgpu.copy_gmem_to_smem(
-                        source, right.at[slot], full.at[slot], collective_axes="twin" if PAIR > 1 else None
-                    )
+                    plgpu.copy_gmem_to_smem(source, right.at[slot], full.at[slot], collective_axes="twin")
 
             # Its twin may still signal to this program, which must not have ended by then.
             pl.loop(0, jnp.minimum(turns * steps, _STAGES))(lambda slot: plgpu.barrier_wait(free.at[slot]))
@@ -136,9 +134,7 @@ def _tiled(
         tiles.shared_tiles(_STAGES, ROWS, DEPTH),
         tiles.shared_tiles(_STAGES, COLUMNS, DEPTH),
         plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
-        plgpu.ClusterBarrier(collective_axes=("twin",), num_arrivals=2, num_barriers=_STAGES)
-        if PAIR > 1
-        else plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+        plgpu.ClusterBarrier(collective_axes=("twin",), num_arrivals=2, num_barriers=_STAGES),
     ]
-    mesh = {"cluster": (PAIR,), "cluster_names": ("twin",), "num_threads": 3, "thread_name": "role"}
+    mesh = {"cluster": (_PAIR,), "cluster_names": ("twin",), "num_threads": 3, "thread_name": "role"}
     return kernel(matmul, out, {"pair": pairs}, [*ring, *scratch], **mesh)(x, weights, more)

@@ -15,10 +15,9 @@ from rwkv_jax.ops.fused.launch import F32, Layout, by_rows, load, spread
 from rwkv_jax.ops.fused.lookup import by_blocks, load_in_blocks, look_up
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref
 
-WEIGHTS = 2**14  # For each program.
-_PIECE = 2048  # Inputs that are in registers at once.
-NIBBLE_BLOCKS = 16
-_BOX = 256  # The longest side of a copy that is not contiguous.
+_BYTES = 2**16  # Of weights, for each program.
+_MOST = 16
+_PIECE = 4096  # Weights that are in registers at once. A loop over pieces also keeps the code in its cache.
 
 
 class Matrix(struct.PyTreeNode):
@@ -33,7 +32,13 @@ class Matrix(struct.PyTreeNode):
     @property
     def share(self) -> int:
         """The outputs of one program."""
-        return math.gcd(self.outputs, 1 << max((WEIGHTS // self.inputs).bit_length() - 1, 2))
+        rows = _BYTES // (self.inputs * self.weights.dtype.itemsize)
+        return math.gcd(self.outputs, 1 << max(rows.bit_length() - 1, 2), _MOST)
+
+    @property
+    def piece(self) -> int:
+        """The inputs that it takes at once."""
+        return math.gcd(self.inputs, max(_PIECE // self.share, 256))
 
     @property
     def inputs(self) -> int:
@@ -47,24 +52,21 @@ class Matrix(struct.PyTreeNode):
         """What a program copies."""
         return [self.weights.at[own]]
 
-    def fetch(self, part: Ref, target: Ref, arrived: Ref) -> None:
-        plgpu.copy_gmem_to_smem(part, target, arrived, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
-
-    @property
-    def copies(self) -> int:
-        return 1
-
     def factor(self, own: pl.Slice) -> Array | float:
         return 1.0
 
     def times(self, x: Ref, held: Sequence[Ref]) -> Array:
         layout = by_rows(32, 8)
+        size = self.piece
 
-        def piece(at: pl.Slice) -> Array:
+        def add_piece(index: Array, total: Array) -> Array:
+            at = pl.ds(index * size, size)
             weights, token = self.widened(load(held[0].at[:, at], layout)), load(x.at[at], layout.reduce(0))
-            return (weights * spread(token.astype(F32), (1,), weights.shape, layout)).sum(1)
+            terms = weights * spread(token.astype(F32), (1,), weights.shape, layout)
+            return _sum([total, *(terms[:, first : first + 256] for first in range(0, size, 256))])
 
-        return _sum(map(piece, _slices(self.inputs, _PIECE)))
+        zeros = plgpu.layout_cast(jnp.zeros((self.share, 256), F32), layout)
+        return lax.fori_loop(0, self.inputs // size, add_piece, zeros).sum(1)
 
     def widened(self, weights: Array) -> Array:
         return weights.astype(F32)
@@ -101,16 +103,12 @@ class Nibbles(Matrix):
         return [self.weights.at[own], self.scale.at[own]]
 
     @property
-    def copies(self) -> int:
-        return 2
-
-    @property
     def share(self) -> int:
-        return max(super().share, 8)  # A copy is a multiple of 128 bytes.
+        return max(super().share, 8)  # A copy of the scales is a multiple of 128 bytes.
 
     def times(self, x: Ref, held: Sequence[Ref]) -> Array:
         layout, blocks = by_blocks(8), self.inputs // 64
-        size = math.gcd(blocks, NIBBLE_BLOCKS)
+        size = self.piece // 64
 
         def add_piece(index: Array, total: Array) -> Array:
             at = pl.ds(index * size, size)
@@ -124,57 +122,9 @@ class Nibbles(Matrix):
         return lax.fori_loop(0, blocks // size, add_piece, zeros).sum(2).sum(1)
 
 
-class Transposed(Matrix):
-    """`weights` is [In, Out], as in a low-rank map."""
-
-    @property
-    def outputs(self) -> int:
-        return self.weights.shape[1]
-
-    @property
-    def inputs(self) -> int:
-        return self.weights.shape[0]
-
-    @property
-    def share(self) -> int:
-        return 8
-
-    @property
-    def result_layout(self) -> Layout:
-        return by_rows(4, 2).reduce(0)
-
-    def parts(self, own: pl.Slice) -> list[Ref]:
-        return [self.weights.at[:, own]]
-
-    def fetch(self, part: Ref, target: Ref, arrived: Ref) -> None:
-        for at in _slices(self.inputs, _BOX):
-            plgpu.copy_gmem_to_smem(part.at[at], target.at[at], arrived)
-
-    @property
-    def copies(self) -> int:
-        return len(_slices(self.inputs, _BOX))
-
-    def layout(self, columns: int) -> tuple[Layout, int]:
-        """For a program's columns, with the rows that it covers at once."""
-        return (by_rows(16, 4), 8) if columns == 64 else (by_rows(4, 2), 32)
-
-    def times(self, x: Ref, held: Sequence[Ref]) -> Array:
-        columns = held[0].shape[1]
-        layout, rows = self.layout(columns)
-        size = math.gcd(self.inputs, 1024) if self.inputs > 512 else self.inputs
-
-        def add_piece(index: Array, total: Array) -> Array:
-            at = pl.ds(index * size, size)
-            weights, token = load(held[0].at[at], layout), load(x.at[at], layout.reduce(1))
-            terms = weights.astype(F32) * spread(token.astype(F32), (0,), weights.shape, layout)
-            return total + _sum(terms[first : first + rows] for first in range(0, size, rows))
-
-        zeros = plgpu.layout_cast(jnp.zeros((rows, columns), F32), layout)
-        return lax.fori_loop(0, self.inputs // size, add_piece, zeros).sum(0)
-
-
-def _slices(count: int, most: int) -> list[pl.Slice]:
-    return [pl.ds(first, min(most, count - first)) for first in range(0, count, most)]
+def copy_whole(part: Ref, target: Ref, arrived: Ref) -> None:
+    """Contiguous rows go as one copy, of any length."""
+    plgpu.copy_gmem_to_smem(part, target, arrived, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
 def _sum(terms: Iterable[Array]) -> Array:

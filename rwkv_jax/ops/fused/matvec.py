@@ -1,19 +1,17 @@
 """Products of a few tokens with several matrices, in one launch and at the speed of memory."""
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from flax import struct
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from rwkv_jax.ops.fused.launch import BF16, flat, kernel, load, rounded
+from rwkv_jax.ops.fused.launch import BF16, flat, in_turn, kernel, load, rounded
+from rwkv_jax.ops.fused.matrices import copy_whole
 from rwkv_jax.ops.fused.mixes import Shifted, Vector, blended, keep_newest
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref
 
@@ -50,17 +48,18 @@ def product_and_shift(
 
 def _launch(jobs: Sequence[Product], shift: tuple | None) -> list[Array]:
     def matvec(jobs: list[Product], shift: tuple | None, outs: list[Ref]) -> None:
-        program = lax.axis_index("program")
-        if shift is not None:
-            pl.when(program < rows)(lambda: _shift(program, *shift))
-        for job, out, (low, high) in zip(jobs, outs, itertools.pairwise(firsts), strict=True):
-            pl.when((program >= low) & (program < high))(functools.partial(_share, job, program - low, out))
+        def work(index: int, program: Array) -> None:
+            if index < len(jobs):
+                _share(jobs[index], program, outs[index])
+            elif shift is not None:
+                _shift(program, *shift)
+
+        in_turn(counts, work)
 
     rows = len(jax.tree.leaves(jobs[0].x)[0])
-    counts = (job.matrix.outputs // job.matrix.share for job in jobs)
-    firsts = list(itertools.accumulate(counts, initial=0 if shift is None else rows))
+    counts = [job.matrix.outputs // job.matrix.share for job in jobs] + [rows] * (shift is not None)
     outs = [jax.ShapeDtypeStruct((rows, job.matrix.outputs), job.dtype) for job in jobs]
-    return kernel(matvec, outs, {"program": firsts[-1]})(list(jobs), shift)
+    return kernel(matvec, outs, {"program": sum(counts)})(list(jobs), shift)
 
 
 def _shift(row: Array, source: Shifted, marks: Ref, newest: Ref) -> None:
@@ -74,7 +73,7 @@ def _share(job: Product, program: Array, out: Ref) -> None:
 
     def multiply(held: list[Ref], staged: Ref, arrived: Ref) -> None:
         for source, target in zip(parts, held, strict=True):
-            matrix.fetch(source, target, arrived)
+            copy_whole(source, target, arrived)
         factor = matrix.factor(own)
 
         @pl.loop(0, out.shape[0])
@@ -88,7 +87,7 @@ def _share(job: Product, program: Array, out: Ref) -> None:
 
     buffers = [plgpu.SMEM(part.shape, part.dtype) for part in parts]
     pl.run_scoped(
-        multiply, buffers, plgpu.SMEM((matrix.inputs,), BF16), plgpu.Barrier(num_arrivals=matrix.copies)
+        multiply, buffers, plgpu.SMEM((matrix.inputs,), BF16), plgpu.Barrier(num_arrivals=len(parts))
     )
 
 

@@ -47,6 +47,7 @@ class Shifted(struct.PyTreeNode):
         return load(self.x.at[row, at], flat(self.x.shape[-1]))
 
     def previous(self, row: Array) -> Array:
+        assert self.last is not None
         return rounded(load(self.last.at[row], flat(self.x.shape[-1])))
 
 

@@ -42,7 +42,8 @@ def window(ref: Ref, chunk: Array | int) -> Ref:
 
 def shared_tiles(*shape: int) -> pl.MemoryRef:
     """Shared memory in the layout that the tensor cores and the copy engine both read."""
-    layout = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    width = min(shape[-1], 64)
+    layout = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
     return plgpu.SMEM(shape, jnp.bfloat16, transforms=layout)
 
 
