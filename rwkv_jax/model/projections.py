@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from rwkv_jax.model.quantized import Quantized
 from rwkv_jax.ops.matmul import einsum
+from rwkv_jax.ops.streamed import project
 
 
 class Projection(Protocol):
@@ -25,7 +26,7 @@ class Dense(struct.PyTreeNode):
         return self.weight.shape
 
     def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
-        return einsum("...i,oi->...o", x, self.weight, out=out or x.dtype)
+        return project(x, self.weight, out=out or x.dtype)
 
 
 class Padded(Dense):

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int8, UInt8
 from rwkv_jax import devices
 from rwkv_jax.model.layers import stored
 from rwkv_jax.ops.matmul import einsum
+from rwkv_jax.ops.streamed import FEW_TOKENS, can_stream, project, streamed_product
 
 NF4_BLOCK = 64
 NF4_LEVELS = np.array([
@@ -23,7 +24,7 @@ NF4_LEVELS = np.array([
 ], np.float32)  # fmt: skip
 # Each byte's two levels. The earlier weight is in the low half.
 _NF4_PAIRS = np.stack([np.tile(NF4_LEVELS, 16), np.repeat(NF4_LEVELS, 16)], -1)
-_CPU_TILE, _FEW_TOKENS = 2**20, 64
+_CPU_TILE = 2**20
 _TIE_HOLDS = (0, 12, 2)
 
 
@@ -65,7 +66,7 @@ class Quantized(struct.PyTreeNode):
         return jnp.concatenate([most, part(outputs - rest, rest)], -1) if rest else most
 
     def _product(self, x: Array, out: DTypeLike) -> Array:
-        return einsum("...i,oi->...o", x, self.matrix(), out=out)
+        return project(x, self.matrix(), out=out)
 
     def _tile(self, tokens: int) -> int:
         """How many rows to expand at a time, in a loop, or 0 for all at once."""
@@ -74,7 +75,7 @@ class Quantized(struct.PyTreeNode):
         if not devices.on_cpu():
             return 0
         # Fresh memory for a large matrix costs ten times as much as a few tokens' product with it.
-        if tokens <= _FEW_TOKENS and 0 < cached <= half:
+        if tokens <= FEW_TOKENS and 0 < cached <= half:
             return cached
         # Older compilers drop the tie on a CPU, but move nothing out of a loop.
         return half if jax.__version_info__ < _TIE_HOLDS else 0
@@ -103,6 +104,11 @@ class Int8Rows(Quantized):
     def matrix(self) -> Float[Array, "Out In"]:
         return self.codes.astype(jnp.float32) * self.scale[:, None]
 
+    def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
+        if self.activations or not can_stream(x, self.codes):
+            return super().__call__(x, out)
+        return _streamed(self, x).astype(out or x.dtype)
+
     def _product(self, x: Array, out: DTypeLike) -> Array:
         if not self.activations:
             return super()._product(x, out)
@@ -113,6 +119,17 @@ class Int8Rows(Quantized):
 
     def _groups(self, first: Any, count: int) -> tuple[Any, int]:
         return first, count
+
+
+@jax.custom_jvp
+def _streamed(rows: Int8Rows, x: Float[Array, "... In"]) -> Float[Array, "... Out"]:
+    return streamed_product(x, rows.codes) * rows.scale
+
+
+@_streamed.defjvp
+def _derivative_by_expanding(primals: tuple[Int8Rows, Array], tangents: tuple) -> tuple[Array, Array]:
+    # A gradient has to expand the matrices, and the general path keeps that to one at a time.
+    return jax.jvp(lambda rows, x: Quantized.__call__(rows, x, jnp.float32), primals, tangents)
 
 
 class NF4Blocks(Quantized):

@@ -28,6 +28,13 @@ def matmul(x: Array, y: Array, *, out: DTypeLike = jnp.float32) -> Array:
     return einsum("...ij,...jk->...ik", x, y, out=out)
 
 
+def is_plain_cpu(*arrays: Array) -> bool:
+    """Whether these are whole on one CPU, with sizes that are known. An exported graph leaves some open."""
+    return devices.on_cpu() and not any(
+        devices.is_partitioned(x) or any(map(jax.export.is_symbolic_dim, x.shape)) for x in arrays
+    )
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _widening(spec: str, x: Array, y: Array) -> Array:
     return jnp.einsum(spec, x, y, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)

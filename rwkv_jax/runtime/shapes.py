@@ -11,6 +11,8 @@ _ACCELERATOR_TOKENS = 32768
 _PROGRAMS = 264
 # Weights times tokens in a step on a CPU: a few seconds, so that a job can be saved often.
 _CPU_WORK = 2**39
+# Tokens times width. A larger step's scratch memory is mapped afresh by each call, which costs a third more.
+_CPU_STREAM = 2**19
 _SMALL_LENGTHS = (64, 512, 4096)
 
 
@@ -37,7 +39,8 @@ def data_ways(model: Model) -> int:
 
 def _device_shape(model: Model, lanes: int | None, length: int | None) -> Shape:
     if devices.on_cpu():
-        tokens = min(max(_power_of_two(_CPU_WORK // count_weights(model)), 64), 4096)
+        most = min(_CPU_WORK // count_weights(model), _CPU_STREAM // model.config.width)
+        tokens = min(max(_power_of_two(most), 64), 4096)
         lanes = lanes or min(4, tokens // 64)
     else:
         tokens = _ACCELERATOR_TOKENS
@@ -64,7 +67,7 @@ class RowShapes:
         # A step costs `_overhead` tokens more than it holds. A CPU pays for all padding, so there a text
         # takes up to `_steps` short steps before it takes a longer one.
         if devices.on_cpu():
-            self._overhead, self._steps, shapes = 16, 4, (Shape(16, 16), Shape(4, 128), Shape(1, 1024))
+            self._overhead, self._steps, shapes = 16, 3, (Shape(16, 16), Shape(4, 128), Shape(1, 512))
         else:
             self._overhead, self._steps, shapes = 1024, 1, (Shape(32, 64), Shape(16, 512), Shape(1, 4096))
         most, self._ways = _device_shape(model, None, None).tokens, data_ways(model)

@@ -99,6 +99,16 @@ def test_any_shape_zeros_and_halves_whole_or_in_tiles(kind, rule, monkeypatch):
         assert_equal(jax.jit(lambda p, x: p(x))(projection(kind, matrix), x), x @ rule(matrix).T)
 
 
+@pytest.mark.parametrize(("kind", "rule"), [("int8", as_int8), ("nf4", as_nf4)])
+@pytest.mark.parametrize("width", [37, 64])
+def test_a_single_token_and_its_gradient_get_the_rounded_matrix_too(kind, rule, width):
+    matrix, x = awkward_matrix((11, width)), np.random.default_rng(1).normal(size=(1, 1, width)).astype("f")
+    layer, wanted = projection(kind, matrix), x @ rule(matrix).T
+    assert_equal(jax.jit(lambda p, x: p(x))(layer, x), wanted)
+    y, pull = jax.vjp(jax.jit(layer.__call__), x)
+    assert_equal((y, *pull(y)), (wanted, wanted @ rule(matrix)))
+
+
 def test_int8_activations_are_rounded_by_token_and_pass_gradients_through():
     matrix, x = awkward_matrix((203, 37)), awkward_matrix((6, 37))
     layer = projection("int8-activations", matrix)
