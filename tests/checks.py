@@ -1,5 +1,9 @@
+import importlib
+import sys
+
 import jax
 import numpy as np
+import pytest
 
 
 def assert_equal(got, wanted):
@@ -27,3 +31,8 @@ def numbers(snapshot):
 def random_ids(lengths, seed=0):
     random = np.random.default_rng(seed)
     return [random.integers(1, 256, size=n).tolist() for n in lengths]
+
+
+def import_onnxruntime():
+    """The `test` extra leaves it out on Pythons for which it has no wheels."""
+    return (importlib.import_module if sys.version_info < (3, 15) else pytest.importorskip)("onnxruntime")

@@ -13,6 +13,7 @@ import pytest
 import rwkv_jax as rj
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
+from tests.checks import import_onnxruntime
 from tests.hub_mock import hub_fixture  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +42,8 @@ def test_examples_run(page, hub, tmp_path, monkeypatch):
     repo, filename = rj.list_models()["rwkv7-world-0.1b"].split(":")
     hub.add(repo, {filename: Path("small.pth").read_bytes()})
     for code in blocks(page, "python"):
+        if "import onnxruntime" in code:
+            import_onnxruntime()
         exec(compile(code, page.name, "exec"), {})
     for command in commands(page):
         result = subprocess.run(

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from safetensors.numpy import load_file
 
 import rwkv_jax as rj
 from rwkv_jax.integrations import export
 from tests import hybrid_oracle, oracle
-from tests.checks import assert_equal, random_ids
+from tests.checks import assert_equal, import_onnxruntime, random_ids
 
 TOKENS = np.array(random_ids([7, 7]))
 FIELDS = "att_shift", "wkv", "ffn_shift"
@@ -24,6 +23,7 @@ NAMES = [f"state.{layer}.{field}" for layer in range(2) for field in FIELDS]
 class Onnx:
     def __init__(self, path):
         onnx.checker.check_model(path, full_check=True)
+        onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])

@@ -32,7 +32,10 @@ print(json.dumps(result))
 """
 
 
-@pytest.mark.skipif(not (find_spec("rwkv") or os.environ.get("RWKV_JAX_REQUIRE_PEER")), reason="needs rwkv")
+@pytest.mark.skipif(
+    not (all(map(find_spec, ("rwkv", "torch"))) or os.environ.get("RWKV_JAX_REQUIRE_PEER")),
+    reason="needs rwkv and torch",
+)
 def test_reading_a_context_once(data, tmp_path, monkeypatch, capsys):
     # The package applies the first norm in the file's dtype.
     file = str(convert(data / "models/v4-random.pth", tmp_path / "v4.pth", dtype="float32"))

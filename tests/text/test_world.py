@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from rwkv_jax.errors import TokenizerError
 from rwkv_jax.text import open_tokenizer
+from rwkv_jax.text.matching import automaton
 
 AWKWARD = ["\0", "\r\n", "\r", "\n", "\t", " ", "  ", "\x0b", "\x1c", "\x85", "\xa0", "\u2028", "\u3000"]
 AWKWARD += ["\ufeff", "\u200b", "\\", "'", '"', "the", "ing", "--", "猫", "🙂"]
@@ -49,6 +50,16 @@ def test_ids_match_the_official_tokenizer(world, data):
 def test_encoding_is_the_longest_match(world, ids_by_token, text):
     assert world.encode(text) == longest_match(ids_by_token, text)
     assert world.decode(world.encode(text)) == text
+
+
+def test_the_matcher_of_newer_pythons_gives_the_same_ids(world, write_vocabulary):
+    pytest.importorskip("daachorse")
+    sample = "".join(first + second for first in AWKWARD for second in AWKWARD)
+    sample += b"".join(world._table).decode(errors="ignore")
+    assert automaton(world._table)(sample) == world.encode(sample)
+    # A longer token that fails late, and one token under two ids.
+    custom = open_tokenizer(write_vocabulary("257 'abcd' 4", "258 'bc' 2", "259 'bc' 2"))
+    assert automaton(custom._table)("abcabcd") == custom.encode("abcabcd") == [98, 259, 257]
 
 
 def test_every_whole_token_encodes_to_its_id(world, ids_by_token):
