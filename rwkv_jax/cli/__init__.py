@@ -2,12 +2,13 @@
 
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-import rwkv_jax
 from rwkv_jax.cli import bench, chat, convert, export, generate, info, read, score, serve, state, train
+from rwkv_jax.cli.groups import with_groups
+from rwkv_jax.cli.options import Version
 from rwkv_jax.errors import RWKVError
 
 app = typer.Typer(
@@ -17,31 +18,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(score.score)
-app.command()(read.read)
-app.command()(generate.generate)
-app.command()(chat.chat)
-app.command()(serve.serve)
-app.command()(train.train)
-app.command()(info.info)
-app.command()(convert.convert)
-app.command()(export.export)
+for command in (
+    score.score, read.read, generate.generate, chat.chat, serve.serve, train.train, info.info,
+    convert.convert, export.export,
+):  # fmt: skip
+    app.command()(with_groups(command))
 app.add_typer(state.app, name="state")
 app.add_typer(bench.app, name="bench")
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"rwkv-jax {rwkv_jax.__version__}")
-        raise typer.Exit
-
-
 @app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+def _root(version: Version = False) -> None:
     """RWKV language models in JAX."""
 
 

@@ -1,35 +1,15 @@
 """`rwkv-jax chat`, which takes rwkv-burn's flags as well as the usual ones."""
 
+import dataclasses
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
+from typer import Option
 
-import rwkv_jax
-from rwkv_jax.cli.options import (
-    CacheOverflow,
-    CacheSize,
-    Dtype,
-    Lora,
-    Mesh,
-    Mode,
-    Quantize,
-    TokenizerName,
-    keep_compilations,
-)
+from rwkv_jax.cli.groups import Loading, Sampling
+from rwkv_jax.cli.options import After, Version, keep_compilations
 from rwkv_jax.cli.replies import tolerate_any_text
-from rwkv_jax.cli.sampling import (
-    After,
-    FrequencyPenalty,
-    MaxTokens,
-    PenaltyDecay,
-    PresencePenalty,
-    Seed,
-    Temperature,
-    TopK,
-    TopP,
-)
 from rwkv_jax.errors import UsageError
 
 if TYPE_CHECKING:
@@ -44,44 +24,14 @@ _NO_ASSISTANT = (
 )
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"rwkv-jax {rwkv_jax.__version__}")
-        raise Exit
-
-
 def chat(
-    model: Annotated[
-        str | None,
-        Option(
-            "-m",
-            "--model",
-            "-w",
-            "--weights",
-            help="A file, a folder, a hub repo[:file][@revision] or an alias. [default: demo]",
-        ),
-    ] = None,
-    tokenizer: TokenizerName = None,
-    dtype: Dtype = None,
-    quantize: Quantize = None,
-    lora: Lora = None,
-    mode: Mode = "auto",
-    mesh: Mesh = None,
-    cache_size: CacheSize = None,
-    cache_overflow: CacheOverflow = None,
+    loading: Loading = Loading(),
     template: Annotated[
         str | None, Option(help="world, g1 (no thinking), g1-think or raven. [default: by model]")
     ] = None,
     system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
     after: After = None,
-    max_tokens: MaxTokens = 256,
-    temperature: Temperature = 0.6,
-    top_p: TopP = 0.6,
-    top_k: TopK = 50,
-    presence_penalty: PresencePenalty = 0.0,
-    frequency_penalty: FrequencyPenalty = 0.0,
-    penalty_decay: PenaltyDecay = 1.0,
-    seed: Seed = None,
+    sampling: Sampling = Sampling(max_tokens=256, temperature=0.6, top_p=0.6, top_k=50),
     layers: Annotated[
         int | None, Option("-l", "--n_layer", min=1, help="An untrained model's layers. [default: 12]")
     ] = None,
@@ -96,60 +46,36 @@ def chat(
     vocab_file: Annotated[
         str | None, Option("--tokenizer_vocab_file", help="Another name for --tokenizer.")
     ] = None,
-    version: Annotated[
-        bool, Option("-V", "--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
+    version: Version = False,
 ) -> None:
     r"""Talk to a model, a line a message. In the chat, \help lists the commands."""
     from rwkv_jax.text.chat import choose_template
 
-    if tokenizer is not None and vocab_file is not None:
+    if loading.tokenizer is not None and vocab_file is not None:
         raise UsageError("--tokenizer and --tokenizer_vocab_file are the same option; give only one.")
     if vocab_file == _BURN_VOCABULARY and not Path(vocab_file).exists():
         vocab_file = "world"
-    mode = _mode(mode, inference_mode)
-    loading: dict[str, Any] = {
-        "tokenizer": tokenizer or vocab_file,
-        "dtype": dtype,
-        "mesh": mesh,
-        "mode": mode,
-    }
+    mode = _mode(loading.mode, inference_mode)
+    loading = dataclasses.replace(loading, tokenizer=loading.tokenizer or vocab_file, mode=mode)
     choose_template(template, 0, None)  # A wrong name is refused before the weights are read.
-    sampling = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "penalty_decay": penalty_decay,
-    }
 
     from rwkv_jax.cli.conversation import Conversation
     from rwkv_jax.generation.settings import check_numbers
-    from rwkv_jax.lm import load
 
-    check_numbers(sampling)
+    check_numbers(vars(sampling))
     keep_compilations()
     sized = any((layers, width, heads, vocab_size))
-    if model is None and sized:
-        if quantize is not None:
+    if loading.model is None and sized:
+        if loading.quantize is not None:
             raise UsageError("--quantize needs a model's weights. Name them with -m.")
-        if lora:
+        if loading.lora:
             raise UsageError("--lora needs the model that it was trained on. Name that with -m.")
         lm = _untrained(layers or 12, width or 768, heads or 12, vocab_size or 65536, loading)
     else:
         if sized:
             warnings.warn("-l, -d, -H and -v have no effect: the weights give the sizes.", stacklevel=1)
-        lm = load(
-            "demo" if model is None else model,
-            quantize=quantize,
-            lora=lora,
-            cache_size=cache_size,
-            cache_overflow=cache_overflow,
-            **loading,
-        )
-        if model in (None, "demo"):
+        lm = loading.load()
+        if loading.model in (None, "demo"):
             warnings.warn(_NO_ASSISTANT, stacklevel=1)
     if lm.tokenizer is None:
         raise UsageError(
@@ -157,7 +83,8 @@ def chat(
         )
     tolerate_any_text()
     start = None if after is None else lm.restore(after)
-    Conversation(lm, start, system, seed, sampling | {"template": template}).run()
+    options = vars(sampling) | {"template": template}
+    Conversation(lm, start, system, options.pop("seed"), options).run()
 
 
 def _mode(mode: str, inference_mode: str) -> str:
@@ -171,9 +98,7 @@ def _mode(mode: str, inference_mode: str) -> str:
     return named if mode == "auto" else mode
 
 
-def _untrained(
-    layers: int, width: int, heads: int, vocab_size: int, loading: dict[str, Any]
-) -> "LanguageModel":
+def _untrained(layers: int, width: int, heads: int, vocab_size: int, loading: Loading) -> "LanguageModel":
     import jax
 
     from rwkv_jax.lm import LanguageModel
@@ -185,5 +110,5 @@ def _untrained(
     config = Config(layers=layers, width=width, head_size=width // heads, vocab_size=vocab_size)
     warnings.warn("With no weights the model is untrained, and its replies are noise.", stacklevel=1)
     # Always the same weights, so that a saved conversation can be loaded again.
-    model = init_model(config, jax.random.key(0), dtype=loading["dtype"])
-    return LanguageModel(model, loading["tokenizer"], mode=loading["mode"], mesh=loading["mesh"])
+    model = init_model(config, jax.random.key(0), dtype=loading.dtype)
+    return LanguageModel(model, loading.tokenizer, mode=loading.mode, mesh=loading.mesh)

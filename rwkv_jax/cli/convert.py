@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rwkv_jax.cli.options import Lora, Quantize, TokenizerName
+from rwkv_jax.cli.options import SOURCES, Lora, Quantize, TokenizerName
 
 
 def convert(
-    source: Annotated[str, Argument(help="A file, a folder, a hub repo[:file][@revision] or an alias.")],
+    source: Annotated[str, Argument(help=SOURCES)],
     out: Annotated[str, Argument(help="A .safetensors, .pth or .st file, or a folder.")],
     layout: Annotated[
         str | None, Option(help="official, fla or st. [default: st for a .st file, else official]")

@@ -2,23 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import rwkv_jax
-from rwkv_jax.cli.options import Dtype, Lora, Mesh, Mode, Quantize, TokenizerName
+from rwkv_jax.cli.options import Dtype, Lora, Mesh, Mode, Quantize, TokenizerName, model_option
 from rwkv_jax.errors import UsageError
 
 if TYPE_CHECKING:
+    from rwkv_jax.checkpoints.containers import Container
+    from rwkv_jax.model.model import Model
     from rwkv_jax.ops.wkv7.modes import Heads
+
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def info(
     source: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
-    model: Annotated[
-        str | None, Option("-m", "--model", "-w", "--weights", help="A model to describe.")
-    ] = None,
+    model: Annotated[str | None, model_option("A model to describe.")] = None,
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
@@ -29,17 +32,24 @@ def info(
     """Describe the devices and a model, or list the models that have an alias."""
     import jax
 
-    from rwkv_jax.devices import make_mesh
+    from rwkv_jax.checkpoints.files import open_checkpoint
+    from rwkv_jax.devices import make_mesh, on_cpu
 
     kinds = Counter(device.device_kind for device in jax.devices())
     lines = [
         ("versions", f"rwkv-jax {rwkv_jax.__version__}, JAX {jax.__version__}"),
         ("devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())),
     ]
+    if on_cpu() and _NVIDIA_DRIVER.exists():
+        lines.append(
+            ("unused", "an NVIDIA GPU. It needs pip install 'rwkv-jax[cuda]', and JAX_PLATFORMS unset")
+        )
     if (grid := make_mesh({} if mesh is None else mesh)) is not None:
         lines.append(("mesh", ",".join(f"{axis}={size}" for axis, size in grid.shape.items())))
     if name := model or source:
-        lines += [*_describe(name, tokenizer, dtype, mode), *_as_loaded(name, dtype, quantize, lora, grid)]
+        container = open_checkpoint(name)
+        lines += _describe(container, tokenizer, dtype, mode)
+        lines += _as_loaded(container, dtype, quantize, lora, mode, grid, is_placed=mesh is not None)
     elif quantize is not None or lora:
         raise UsageError("--quantize and --lora describe a model. Name one.")
     else:
@@ -48,11 +58,12 @@ def info(
         print(f"{label:13}{text}")
 
 
-def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) -> Iterator[tuple[str, str]]:
+def _describe(
+    container: "Container", tokenizer: str | None, dtype: str | None, mode: str
+) -> Iterator[tuple[str, str]]:
     import jax
     import numpy as np
 
-    from rwkv_jax.checkpoints.files import open_checkpoint
     from rwkv_jax.checkpoints.official import read_config
     from rwkv_jax.checkpoints.tokenizers import saved_tokenizer
     from rwkv_jax.model.config import kernel_head_size, kernel_heads, title
@@ -60,7 +71,6 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
     from rwkv_jax.model.state import init_state
     from rwkv_jax.text import default_tokenizer_name
 
-    container = open_checkpoint(name)
     c = read_config(container)
     empty = outline(c, np.dtype("float32"))
     state = jax.eval_shape(lambda: init_state(empty, 1))
@@ -97,10 +107,15 @@ def _describe(name: str, tokenizer: str | None, dtype: str | None, mode: str) ->
 
 
 def _as_loaded(
-    name: str, dtype: str | None, quantize: str | None, lora: Lora, mesh: Any
+    container: "Container",
+    dtype: str | None,
+    quantize: str | None,
+    lora: Lora,
+    mode: str,
+    mesh: Any,
+    is_placed: bool,
 ) -> Iterator[tuple[str, str]]:
     from rwkv_jax.checkpoints.adapters import open_adapter
-    from rwkv_jax.checkpoints.files import open_checkpoint
     from rwkv_jax.checkpoints.official import read_config
     from rwkv_jax.checkpoints.quantized import plan_kinds
     from rwkv_jax.model.dtypes import resolve_dtypes
@@ -108,19 +123,37 @@ def _as_loaded(
     from rwkv_jax.model.quantizing import spell_kinds, weight_bytes
     from rwkv_jax.model.sharding import check_mesh
 
-    container = open_checkpoint(name)
     empty = outline(read_config(container), resolve_dtypes(dtype, None)[0])
     check_mesh(empty.config, mesh)
     kinds = plan_kinds(container, empty, quantize)
     if spelling := spell_kinds(kinds, len(empty.layers)):
         yield "quantize", spelling
     yield "weights", f"{weight_bytes(empty, kinds) / 1e6:,.1f} MB on the device"
+    adapter = open_adapter(lora, empty.config)
     if lora:
-        adapter = open_adapter(lora, empty.config)
         yield (
             "adapters",
             f"factors for {len(adapter.products)} matrices, and {len(adapter.mixtures)} whole tensors",
         )
+    is_apart = any(not product.merge for products in adapter.products.values() for product in products)
+    yield "fused", _fusing(empty.replace(mesh=mesh if is_placed else None), is_apart, mode)
+
+
+def _fusing(empty: "Model", has_adapter: bool, mode: str) -> str:
+    """The verdict on a model with one number in the place of each weight, so that none need be read."""
+    import jax
+    import numpy as np
+
+    from rwkv_jax.model.fusing import fusing_obstacle
+    from rwkv_jax.model.projections import LoRA
+
+    if mode not in ("auto", "pallas"):
+        return f"no (they are not part of mode {mode})"
+    zero = jax.device_put(np.zeros((), empty.dtype))
+    model = jax.tree.map(lambda _: zero, empty)
+    if has_adapter:
+        model = model.replace(head=LoRA(model.head, zero, zero, 1.0))
+    return f"no ({obstacle})" if (obstacle := fusing_obstacle(model)) else "yes"
 
 
 def _how_it_runs(dtype: str | None, heads: "Heads", mode: str) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import platformdirs
-from typer import BadParameter, Option
+from typer import BadParameter, Exit, Option
+
+import rwkv_jax
 
 _LORA_SETTING = re.compile(r",(?=merge(?:,|$)|\w+=)")
 
@@ -28,12 +30,22 @@ def _adapter(text: str) -> AdapterOption:
     return found
 
 
-ModelName = Annotated[
-    str,
-    Option(
-        "-m", "--model", "-w", "--weights", help="A file, a folder, a hub repo[:file][@revision] or an alias."
-    ),
+def model_option(help: str) -> Any:
+    return Option("-m", "--model", "-w", "--weights", help=help)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rwkv-jax {rwkv_jax.__version__}")
+        raise Exit
+
+
+Version = Annotated[
+    bool, Option("-V", "--version", callback=_show_version, is_eager=True, help="Show the version.")
 ]
+SOURCES = "A file, a folder, a hub repo[:file][@revision] or an alias."
+ModelName = Annotated[str, model_option(SOURCES)]
+ModelOrDemo = Annotated[str | None, model_option(f"{SOURCES} [default: demo]")]
 TokenizerName = Annotated[
     str | None, Option("--tokenizer", help="world, bytes, a file or a hub repo. [default: the model's own]")
 ]
@@ -66,6 +78,7 @@ Mesh = Annotated[
     ),
 ]
 Mode = Annotated[str, Option("--mode", help="auto, rnn, parallel, pallas or triton.")]
+After = Annotated[str | None, Option("--after", metavar="SNAPSHOT", help="A snapshot to go on from.")]
 BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Lanes in a step. [default: by device]")]
 StepTokens = Annotated[
     int | None, Option("--step-tokens", min=1, help="Tokens in each lane of a step. [default: by device]")

@@ -1,6 +1,5 @@
 """`rwkv-jax read`."""
 
-import functools
 import re
 import sys
 from typing import Annotated
@@ -8,18 +7,8 @@ from typing import Annotated
 from typer import Exit, Option
 
 from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
-from rwkv_jax.cli.options import (
-    CacheOverflow,
-    CacheSize,
-    Dtype,
-    Lora,
-    Mesh,
-    Mode,
-    ModelName,
-    Quantize,
-    TokenizerName,
-    keep_compilations,
-)
+from rwkv_jax.cli.groups import Loading
+from rwkv_jax.cli.options import keep_compilations
 from rwkv_jax.errors import UsageError
 
 
@@ -32,15 +21,7 @@ def read(
     store: Annotated[
         str | None, Option(metavar="DIR", help="The store to put the state of each document in.")
     ] = None,
-    model: ModelName = "demo",
-    tokenizer: TokenizerName = None,
-    dtype: Dtype = None,
-    quantize: Quantize = None,
-    lora: Lora = None,
-    mode: Mode = "auto",
-    mesh: Mesh = None,
-    cache_size: CacheSize = None,
-    cache_overflow: CacheOverflow = None,
+    loading: Loading = Loading(),
     after: Follows = None,
     start_token: Annotated[bool, Option(help="Read the start token first.")] = True,
     every: Annotated[int | None, Option(min=1, help="Also store the state after every N tokens.")] = None,
@@ -65,25 +46,13 @@ def read(
     from rwkv_jax.archiving.document import only_document
     from rwkv_jax.archiving.job import Choices, Job
     from rwkv_jax.data.rows import Fields
-    from rwkv_jax.lm import load
     from rwkv_jax.snapshots.folder import check_target
 
     keep_compilations()
-    open_model = functools.partial(
-        load,
-        model,
-        tokenizer=tokenizer,
-        quantize=quantize,
-        lora=lora,
-        cache_size=cache_size,
-        cache_overflow=cache_overflow,
-        mode=mode,
-        mesh=mesh,
-    )
     if out is not None:
         check_target(out)
         name, text = only_document(inputs, text_field, format, lines)
-        lm = open_model(dtype=dtype)
+        lm = loading.load()
         (snapshot,) = lm.read([text], after=after, start_token=start_token, metadata={"file": name})
         snapshot.save(out)
         _say(f"Saved the state after {snapshot.n_tokens:,} tokens as {out}.")
@@ -91,7 +60,7 @@ def read(
         fields = Fields(text_field, id_field or ("id" if id_keys else None), None, tuple(keep_field or ()))
         choices = Choices(fields, id_keys, every, kept, start_token)
         job = Job(inputs, store, choices, format=format, lines=lines, overwrite=overwrite)
-        lm = open_model(dtype=dtype or job.earlier_dtype())
+        lm = loading.load(dtype=loading.dtype or job.earlier_dtype())
         if job.run(lm._reader, lm._maker.origin(after), _say).failed:
             raise Exit(3)
 

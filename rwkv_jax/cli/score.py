@@ -6,21 +6,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
+from rwkv_jax.cli.groups import Loading
 from rwkv_jax.cli.hosts import Coordinator, NumProcesses, ProcessId
-from rwkv_jax.cli.options import (
-    BatchSize,
-    CacheOverflow,
-    CacheSize,
-    Dtype,
-    Lora,
-    Mesh,
-    Mode,
-    ModelName,
-    Quantize,
-    StepTokens,
-    TokenizerName,
-    keep_compilations,
-)
+from rwkv_jax.cli.options import BatchSize, StepTokens, keep_compilations
 from rwkv_jax.errors import UsageError
 
 
@@ -34,15 +22,7 @@ def score(
             help="A .parquet, .jsonl or .csv file, or a folder or its URL. [default: standard output]",
         ),
     ] = None,
-    model: ModelName = "demo",
-    tokenizer: TokenizerName = None,
-    dtype: Dtype = None,
-    quantize: Quantize = None,
-    lora: Lora = None,
-    mode: Mode = "auto",
-    mesh: Mesh = None,
-    cache_size: CacheSize = None,
-    cache_overflow: CacheOverflow = None,
+    loading: Loading = Loading(),
     text_field: TextField = "text",
     id_field: IdField = None,
     context_field: Annotated[str | None, Option(help="A field that is read first, and not scored.")] = None,
@@ -68,7 +48,6 @@ def score(
     """Score each document of a corpus. Run the same command again to resume."""
     from rwkv_jax import hosts
     from rwkv_jax.data.rows import Fields
-    from rwkv_jax.lm import load
     from rwkv_jax.scoring.job import Job, can_be_shared
     from rwkv_jax.scoring.record import Options
     from rwkv_jax.scoring.workers import HOSTS
@@ -84,17 +63,7 @@ def score(
     job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
     keep_compilations()
     # The default dtype depends on the device, and a job may move to another.
-    lm = load(
-        model,
-        tokenizer=tokenizer,
-        quantize=quantize,
-        lora=lora,
-        cache_size=cache_size,
-        cache_overflow=cache_overflow,
-        mode=mode,
-        mesh=mesh,
-        dtype=dtype or job.earlier_dtype(),
-    )
+    lm = loading.load(dtype=loading.dtype or job.earlier_dtype())
     summary = lm._run_job(job, after, batch_size, step_tokens)
     print(summary, file=sys.stderr)
     if summary.failed:

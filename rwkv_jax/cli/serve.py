@@ -11,6 +11,7 @@ from rwkv_jax.cli.options import (
     CacheSize,
     Dtype,
     Lora,
+    ModelOrDemo,
     Quantize,
     TokenizerName,
     keep_compilations,
@@ -32,16 +33,7 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, Option(help="Another site whose pages may use the server. May be repeated.")
     ] = None,
-    model: Annotated[
-        str | None,
-        Option(
-            "-m",
-            "--model",
-            "-w",
-            "--weights",
-            help="A file, a folder, a hub repo or an alias. [default: demo]",
-        ),
-    ] = None,
+    model: ModelOrDemo = None,
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
@@ -83,6 +75,5 @@ def serve(
 def require_extra() -> None:
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise UsageError(
-            f"The server needs {missing[0]}, of the `serve` extra. "
-            "In a clone of rwkv-jax, run: pip install '.[serve]'"
+            f"The server needs {missing[0]}, of the `serve` extra: pip install 'rwkv-jax[serve]'"
         )

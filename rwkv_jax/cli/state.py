@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from rwkv_jax.display.words import printable
 from rwkv_jax.errors import SnapshotError, UsageError
 
 if TYPE_CHECKING:
@@ -121,4 +122,4 @@ def _print_facts(facts: Mapping[str, Any]) -> None:
 
 def _printable(value: object) -> str:
     """Keys, names and metadata come from files, and could otherwise send commands to the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+    return printable(str(value))

@@ -96,7 +96,7 @@ def _axes(ax: Any, size: tuple[float, float]) -> Any:
     try:
         from matplotlib import axes
     except ImportError as error:
-        raise UsageError("Plots need matplotlib: install the `plots` extra, or matplotlib itself.") from error
+        raise UsageError("Plots need the `plots` extra: pip install 'rwkv-jax[plots]'") from error
     if ax is None:
         from matplotlib import pyplot
 

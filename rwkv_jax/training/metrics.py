@@ -31,9 +31,7 @@ def plot_loss(metrics: Path, picture: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        warnings.warn(
-            "There is no loss plot without matplotlib, which the `plots` extra installs.", stacklevel=1
-        )
+        warnings.warn("A loss plot needs the `plots` extra: pip install 'rwkv-jax[plots]'", stacklevel=1)
         return
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

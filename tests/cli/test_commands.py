@@ -34,8 +34,12 @@ def test_help_and_import_do_not_load_jax():
     assert " jax\n" not in result.stderr
 
 
-def test_every_public_name_exists():
-    assert all(getattr(rj, name) is not None for name in rj.__all__)
+def test_every_public_name_exists_and_importing_it_touches_no_device():
+    # With a platform that does not exist, any use of a device raises.
+    code = "from rwkv_jax import *; import rwkv_jax.cli, rwkv_jax.integrations.rwkv, rwkv_jax.serving.server"
+    environment = os.environ | {"JAX_PLATFORMS": "absent"}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
     assert not hasattr(rj, "nothing")
 
 
