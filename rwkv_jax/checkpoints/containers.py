@@ -1,8 +1,6 @@
 """Files of named tensors, whatever model they describe."""
 
-import os
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +16,7 @@ from rwkv_jax.checkpoints.gguf_file import open_gguf
 from rwkv_jax.checkpoints.pth import open_pth
 from rwkv_jax.checkpoints.rwkv_cpp_file import open_rwkv_cpp
 from rwkv_jax.checkpoints.tensor import Tensor
+from rwkv_jax.data.durable import replacing
 from rwkv_jax.errors import CheckpointError
 
 __all__ = ["Container", "Tensor", "open_container", "write_safetensors"]
@@ -115,15 +114,11 @@ def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: d
     # The library writes an array's buffer as it lies, whatever its strides.
     arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-            draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
+        with replacing(path) as draft:
             save_file(arrays, draft, metadata)
             # The library's file is private to its owner; a plain new file shows what the umask allows.
-            ordinary.touch()
+            (ordinary := draft.with_name("ordinary")).touch()
             shutil.copymode(ordinary, draft)
-            with draft.open("r+b") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
     except (SafetensorError, OSError) as error:
         raise CheckpointError(
             f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "

@@ -1,8 +1,6 @@
 """Writing a model for another tool, without harming what is already there."""
 
 import json
-import os
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import numpy as np
 from rwkv_jax.checkpoints.containers import open_container, write_safetensors
 from rwkv_jax.checkpoints.layouts import fla, web_rwkv
 from rwkv_jax.checkpoints.layouts.shapes import Tensors
+from rwkv_jax.data.durable import replacing
 from rwkv_jax.errors import CheckpointError
 
 
@@ -77,13 +76,8 @@ def _make_folder(folder: Path) -> None:
 
 
 def _write_text(path: Path, text: str) -> None:
-    """Replacing the file, not writing into it, spares whatever a link of that name points to."""
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-            with (draft := Path(folder, "draft")).open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
     except OSError as error:
         raise CheckpointError(f"Cannot write {path}: {error.strerror}. Check that it has room.") from error

@@ -1,15 +1,14 @@
 """Writes tensors as `torch.save` does, without torch."""
 
 import math
-import os
 import pickle
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from rwkv_jax.data.durable import replacing
 from rwkv_jax.errors import CheckpointError
 
 _STORAGES = {"float32": "FloatStorage", "float16": "HalfStorage", "bfloat16": "BFloat16Storage"}
@@ -21,17 +20,12 @@ def write_pth(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     items = pickle.EMPTY_DICT + pickle.MARK + b"".join(described) + pickle.SETITEMS
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-            with (draft := Path(folder, "draft")).open("wb") as file:
-                with zipfile.ZipFile(file, "w") as archive:
-                    archive.writestr("archive/data.pkl", pickle.PROTO + b"\x02" + items + pickle.STOP)
-                    archive.writestr("archive/byteorder", "little")
-                    for key, tensor in enumerate(tensors.values()):
-                        archive.writestr(f"archive/data/{key}", tensor.tobytes())
-                    archive.writestr("archive/version", "3\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+            archive.writestr("archive/data.pkl", pickle.PROTO + b"\x02" + items + pickle.STOP)
+            archive.writestr("archive/byteorder", "little")
+            for key, tensor in enumerate(tensors.values()):
+                archive.writestr(f"archive/data/{key}", tensor.tobytes())
+            archive.writestr("archive/version", "3\n")
     except OSError as error:
         raise CheckpointError(
             f"Cannot write {path}: {error.strerror}. Check that its folder is writable and has room."
