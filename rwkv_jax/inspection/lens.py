@@ -21,7 +21,7 @@ _MOST_SHOWN = 24
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Lens:
-    """Entry [i, t] is layer i's prediction after `tokens[t]`."""
+    """What `lm.logit_lens` returns. Entry [i, t] is layer i's prediction after `tokens[t]`."""
 
     tokens: list[str]
     top_ids: Int[np.ndarray, "L T"]

@@ -31,7 +31,7 @@ _UNUSED = "batch_size", "max_batch_size", "device", "trust_remote_code"
 
 @register_model("rwkv-jax")
 class HarnessModel(TemplateLM):
-    """`pretrained` is a `LanguageModel`, or a source for `load`, whose options it takes.
+    """lm-evaluation-harness's model. `pretrained` is a `LanguageModel`, or a source and options for `load`.
 
     With `start_token`, every context follows the start token, as in RWKV's published scores. Without, only an
     empty one does, as with the harness's Hugging Face models.

@@ -46,6 +46,7 @@ class RWKV(nnx.Module):
     def hidden_states(
         self, tokens: ArrayLike, state: State | None = None, **options: Any
     ) -> tuple[Stream, State]:
+        """`hidden_states`, with its options."""
         return hidden_states(self.model, tokens, state, **options)
 
 

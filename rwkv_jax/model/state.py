@@ -27,8 +27,9 @@ class _NoSuchRow(UsageError, IndexError):
 
 
 class State(struct.PyTreeNode):
-    """One entry a layer. Every leaf leads with the batch axis, and all but a cache's counters are float32.
+    """All that a batch has read, as a pytree with one entry a layer.
 
+    Every leaf leads with the batch axis, and all but a cache's counters are float32.
     A state from a store that keeps chosen layers has None for the others.
     """
 

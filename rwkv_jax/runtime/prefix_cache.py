@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 
 class PrefixCache:
-    """Pass it as `cache=`, and reading begins at the longest prefix whose state it holds.
+    """States by the text that made them. Pass it as `cache=`, and reading begins at the longest prefix.
 
     It takes the state at the end of each text and each generation, and after every `every` tokens read.
     Beyond `max_bytes` it drops the least recently used. Models and threads may share one.
@@ -50,6 +50,7 @@ class PrefixCache:
         )
 
     def clear(self) -> None:
+        """Drop every state. The counts of hits and misses stay."""
         with self._lock:
             self._shrink(0)
 

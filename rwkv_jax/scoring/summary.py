@@ -40,7 +40,10 @@ class Totals:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Summary(Totals):
-    """The whole job's totals. This run found `resumed_rows` written, and read `tokens_read` more."""
+    """What `lm.score_files` returns: the whole job's totals.
+
+    `rows` counts the `failed` ones too. This run found `resumed_rows` written, and read `tokens_read` more.
+    """
 
     mode: str
     dtype: str

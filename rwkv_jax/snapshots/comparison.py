@@ -34,7 +34,10 @@ def _name(change: TokenChange) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Comparison:
-    """Row i of each array is the layer `layers[i]`. Without logits on both sides, `kl` is None."""
+    """What `compare` returns. Row i of each array is the layer `layers[i]`.
+
+    Without logits on both sides, `kl` is None.
+    """
 
     layers: tuple[int, ...]
     distance: Float[np.ndarray, "L H"]  # |a - b| for each head's matrix, in the Frobenius norm.

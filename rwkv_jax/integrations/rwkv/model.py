@@ -23,7 +23,7 @@ _PIECES = (1, 32, 256)
 
 
 class RWKV:
-    """`model` is a path, with or without ".pth", or any other name that `load_model` takes."""
+    """The `rwkv` package's model. `model` is a path, with or without ".pth", or any name `load` takes."""
 
     def __init__(self, model: str | os.PathLike[str], strategy: str, verbose: bool = True) -> None:
         self._device, dtype, quantize = read_strategy(strategy)
@@ -45,9 +45,11 @@ class RWKV:
         )
 
     def eval(self) -> "RWKV":
+        """Does nothing; scripts call it because the original is a torch module."""
         return self
 
     def generate_zero_state(self) -> list[Tensor]:
+        """The state before any token, as a list in the package's order."""
         with jax.default_device(self._device):
             return self._as_list(init_state(self._model, 1))
 

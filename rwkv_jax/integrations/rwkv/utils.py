@@ -42,10 +42,12 @@ class PIPELINE:
         return "\n" + "\n".join(filter(None, map(str.strip, context.split("\n"))))
 
     def encode(self, x: str) -> list[int]:
+        """The ids of the text, with no start token."""
         encoded = self.tokenizer.encode(x)
         return list(getattr(encoded, "ids", encoded))
 
     def decode(self, x: Sequence[int]) -> str:
+        """The text of the ids. With the World vocabulary, any invalid UTF-8 makes it one U+FFFD."""
         return self.tokenizer.decode([int(token) for token in x])
 
     def sample_logits(
