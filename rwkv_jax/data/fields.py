@@ -37,14 +37,17 @@ class Fields:
     def require(self, names: Sequence[str], file: str) -> list[int | None]:
         """Like `locate`, but a field that is absent or ambiguous is a DataError."""
         if absent := self.absent(names):
-            found = ", ".join(repr(name[:60]) for name in names[:50]) + (", ..." if len(names) > 50 else "")
             raise DataError(
-                f"{file} has no field {absent[0]!r}. Name one of the fields found: {found or 'none'}."
+                f"{file} has no field {absent[0]!r}. Name one of the fields found: {listed(names)}."
             )
         try:
             return self.locate(names)
         except ValueError as error:
             raise DataError(f"In {file}, {error}. Give its exact name, or rename the others.") from None
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:60]) for name in names[:50]) + (", ..." if len(names) > 50 else "") or "none"
 
 
 def matches(wanted: str, names: Sequence[str]) -> list[int]:

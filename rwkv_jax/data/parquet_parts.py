@@ -22,7 +22,7 @@ def write_parquet(
     group = next(groups, None)
     for part in parts:
         room = rows_per_part if part != parts[-1] else 2**62
-        with pq.ParquetWriter(part, schema, compression="zstd") as writer:
+        with part.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
             while group is not None and room:
                 taken = min(room, len(group))
                 writer.write_table(group.slice(0, taken))

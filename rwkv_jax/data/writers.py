@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import os
 import re
 import textwrap
 import unicodedata
@@ -67,7 +68,7 @@ def arrow_stream(columns: Columns, rows: Rows, stored: Columns) -> bytes:
 
 
 def read_arrow_streams(path: Path) -> Iterator[pa.Table]:
-    with pa.OSFile(str(path)) as file:
+    with pa.OSFile(os.fsencode(path)) as file:
         while file.tell() < file.size():
             yield pa.ipc.open_stream(file).read_all()
 

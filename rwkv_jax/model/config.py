@@ -4,10 +4,9 @@ import dataclasses
 import math
 import numbers
 import os
-import tomllib
-from pathlib import Path
 from typing import Any
 
+from rwkv_jax.data.toml_file import read_toml
 from rwkv_jax.errors import UsageError
 from rwkv_jax.ops.wkv7.modes import Heads, Wkv6Heads
 
@@ -123,10 +122,7 @@ class Config:
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> "Config":
         """Read the `[model]` table of a file such as those in `configs/`."""
-        try:
-            table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig")).get("model")
-        except (OSError, ValueError) as error:
-            raise UsageError(f"Cannot read the config {path}: {error}") from error
+        table = read_toml(path).get("model")
         if not isinstance(table, dict):
             raise UsageError(f"{path} has no [model] table.")
         try:

@@ -103,7 +103,7 @@ class ParquetFile(Output):
 
     def record(self) -> Record | None:
         try:
-            footers = [pq.read_metadata(file) for file in self.files()]
+            footers = list(map(_footer, self.files()))
             columns = [footer.schema.to_arrow_schema().names for footer in footers]
         except (pa.ArrowException, OSError):
             return None
@@ -176,6 +176,11 @@ class CsvFile(JsonLinesFile):
 
 
 _FILES: dict[str, type[Output]] = {".parquet": ParquetFile, ".jsonl": JsonLinesFile, ".csv": CsvFile}
+
+
+def _footer(path: Path) -> pq.FileMetaData:
+    with path.open("rb") as file:  # Arrow opens only names that are UTF-8.
+        return pq.read_metadata(file)
 
 
 def file_digest(path: Path) -> str:

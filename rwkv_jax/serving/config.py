@@ -1,15 +1,14 @@
 """The server's settings: web-rwkv-axum's config.toml, and a `[server]` table of our own."""
 
 import os
-import tomllib
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from rwkv_jax.data.toml_file import read_toml
 from rwkv_jax.errors import UsageError
 from rwkv_jax.serving.refusals import explain
 
@@ -71,6 +70,7 @@ class ServerTable(Table):
     max_body_mb: Annotated[float, Field(gt=0)] = 16
     max_prompt_tokens: Count = 2**20
     max_completion_tokens: Count = 2**15
+    max_logprobs: Count = 2**22
     max_queue: Count = 1024
     max_states: Count = 10_000
     max_pipelines: Count = 10_000
@@ -97,10 +97,7 @@ class ServeConfig(Table):
 
 def read_config(path: str | os.PathLike[str] | None, **overrides: dict[str, Any]) -> ServeConfig:
     """`overrides` holds, for a table, the values that replace the file's unless they are None."""
-    try:
-        tables = {} if path is None else tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read the config {path}: {error}.") from None
+    tables = {} if path is None else read_toml(path)
     if isinstance(model := tables.get("model"), dict) and {"lora_config", "lora_configs"} <= model.keys():
         raise UsageError(f"{path} has both `lora_config` and `lora_configs`. They are one key; keep one.")
     for name, values in overrides.items():

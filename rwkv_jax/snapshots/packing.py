@@ -151,7 +151,15 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
         raise UsageError(f"Expected a path, and found {path!r:.60}.")
     if "://" in name:
         raise UsageError(f"{name} is a URL, but snapshots are kept in local folders. Mount or copy it.")
-    return Path(os.path.realpath(Path(name).expanduser()))
+    try:
+        if not os.path.isfile(found := os.path.realpath(Path(name).expanduser())):  # noqa: PTH113
+            found.encode()  # Tensorstore takes no other names.
+    except UnicodeEncodeError as error:
+        raise UsageError(
+            f"The path {error.object!a} is not UTF-8, or the locale is not. Rename the folder, or set "
+            "PYTHONUTF8=1."
+        ) from None
+    return Path(found)
 
 
 def describe(array: np.ndarray) -> list[Any]:

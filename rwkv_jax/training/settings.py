@@ -3,13 +3,12 @@
 import dataclasses
 import difflib
 import os
-import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
+from rwkv_jax.data.toml_file import read_toml
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import Config
 
@@ -124,10 +123,7 @@ class Settings(_Table):
 
 def read_settings(config: str | os.PathLike[str] | Mapping[str, Any]) -> Settings:
     if isinstance(config, str | os.PathLike):
-        try:
-            tables = tomllib.loads(Path(config).expanduser().read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
-            raise UsageError(f"Cannot read the config {config}: {error}") from error
+        tables = read_toml(config)
     elif isinstance(config, Mapping):
         tables = dict(config)
     else:

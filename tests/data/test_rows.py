@@ -1,12 +1,8 @@
-import csv
-import gzip
 import io
 import json
 import sys
-import tracemalloc
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -16,6 +12,7 @@ from rwkv_jax.data.formats import json_values
 from rwkv_jax.data.rows import Fields, check_fields, read_rows, spool_checked
 from rwkv_jax.data.sources import find_sources
 from rwkv_jax.errors import DataError
+from tests.data.samples import COMPRESS, encode, every_table, numbered, pairs, parquet, read
 
 AWKWARD = [
     " lead ",
@@ -27,51 +24,6 @@ AWKWARD = [
     "x" * 300_000,
     "end",
 ]
-COMPRESS = {"gz": gzip.compress, "zst": lambda content: pa.compress(content, "zstd", asbytes=True)}
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(name, content, **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return find_sources([tmp_path / name], **options)[0]
-
-    return save
-
-
-def read(source, **fields):
-    return list(read_rows(source, Fields(**fields)))
-
-
-def pairs(source):
-    return [(row.id, row.error or row.text) for row in read(source)]
-
-
-def parquet(table, **options):
-    buffer = io.BytesIO()
-    pq.write_table(table, buffer, **options)
-    return buffer.getvalue()
-
-
-def encode(records, format):
-    if format == "parquet":
-        return parquet(pa.Table.from_pylist(records))
-    if format == "json":
-        return json.dumps(records, indent=1).encode()
-    if format == "jsonl":
-        return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
-    buffer = io.StringIO()
-    writer = csv.DictWriter(buffer, records[0], delimiter="," if format == "csv" else "\t")
-    writer.writeheader()
-    writer.writerows(records)
-    return buffer.getvalue().encode()
-
-
-def numbered(count):
-    return [{"id": str(i), "text": f"text {i * 7919 % 10007}"} for i in range(count)]
-
-
-every_table = pytest.mark.parametrize("format", ["jsonl", "json", "csv", "tsv", "parquet"])
 
 
 @every_table
@@ -234,6 +186,27 @@ def test_a_data_row_is_not_taken_for_the_header(save):
         read(save("a.csv", "kind,body\ntext,hello\ntext,again\n"))
 
 
+@pytest.mark.parametrize("title", ["Reviews of 2024\r\n", "# Saved: today\n# By: me\n", "Reviews\n\n"])
+def test_one_column_may_have_a_title(save, title):
+    assert pairs(save("a.csv", f"{title}Text\nfirst one\nsecond\n")) == [
+        (None, "first one"),
+        (None, "second"),
+    ]
+
+
+@pytest.mark.parametrize("content", ["word\ntext\nnext\n", "Saved,today\nid,text\n1,a\n"])
+def test_a_title_that_could_be_the_header_is_named(save, content):
+    with pytest.raises(DataError, match="If line 2 is the header, put an empty row above it"):
+        read(save("a.csv", content))
+
+
+def test_spaces_that_may_be_layout_are_kept_with_a_warning(save):
+    with pytest.warns(UserWarning, match="a space after each delimiter"):
+        assert pairs(save("a.csv", "id, text\n1, a\n")) == [("1", " a")]
+    with pytest.warns(UserWarning, match="a space after each delimiter"):
+        assert read(save("b.csv", "text, before\na, b\n"), context="before")[0].context == " b"
+
+
 def test_one_column_has_no_delimiter(save):
     rows = read(save("a.csv", 'text\na, b; c\n\n"d, ""e"""\n""\n'))
     assert [row.text for row in rows] == ["a, b; c", 'd, "e"', ""]
@@ -309,52 +282,6 @@ def test_wide_encodings_are_named(save, encoding):
         read(save("a.csv", "id,text\n1,a\n".encode(encoding)))
 
 
-@pytest.mark.parametrize("suffix", COMPRESS)
-def test_compressed_files_are_read_whole_or_refused(save, suffix):
-    records = numbered(500)
-    first, second = (COMPRESS[suffix](encode(part, "jsonl")) for part in (records[:200], records[200:]))
-    whole = first + second
-    for name in (f"a.jsonl.{suffix}", "unmarked.jsonl"):
-        assert pairs(save(name, whole)) == [tuple(record.values()) for record in records]
-    cuts = [0, 1, 5, 100, len(first) - 1, len(first) + 1, len(first) + 9, len(first) + 99, -4, -1]
-    for content in [*(whole[:cut] for cut in cuts), whole + b"junk and more", b"not compressed"]:
-        with pytest.raises(DataError, match=rf"a\.jsonl\.{suffix} is "):
-            read(save(f"a.jsonl.{suffix}", content))
-
-
-@pytest.mark.parametrize(
-    ("name", "start", "filler"),
-    [
-        ("a.jsonl.gz", b'"', b"a"),
-        ("a.json.gz", b'["', "é".encode()),
-        ("a.csv.gz", b'id,text\n1,"', b"abcdefghijklmnopqrstuvwxyz" * 4 + b"\n"),
-        ("a.txt.gz", b"", b"a\n"),
-    ],
-    ids=["jsonl", "json", "csv", "txt"],
-)
-def test_an_endless_row_is_refused_without_being_held(save, monkeypatch, name, start, filler):
-    monkeypatch.setattr(formats, "ROW_LIMIT", 1 << 20)
-    source = save(name, gzip.compress(start) + gzip.compress(filler * ((1 << 20) // len(filler))) * 100)
-    tracemalloc.start()
-    try:
-        with pytest.raises(DataError, match="more than 1 MiB"):
-            read(source)
-        assert tracemalloc.get_traced_memory()[1] < 8 << 20
-    finally:
-        tracemalloc.stop()
-
-
-@every_table
-def test_the_limit_is_on_a_row_and_not_on_the_file(save, monkeypatch, format):
-    monkeypatch.setattr(formats, "ROW_LIMIT", 1 << 20)
-    records = [{"text": letter * 1_000_000} for letter in "abc"]
-    assert [row.text for row in read(save(f"a.{format}", encode(records, format)))] == [
-        record["text"] for record in records
-    ]
-    with pytest.raises(DataError, match="more than 1 MiB"):
-        read(save(f"a.{format}", encode([{"text": "é" * 600_000}], format)))
-
-
 @pytest.mark.parametrize("count", [100, 20_000])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv.gz", "a.jsonl.zst", "a.parquet"])
 def test_done_follows_the_rows(save, name, count):
@@ -371,21 +298,6 @@ def test_parquet_values(save):
     source = save("a.parquet", parquet(pa.table({"id": [1, 2, 3], "text": raw, "a.b": [[1], [], [2, 3]]})))
     assert pairs(source) == [(1, "a"), (2, formats.NOT_UTF8), (3, "field 'text' is missing or null")]
     assert [row.text for row in read(source, text="a.b")] == [[1], [], [2, 3]]
-
-
-def test_a_damaged_parquet_file_is_refused(save):
-    whole = parquet(pa.Table.from_pylist(numbered(500)), write_page_checksum=True)
-    for content in (b"", whole[:-9], whole[:500] + bytes(8) + whole[508:]):
-        with pytest.raises(DataError, match=r"a\.parquet is truncated, corrupt"):
-            read(save("a.parquet", content))
-
-
-def test_a_parquet_row_group_is_not_held_whole(save):
-    table = pa.table({"text": [f"{i:03}" * 100_000 for i in range(200)]})
-    source = save("a.parquet", parquet(table, compression="none", use_dictionary=False, write_batch_size=1))
-    before = pa.total_allocated_bytes()
-    peak = max(pa.total_allocated_bytes() - before for _ in read_rows(source, Fields()))
-    assert peak < table.nbytes / 2
 
 
 @pytest.mark.parametrize("format", ["parquet", "csv"])

@@ -2,17 +2,19 @@
 
 import csv
 import re
+import warnings
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from rwkv_jax.data.fields import Fields, matches
+from rwkv_jax.data.fields import Fields, listed, matches
 from rwkv_jax.data.formats import ROW_LIMIT, Records
 from rwkv_jax.data.formats.stream import HEAD_BYTES, open_text
 from rwkv_jax.data.sources import Source
 from rwkv_jax.errors import DataError
 
 HEADER_ROWS = 20
+_TITLE_ROWS = 3
 _NO_DELIMITER = "\ud800"  # Decoding never yields it.
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _DECLARED = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?:[\r\n]|$)', re.IGNORECASE)
@@ -44,6 +46,12 @@ def read(source: Source, fields: Fields) -> Records:
             return
         header = _find_header(stream.head, fields.text, source)
         places, width = fields.require(header.names, source.name), len(header.names)
+        if any(places) and all(name.startswith(" ") for name in header.names[1:]):
+            warnings.warn(
+                f"The header of {source.name} has a space after each delimiter. If its rows do too, that "
+                "space is read as part of the cell. Remove those spaces if they are only layout.",
+                stacklevel=1,
+            )
         for line in islice(stream.text, header.end):
             stream.consume(line)
         # In a single column, commas and semicolons are text: a spreadsheet quotes only its own kind.
@@ -142,16 +150,19 @@ def _find_header(head: str, text_field: str, source: Source) -> _Header:
     """The row that names the text field, which also settles the delimiter: prose misleads `csv.Sniffer`."""
     declared = _DECLARED.match(head)
     delimiters = declared[1] if declared else "\t,;|" if source.format == "tsv" else ",;\t|"
-    ranked = []
+    ranked, doubted = [], 0
     for delimiter in delimiters:
         entries = list(islice(_entries(_split(head), delimiter), HEADER_ROWS + 1))
         if declared:
             entries[0] = entries[0]._replace(cells=[])
         for index, entry in enumerate(entries[:HEADER_ROWS]):
             above, below = entries[:index], [other for other in entries[index + 1 :] if other.filled]
-            if not entry.cells or not entry.filled or not _is_title(above, entry, entries[index + 1 :]):
+            if not entry.cells or not entry.filled:
                 continue
             names_text = bool(matches(text_field, entry.cells))
+            if not _is_title(above, entry, entries[index + 1 :]):
+                doubted = doubted or names_text * (1 + sum(other.lines for other in above))
+                continue
             fits = all(len(other.cells or ()) == len(entry.cells) for other in below[:1])
             is_table = fits and entry.filled > 1
             header = _Header(entry.cells, delimiter, sum(other.lines for other in above) + entry.lines)
@@ -160,10 +171,26 @@ def _find_header(head: str, text_field: str, source: Source) -> _Header:
         raise DataError(
             f"{source.name} has no header in its first {HEADER_ROWS} rows. Add one that names the columns."
         )
-    return max(ranked, key=lambda pair: pair[0])[1]
+    (names_text, *_), header = max(ranked, key=lambda pair: pair[0])
+    if not names_text and doubted:
+        raise DataError(
+            f"{source.name} has no field {text_field!r}. Name one of the fields found: "
+            f"{listed(header.names)}. If line {doubted} is the header, put an empty row above it: "
+            "the rows there are too wide to be taken for a title."
+        )
+    return header
 
 
 def _is_title(above: list[_Entry], header: _Entry, below: list[_Entry]) -> bool:
     """Whether the rows above can be passed over, being narrower or set apart. If not, they are data."""
-    narrower = all(entry.filled < header.filled for entry in above)
+    narrower = all(
+        entry.filled < header.filled or (len(above) <= _TITLE_ROWS and _is_phrase(entry, header))
+        for entry in above
+    )
     return narrower or (not above[-1].filled and all(entry.filled for entry in below[:1]))
+
+
+def _is_phrase(entry: _Entry, header: _Entry) -> bool:
+    """Nothing is narrower than one column. There, a title has several words, unlike a list of words."""
+    is_single = len(header.cells or ()) == entry.filled == 1
+    return is_single and len(entry.raw.split()) > 1 and len(header.raw.split()) == 1
