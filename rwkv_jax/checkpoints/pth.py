@@ -35,6 +35,7 @@ _STORAGE_DTYPES = {
 }
 # A zip member's own header: its signature, then the lengths of the two fields that precede the data.
 _MEMBER_HEADER = struct.Struct("<4s22xHH")
+_LARGEST_PICKLE = 16 << 20  # A tensor takes about 150 bytes of it.
 
 
 class _View(NamedTuple):
@@ -78,7 +79,7 @@ def open_pth(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             root = _root(path, archive)
-            views = _named_views(path, _unpickle(path, archive.read(f"{root}/data.pkl")))
+            views = _named_views(path, _unpickle(path, _small_member(path, archive, f"{root}/data.pkl")))
             return {
                 name: _tensor(path, name, view, *_extent(file, archive, f"{root}/data/{view.storage[2]}"))
                 for name, view in views.items()
@@ -96,9 +97,20 @@ def _root(path: Path, archive: zipfile.ZipFile) -> str:
         raise CheckpointError(f"{path} is a zip archive with no data.pkl, so not a .pth. Unpack it first.")
     if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist() if _is_data(member)):
         raise CheckpointError(f"{path} has compressed tensors. Load it in PyTorch and save it again.")
-    if f"{root}/byteorder" in names and archive.read(f"{root}/byteorder") != b"little":
+    if f"{root}/byteorder" in names and _small_member(path, archive, f"{root}/byteorder") != b"little":
         raise CheckpointError(f"{path} is big-endian. Save it again on a little-endian machine.")
     return root
+
+
+def _small_member(path: Path, archive: zipfile.ZipFile, name: str) -> bytes:
+    """It may be compressed, and so be of any size."""
+    with archive.open(name) as member:
+        if len(content := member.read(_LARGEST_PICKLE + 1)) > _LARGEST_PICKLE:
+            raise CheckpointError(
+                f"{path} describes its tensors in more than {_LARGEST_PICKLE >> 20} MiB, which is the limit. "
+                "Save the model's state_dict alone."
+            )
+    return content
 
 
 def _is_data(member: zipfile.ZipInfo) -> bool:

@@ -1,10 +1,14 @@
 """Grammars, which say at each step what tokens may come next. llguidance does the parsing."""
 
+import contextlib
 import functools
+import graphlib
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Bool
@@ -12,6 +16,12 @@ from jaxtyping import Bool
 from rwkv_jax.errors import UsageError
 from rwkv_jax.text import Tokenizer
 
+T = TypeVar("T")
+
+_MOST_CHARACTERS = 2**21
+# llguidance recurses from rule to rule as it compiles, and a stack that overflows ends the process.
+_STACK_PER_CHARACTER, _SPARE_STACK = 1024, 2**24
+_STACK_SETTING = threading.Lock()
 # With free whitespace, a weak model can write nothing else until it runs out of tokens.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -51,7 +61,9 @@ class Grammar:
     def _check(self, what: str) -> None:
         if self._matcher.is_error():
             # The rest is a dump of the parser and the whole grammar.
-            reason = re.split(r"\n<state>|\nbacktrace", self._matcher.get_error())[0]
+            reason = re.split(r"\n<state>|\n<?backtrace", self._matcher.get_error())[0]
+            if "symbols.len()" in reason:
+                reason = "it has more than about 65,000 symbols. Shorten it."
             raise UsageError(f"{what}: {reason.strip():.600}")
 
 
@@ -70,19 +82,79 @@ def compile_grammar(source: Any, tokenizer: Tokenizer | None, vocab_size: int) -
         raise UsageError(
             "Grammars need the `grammar` extra. In a clone of rwkv-jax, run: pip install '.[grammar]'"
         ) from error
-    try:
+
+    def build(text: str) -> Any:
         if isinstance(source, Mapping):
-            definition = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(dict(source)), _JSON_LAYOUT)
+            definition = llguidance.LLMatcher.grammar_from_json_schema(text, _JSON_LAYOUT)
         elif isinstance(source, re.Pattern):
-            definition = llguidance.grammar_from("regex", _with_flags(source))
+            definition = llguidance.grammar_from("regex", text)
         else:
-            definition = llguidance.grammar_from("grammar", source)
-        matcher = llguidance.LLMatcher(_vocabulary(tokenizer, vocab_size), definition, log_level=0)
+            definition = llguidance.grammar_from("lark", _as_lark(text))
+        # The defaults stop an ambiguous grammar that runs away, but also a plain long list of words.
+        usual = llguidance.LLParserLimits()
+        limits = llguidance.LLParserLimits(
+            max_items_in_row=usual.max_items_in_row + len(text) // 2,
+            step_max_items=usual.step_max_items + len(text),
+        )
+        vocabulary = _vocabulary(tokenizer, vocab_size)
+        return llguidance.LLMatcher(vocabulary, definition, log_level=0, limits=limits)
+
+    try:
+        if len(text := _as_text(source)) > _MOST_CHARACTERS:
+            raise ValueError(f"it has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}.")
+        matcher = _on_deep_stack(build, text)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"The grammar cannot be used: {error!s:.600}") from None
     grammar = Grammar(matcher, vocab_size, tokenizer.end_ids[0])
     grammar._check("The grammar cannot be used")
     return grammar
+
+
+def _on_deep_stack(build: Callable[[str], T], text: str) -> T:
+    """Call it on a stack that is deep enough for so long a grammar. Only the part in use takes memory."""
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SETTING:
+            usual = threading.stack_size(_SPARE_STACK + (_STACK_PER_CHARACTER * len(text) >> 20 << 20))
+            try:
+                result = thread.submit(build, text)
+            except RuntimeError as error:
+                raise ValueError("there is no memory for a thread that could compile it.") from error
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
+def _as_text(source: Mapping[str, Any] | re.Pattern[str] | str) -> str:
+    if isinstance(source, Mapping):
+        return json.dumps(dict(source))
+    return _with_flags(source) if isinstance(source, re.Pattern) else source
+
+
+def _as_lark(text: str) -> str:
+    """llguidance's translation of GBNF, which takes quadratic time unless rules follow those they use."""
+    from llguidance import gbnf_to_lark as gbnf
+
+    def uses(node: Any) -> Iterator[str]:
+        if isinstance(node, gbnf.RuleRefNode):
+            yield node.name
+        for child in node.children():
+            yield from uses(child)
+
+    if gbnf.is_lark_syntax(text):
+        return text
+    try:
+        rules = gbnf.GrammarParser().parse(text)
+        sorter = graphlib.TopologicalSorter({name: uses(rule) for name, rule in rules.items()})
+        with contextlib.suppress(graphlib.CycleError):  # Recursive rules may come in any order.
+            sorter.prepare()
+        ordered = {}
+        while ready := sorter.get_ready():
+            ordered.update({name: rules[name] for name in ready if name in rules})
+            sorter.done(*ready)
+        gbnf.resolve(ordered | rules)
+    except Exception as error:  # The library raises the base class.
+        raise ValueError(f"as GBNF, {error}") from error
+    return "\n".join(["%llguidance {}", *map(str, rules.values())])
 
 
 def _with_flags(pattern: re.Pattern[str]) -> str:

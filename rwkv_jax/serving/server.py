@@ -23,9 +23,6 @@ from rwkv_jax.serving.service import Service
 from rwkv_jax.serving.warming import warm_up
 
 _GRACE_SECONDS = 10
-# llguidance recurses from rule to rule, and a stack that overflows ends the process. This is enough for the
-# longest grammar that is accepted. Only the part that is used takes memory.
-_STACK_BYTES = 255 * MB
 
 
 class Server(uvicorn.Server):
@@ -113,7 +110,6 @@ def in_background(service: Service) -> Iterator[str]:
 
 def serve(config: ServeConfig) -> None:
     """Until SIGTERM or Ctrl-C. The port is taken first, since a model may take minutes to load."""
-    threading.stack_size(_STACK_BYTES)
     # uvicorn sends the signal on to these once it has stopped.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))

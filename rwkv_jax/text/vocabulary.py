@@ -37,8 +37,10 @@ def table_to_json(table: Table) -> dict[str, str | list[int]]:
 
 
 def _parse_line(line: str) -> tuple[int, bytes]:
-    match = _LINE.fullmatch(line)
-    if not match:
+    # Matching takes hundreds of bytes a character, and no byte needs more than ten to spell.
+    if len(line) > 16 * _MAX_TOKEN_BYTES:
+        raise ValueError(f"it has {len(line):,} characters, but a token has at most {_MAX_TOKEN_BYTES} bytes")
+    if not (match := _LINE.fullmatch(line)):
         raise ValueError(f"found {line[:60]!r}, but expected an id, a quoted token and its length in bytes")
     id_, literal, _, length = match.groups()
     # Most tokens have no escapes, and the parser is slow.

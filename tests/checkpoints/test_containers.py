@@ -149,6 +149,11 @@ def test_zips_that_cannot_be_mapped_are_refused(path):
     assert "Unpack" in refusal(path)
 
 
+def test_a_compressed_pickle_is_not_expanded_past_the_limit(path):
+    write_archive(path, Raw(bytes(17 << 20)), {}, zipfile.ZIP_DEFLATED)
+    assert "more than 16 MiB" in refusal(path)
+
+
 def safetensors_bytes(dtype, length, stored):
     header = json.dumps({"w": {"dtype": dtype, "shape": [length], "data_offsets": [0, length]}}).encode()
     return struct.pack("<Q", len(header)) + header + bytes(stored)

@@ -43,6 +43,8 @@ def test_a_reply_is_exactly_what_the_grammar_allows(lm, template):
     [
         ({"grammar": 3}, "JSON schema"),
         ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "root ::= missing"}, "missing"),
+        ({"grammar": "a" * (2**21 + 1)}, "limit is 2,097,152"),
         ({"grammar": {"type": "colour"}}, "colour"),
         ({"grammar": re.compile("a"), "beams": 2}, "Beam"),
         ({"grammar": re.compile("a"), "banned_tokens": [97]}, "banned"),
@@ -57,3 +59,21 @@ def test_a_missing_library_names_its_extra(lm, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(rj.RWKVError, match=r"pip install '\.\[grammar\]'"):
         lm.generate("a", grammar=SCHEMA)
+
+
+@pytest.mark.parametrize(("first", "sign"), [("start", ":"), ("root", " ::=")])
+def test_a_chain_of_rules_too_long_for_the_usual_stack(lm, first, sign):
+    chain = "".join(f"r{n}{sign} r{n + 1}\n" for n in range(5000))
+    assert lm.generate("a", grammar=f'{first}{sign} r0\n{chain}r5000{sign} "end"').text == "end"
+
+
+def test_gbnf_may_recur_and_use_rules_before_they_are_given(lm):
+    grammar = (
+        '# A list.\nroot ::= "[" more-items "]"\nmore-items ::= item | item "," more-items\nitem ::= [a-b]'
+    )
+    assert re.fullmatch(r"\[[ab](,[ab])*\]", lm.generate("a", grammar=grammar, seed=1).text)
+
+
+def test_a_schema_with_many_optional_properties(lm):
+    schema = {"properties": {f"k{n}": {"type": "null"} for n in range(600)}, "additionalProperties": False}
+    assert lm.generate("a", grammar=schema | {"type": "object"}, max_tokens=3, seed=1).text.startswith("{")

@@ -33,8 +33,9 @@ def prepared(source, tokenizer=TOKENIZER):
         ("<start>::=<any!>'x'|'ab'", ["ab", "ax", "bx"], ["bb"]),
         ("<start>::=<t>'END'\n<t>::=<any!>|<any!><t>", ["aEND", "aENEEND"], ["END", "aEN"]),
         ("<start>::=<c><start>|'.!'\n<c>::=<any!>|'a'", ["a" * 40 + ".!"], ["a" * 40 + "."]),
+        ("<start>::=" + "|".join(f"'w{n}.'" for n in range(12_000)), ["w11999."], ["w12000."]),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_translation_has_the_same_sentences(source, good, bad):
     def takes(text):

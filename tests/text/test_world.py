@@ -115,6 +115,7 @@ def test_the_fingerprint_follows_ids_and_tokens(write_vocabulary):
         (r"257 '\ud800' 3", "surrogates"),
         ("257 '' 0", "must have 1 to"),
         (f"257 '{'a' * 2000}' 2000", "must have 1 to"),
+        (f"258 '{'a' * 20_000}' 20000", "at most 1024 bytes"),
         ("0 'ab' 2", "ids run from 1 to 65535"),
         ("65536 'ab' 2", "ids run from 1 to 65535"),
         ("7 'ab' 2", "already taken"),

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rwkv_jax.data import formats
 from rwkv_jax.data.fields import Fields
 from rwkv_jax.data.formats import NOT_UTF8, Records, check_row_size
 from rwkv_jax.data.sources import Source, open_stored
@@ -17,6 +18,7 @@ from rwkv_jax.errors import DataError
 _BATCH_BYTES = 8 << 20
 # Few, because the metadata understates long values that repeat or that lie together.
 _BATCH_ROWS = 64
+_VALUE_BYTES, _ROWS_AT_THE_LIMIT, _MOST_EXPANSION = 8, 4, 64
 
 
 def read(source: Source, fields: Fields, first: int = 0) -> Records:
@@ -30,6 +32,11 @@ def read(source: Source, fields: Fields, first: int = 0) -> Records:
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
             yield from _records(table, source, fields, first)
+        except MemoryError as error:
+            raise DataError(
+                f"{source.name} has a page that is too large for the free memory. Split its longest rows, "
+                "or write it with `write_batch_size=1`."
+            ) from error
         except (pa.ArrowInvalid, OSError) as error:
             advice = (
                 "If it is compressed as a whole, decompress it." if source.compression else "Copy it again."
@@ -87,13 +94,27 @@ def _batches(table: pq.ParquetFile, columns: list[str], file: str, first: int) -
     leaves = [i for i, path in enumerate(paths) if path in columns or path.split(".")[0] in columns]
     for index in range(first, table.num_row_groups):
         group = table.metadata.row_group(index)
-        row_bytes = sum(group.column(i).total_uncompressed_size for i in leaves) // max(group.num_rows, 1)
-        check_row_size(row_bytes, file)
-        size = max(1, min(_BATCH_BYTES // (row_bytes + 1), _BATCH_ROWS))
+        size = _batch_rows([group.column(i) for i in leaves], max(group.num_rows, 1), file)
         for batch in table.iter_batches(size, row_groups=[index], columns=columns, use_threads=False):
             if batch.get_total_buffer_size() > _BATCH_BYTES:
                 check_row_size(max(batch.slice(i, 1).nbytes for i in range(len(batch))), file)
             yield batch
+
+
+def _batch_rows(chunks: list[pq.ColumnChunkMetaData], rows: int, file: str) -> int:
+    """How many of a row group's rows are safe to decode at once."""
+    stored = sum(chunk.total_uncompressed_size for chunk in chunks)
+    # A long run of one value in a list is stored in a few bytes.
+    decoded = max(stored, _VALUE_BYTES * sum(chunk.num_values - rows for chunk in chunks))
+    check_row_size(decoded // rows, file)
+    room = _ROWS_AT_THE_LIMIT * formats.ROW_LIMIT
+    if decoded > max(room, _MOST_EXPANSION * stored):
+        raise DataError(
+            f"{file} has a row group whose lists expand from {stored:,} bytes to {decoded:,}, which may all "
+            "be in one row. Write it with smaller row groups."
+        )
+    # Any one value may be most of the group, and a dictionary may repeat it in every row.
+    return max(1, min(_BATCH_BYTES // (decoded // rows + 1), room // (decoded + 1), _BATCH_ROWS))
 
 
 def _to_python(column: pa.Array, errors: list[str | None], *, is_text: bool) -> list[Any]:

@@ -38,11 +38,12 @@ def to_lark(source: str, start: str, tokens: Sequence[bytes]) -> str:
     rules = _parse(source)
     names = {name: f"r{index}" for index, name in enumerate(rules)}
     token_sets: dict[Term, str] = {}
+    characters: dict[str, str] = {}  # Named, since each literal would be a symbol, of which there are few.
 
     def spell(term: Term) -> str:
         if term.kind == "text":
             # llguidance's lexer is greedy. With one character a terminal, it never commits too early.
-            return " ".join(json.dumps(character, ensure_ascii=False) for character in _text(term.value))
+            return " ".join(characters.setdefault(c, f"c{len(characters)}") for c in _text(term.value))
         if term.kind == "rule" and term.value != "any!":
             return names[_defined(term.value, rules)]
         return token_sets.setdefault(term, f"t{len(token_sets)}")
@@ -61,6 +62,7 @@ def to_lark(source: str, start: str, tokens: Sequence[bytes]) -> str:
     if len(token_sets) > _MOST_EXCEPTS:
         raise UsageError(f"The grammar has more than {_MOST_EXCEPTS} different <except!> terms.")
     lines += [f"{name}: {_token_set(term, rules, tokens)}" for term, name in token_sets.items()]
+    lines += [f"{name}: {json.dumps(c, ensure_ascii=False)}" for c, name in characters.items()]
     return "\n".join(lines)
 
 
