@@ -99,6 +99,21 @@ def default_mesh(*, all_hosts: bool = False) -> Mesh | None:
     return make_mesh({}, all_hosts=all_hosts)
 
 
+def check_mesh_context(mesh: Mesh | None) -> None:
+    """A model that is on a mesh runs inside `jax.set_mesh` only if that was given the same one."""
+    if mesh is None or (around := jax.sharding.get_abstract_mesh()).empty or around.manual_axes:
+        return
+    try:
+        is_same = jax.sharding.get_mesh() == mesh
+    except ValueError:  # Under `jax.jit`, its devices are not known.
+        is_same = around == mesh.abstract_mesh
+    if not is_same:
+        raise UsageError(
+            f"The model is on its own mesh, {dict(mesh.shape)}, and `jax.set_mesh` has set another, "
+            f"{dict(around.shape)}. Call it outside that, or inside `jax.set_mesh(model.mesh)`."
+        )
+
+
 def axis_size(mesh: Mesh | None, axis: str) -> int:
     return 1 if mesh is None else mesh.shape[axis]
 

@@ -1,8 +1,10 @@
 """A model and its tokenizer: text in, results out."""
 
+import functools
+import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -12,7 +14,7 @@ from rwkv_jax.checkpoints.files import open_checkpoint, read_model
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
-from rwkv_jax.devices import MeshLike, make_mesh
+from rwkv_jax.devices import MeshLike, check_mesh_context, make_mesh
 from rwkv_jax.display.words import byte_size
 from rwkv_jax.embedding import embed_texts
 from rwkv_jax.errors import UsageError
@@ -23,6 +25,7 @@ from rwkv_jax.inspection.lens import Lens
 from rwkv_jax.inspection.patches import patch_each_token
 from rwkv_jax.inspection.results import Trace
 from rwkv_jax.inspection.texts import lens_of_text, one_prompt, trace_text
+from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import kernel_heads
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.forward import resolve_mode
@@ -47,6 +50,7 @@ from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.text import Tokenizer
 
 After = Saved | Iterable[Saved | None] | None
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def load(
@@ -70,12 +74,29 @@ def load(
     config = read_config(container)
     choose_mode(mode, dtypes[0], kernel_heads(config), 1)
     chosen = fitting_tokenizer(saved_tokenizer(container) if tokenizer is None else tokenizer, config)
-    model, digests = read_model(container, *dtypes, adapters, quantize, (cache_size, cache_overflow), grid)
+    with explaining_memory("loading"):
+        cache = cache_size, cache_overflow
+        model, digests = read_model(container, *dtypes, adapters, quantize, cache, grid)
     lm = LanguageModel(model, chosen, mode=mode)
     lm._maker.digests = digests
     sources = source, *(adapter.path for adapter in adapters)
     lm._maker.name = " + ".join(os.path.basename(os.path.normpath(x)) for x in sources)  # noqa: PTH119
     return lm
+
+
+def _doing(work: str) -> Callable[[Method], Method]:
+    """For a method that runs the model."""
+
+    def decorate(method: Any) -> Any:
+        @functools.wraps(method)
+        def guarded(self: "LanguageModel", *arguments: Any, **options: Any) -> Any:
+            check_mesh_context(self._model.mesh)
+            with explaining_memory(work):
+                return method(self, *arguments, **options)
+
+        return guarded
+
+    return decorate
 
 
 class LanguageModel:
@@ -84,6 +105,7 @@ class LanguageModel:
     `mesh` moves the model to it. A model with none scores, and generates batches, on every local device.
     """
 
+    @explaining_memory("loading")
     def __init__(
         self,
         model: Model,
@@ -133,6 +155,7 @@ class LanguageModel:
         ]
         return model_card(self._maker.name or "LanguageModel", self._model, *rows)
 
+    @_doing("scoring")
     def score(
         self,
         texts: Any,
@@ -152,6 +175,7 @@ class LanguageModel:
         scorer = self._scorer(batch_size, step_tokens, True)
         return score_texts(scorer, encoder, self._maker, texts, contexts, after)
 
+    @_doing("reading")
     def score_choices(
         self, contexts: Any, choices: Any, *, after: After = None, start_token: bool = True
     ) -> Any:
@@ -195,6 +219,7 @@ class LanguageModel:
         job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
         return self._run_job(job, after, batch_size, step_tokens)
 
+    @_doing("reading")
     def embed(self, texts: Any, *, layer: int = -1, pool: str = "last") -> np.ndarray:
         """A float32 vector [N, D] for each text, from the output of `layer`. They are not normalised.
 
@@ -203,6 +228,7 @@ class LanguageModel:
         """
         return embed_texts(self._reader, one_or_many("texts", texts)[0], layer, pool)
 
+    @_doing("reading")
     def read(
         self,
         text: Any,
@@ -228,8 +254,14 @@ class LanguageModel:
         It takes texts as it needs them and reads them in batches, so memory stays bounded.
         """
         check_count("every", every)
+        check_mesh_context(self._model.mesh)
         reached = self._reader.stream(self._reader.lazy_prompts(texts, after, start_token), every)
-        return ((at.row, self._reader.snapshot(at)) for at in reached if at.due)
+
+        def snapshots() -> Iterator[tuple[int, Snapshot]]:
+            with explaining_memory("reading"):
+                yield from ((at.row, self._reader.snapshot(at)) for at in reached if at.due)
+
+        return snapshots()
 
     def snapshot(
         self, state: State, *, logits: ArrayLike | None = None, metadata: Mapping[str, Any] | None = None
@@ -237,6 +269,7 @@ class LanguageModel:
         """Wrap a state with a batch of one. Without `logits` [V], whatever follows reads the start token."""
         return self._maker.wrap(state, logits, metadata)
 
+    @_doing("reading")
     def restore(self, path: Saved, *, force: bool = False) -> Snapshot:
         """Open a saved snapshot or a tuned-state file, or take a snapshot, and check that it is this model's.
 
@@ -244,6 +277,7 @@ class LanguageModel:
         """
         return self._maker.restore(path, force)
 
+    @_doing("generating")
     def generate(
         self,
         prompt: Any,
@@ -282,10 +316,12 @@ class LanguageModel:
         results = Request(self._reader, texts, options).run()
         return results[0] if is_one else results
 
+    @_doing("generating")
     def stream(self, prompt: Any, **options: Any) -> Stream:
         """`generate` for one prompt, as an iterator of strings. Once it ends, `.result` is the result."""
         return Stream(Request(self._reader, one_or_many("prompt", prompt)[0], _complete(options)).single())
 
+    @_doing("generating")
     def chat(
         self, messages: Any, *, template: str | None = None, stream: bool = False, **options: Any
     ) -> Any:
@@ -296,6 +332,7 @@ class LanguageModel:
         """
         return chat(self._reader, messages, template, _complete(options), stream)
 
+    @_doing("tracing")
     def trace(
         self,
         text: Any,
@@ -315,6 +352,7 @@ class LanguageModel:
         prompt = one_prompt(self._reader, text, after, start_token)
         return trace_text(self._reader, prompt, names, patches, at, max_bytes)
 
+    @_doing("tracing")
     def logit_lens(
         self,
         text: Any,
@@ -335,6 +373,7 @@ class LanguageModel:
         twin._maker.name, twin._maker.fingerprint = self._maker.name, self.fingerprint
         return twin
 
+    @_doing("scoring")
     def _run_job(
         self, job: Job, after: Saved | None, batch_size: int | None, step_tokens: int | None
     ) -> Summary:
@@ -361,7 +400,7 @@ class LanguageModel:
 
 def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options`, with `generate`'s defaults for the rest."""
-    defaults = LanguageModel.generate.__kwdefaults__ or {}
+    defaults = inspect.unwrap(LanguageModel.generate).__kwdefaults__ or {}
     if unknown := sorted(options.keys() - defaults.keys()):
         raise UsageError(f"There is no option {unknown[0]!r}. The options are {', '.join(defaults)}.")
     return {**defaults, **options}

@@ -13,6 +13,7 @@ from rwkv_jax.archiving.journal import FORMAT, VERSION, Journal, Progress
 from rwkv_jax.data.rows import Fields, check_fields, spool_checked
 from rwkv_jax.data.sources import find_sources
 from rwkv_jax.errors import JobError, UsageError
+from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import init_state
 from rwkv_jax.runtime.reading import Reader
@@ -60,6 +61,7 @@ class Job:
         record = None if self._overwrite else self._journal.record()
         return record["dtype"] if record else None
 
+    @explaining_memory("reading")
     def run(self, reader: Reader, after: Snapshot | None, say: Callable[[str], None]) -> Progress:
         began, choices, journal, store = time.perf_counter(), self._choices, self._journal, self._store
         layers = _counted(choices.layers, len(reader.model.layers))

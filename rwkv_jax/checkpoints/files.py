@@ -25,6 +25,7 @@ from rwkv_jax.checkpoints.tokenizers import TOKENIZER_KEY, as_tokenizer
 from rwkv_jax.devices import MeshLike, make_mesh
 from rwkv_jax.display.progress import bytes_bar
 from rwkv_jax.errors import CheckpointError, UsageError
+from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import with_cache
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import weight_digest
@@ -65,7 +66,9 @@ def load_model(
     `mesh` is "data=4,model=2", such a dict, or a `jax.sharding.Mesh` with those axes.
     """
     dtypes, grid = resolve_dtypes(dtype, param_dtype), None if mesh is None else make_mesh(mesh)
-    return read_model(open_checkpoint(source), *dtypes, lora, quantize, (cache_size, cache_overflow), grid)[0]
+    with explaining_memory("loading"):
+        cache = cache_size, cache_overflow
+        return read_model(open_checkpoint(source), *dtypes, lora, quantize, cache, grid)[0]
 
 
 def save_model(model: Model, path: Source, *, tokenizer: Tokenizer | Source | None = None) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from rwkv_jax.generation.batch import Batch
 from rwkv_jax.generation.results import Generation
+from rwkv_jax.memory import explaining_memory
 
 
 class Stream(Iterator[str]):
@@ -17,6 +18,7 @@ class Stream(Iterator[str]):
         self._draft, self._clean = batch.drafts[0], clean
         self._pieces = self._shown = 0
 
+    @explaining_memory("generating")
     def __next__(self) -> str:
         while not (piece := self._fresh()):
             if self._batch is None or self._draft.reason:

@@ -14,6 +14,7 @@ import numpy as np
 from rwkv_jax.data.fields import Fields
 from rwkv_jax.errors import UsageError
 from rwkv_jax.lm import LanguageModel, load
+from rwkv_jax.memory import explaining_memory
 from rwkv_jax.runtime.texts import check_count, is_iterable
 from rwkv_jax.scoring.corpus import encode_row
 from rwkv_jax.scoring.documents import Document
@@ -48,6 +49,7 @@ class BatchScorer:
         self._fields = Fields(text_field, context=context_field)
         self._max_tokens, self._start_token = max_tokens, bool(start_token)
 
+    @explaining_memory("scoring")
     def __call__(self, batch: Any) -> dict[str, Any]:
         """A dict of columns, a pandas DataFrame or a list of texts, as a dict with the scores' columns added.
 

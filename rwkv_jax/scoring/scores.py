@@ -104,7 +104,7 @@ def with_passages(scores: Scores, passages: Passages) -> Scores:
 def scores_of(documents: Sequence[Document]) -> Scores:
     if failed := [index for index, document in enumerate(documents) if document.error]:
         warnings.warn(
-            f"The model's result is not finite for {len(failed)} texts, first {failed[0]}.", stacklevel=4
+            f"The model's result is not finite for {len(failed)} texts, first {failed[0]}.", stacklevel=5
         )
     return Scores(
         logprob=np.array([np.nan if d.error else d.tally.logprob for d in documents], float),

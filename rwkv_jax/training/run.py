@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from rwkv_jax.checkpoints.files import open_checkpoint, read_model, save_model
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
-from rwkv_jax.errors import TrainingError, UsageError
+from rwkv_jax.errors import UsageError
+from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import Config, kernel_heads, title
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.fingerprint import fingerprint
@@ -71,6 +72,7 @@ class Trained:
         return f"{self.steps:,} steps, {self.tokens:,} tokens, loss {self.loss:.4f}{valid}: {self.path}"
 
 
+@explaining_memory("training")
 def train(
     config: str | os.PathLike[str] | Mapping[str, Any],
     *,
@@ -110,8 +112,7 @@ def train(
                             size = model.config.vocab_size
                             tokenizer = _learnt_tokenizer(folder.path / TOKENIZER, splits["train"], size)
                         batches = _batches(settings, splits, folder, tokenizer, model.config)
-            with _explaining_lack_of_memory():
-                _run(settings, folder, model, tokenizer, batches, progress)
+            _run(settings, folder, model, tokenizer, batches, progress)
     return Trained(result, progress.steps, progress.tokens, progress.loss, progress.valid_loss)
 
 
@@ -127,19 +128,6 @@ def _splits(settings: Settings, folder: RunFolder) -> dict[str, Inputs]:
     if settings.model.tokenizer == LEARN and any(inputs.binidx for inputs in splits.values()):
         raise UsageError('binidx holds the ids of the tokenizer that made it. Name that one, not "learn".')
     return splits
-
-
-@contextlib.contextmanager
-def _explaining_lack_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise TrainingError(
-            "The device ran out of memory. Raise train.accumulate, keep train.remat on, lower data.context, "
-            'or use the method "lora". On several devices, set train.shard_weights.'
-        ) from error
 
 
 def _open_model(

@@ -96,6 +96,22 @@ def test_the_callers_own_choice_of_devices_stands(usual):
         assert rj.LanguageModel(usual.model, mesh="data=1").model.embedding.devices() == {third}
 
 
+def test_a_model_on_a_mesh_is_refused_inside_another(split):
+    model, tokens = split.model, np.ones((2, 1), np.int32)
+    twin = jax.sharding.Mesh(model.mesh.devices[:, ::-1], model.mesh.axis_names)
+    uses = [lambda: split.score("a"), lambda: split.generate("a"), lambda: rj.forward(model, tokens)]
+    for mesh, more in [
+        (jax.make_mesh((8,), ("own",)), [lambda: jax.jit(rj.forward)(model, tokens)]),
+        (twin, []),
+    ]:
+        for use in uses + more:
+            with jax.set_mesh(mesh), pytest.raises(rj.RWKVError, match=r"set_mesh\(model\.mesh\)"):
+                use()
+    with jax.set_mesh(model.mesh):
+        assert jax.eval_shape(rj.forward, model, tokens)[0].shape[:2] == (2, 1)
+        assert rj.init_state(model, 2).batch == 2
+
+
 def test_flax_does_not_restore_padding_as_vocabulary(usual, split):
     stored = serialization.to_bytes(split.model)
     assert_equal(serialization.from_bytes(split.model, stored).embedding, split.model.embedding)
