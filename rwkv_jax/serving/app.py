@@ -14,6 +14,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rwkv_jax.errors import RWKVError
+from rwkv_jax.memory import lack_of_memory
 from rwkv_jax.serving.axum.commands import Commands
 from rwkv_jax.serving.axum.connection import converse
 from rwkv_jax.serving.guard import Guard
@@ -50,6 +51,7 @@ def make_app(service: Service) -> ASGIApp:
     for error in (RWKVError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error, _refuse)
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         """200 while the engine runs. `warm` says that all is compiled. It needs no key."""
@@ -89,7 +91,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         refusal.status = error.status_code
         return error_response(refusal)
     # Starlette raises an unexpected error again once this is sent, and so it is logged.
-    return error_response(as_refusal(error) if isinstance(error, RWKVError) else Broken())
+    is_known = isinstance(error, RWKVError) or lack_of_memory(error, "serving")
+    return error_response(as_refusal(error) if is_known else Broken())
 
 
 def _measured(app: ASGIApp, metrics: Metrics) -> ASGIApp:

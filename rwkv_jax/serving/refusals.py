@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rwkv_jax.errors import RWKVError
+from rwkv_jax.memory import lack_of_memory
 
 log = logging.getLogger("rwkv_jax.serving")
 
@@ -66,6 +67,10 @@ class Broken(Refusal):
         super().__init__("The server failed. Its log has the cause.")
 
 
+class NoMemory(Refusal):
+    status, code = 503, "out_of_memory"
+
+
 class Stopping(Refusal):
     status, code = 503, "stopping"
 
@@ -82,12 +87,13 @@ def as_refusal(error: BaseException) -> Refusal:
     if isinstance(error, RWKVError):
         return Refusal(str(error))
     log.error("A request failed.", exc_info=error)
-    return Broken()
+    explained = lack_of_memory(error, "serving")
+    return NoMemory(str(explained)) if explained else Broken()
 
 
 def explain(problems: Any) -> str:
     """One sentence from pydantic's list. Of a union's failures, the deepest is nearest to what was meant."""
-    problem = max(problems, key=lambda problem: len(problem["loc"]))
+    problem = max(problems, key=lambda problem: (len(problem["loc"]), problem["type"] == "too_long"))
     place = ".".join(str(part) for part in problem["loc"] if not _is_type_name(part))
     found = problem.get("input")
     shown = f"; found {found!r:.40}" if isinstance(found, str | int | float) else ""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from rwkv_jax import devices
 from rwkv_jax.errors import UsageError
 from rwkv_jax.lm import LanguageModel
+from rwkv_jax.memory import explaining_memory
 from rwkv_jax.runtime.prefix_cache import PrefixCache
 from rwkv_jax.runtime.reading import Prompt
 from rwkv_jax.runtime.texts import Ids
@@ -26,9 +27,12 @@ T = TypeVar("T")
 Events = AsyncIterator[tuple[int, Any]]
 
 _USUAL_IDLE_STATES = 32
+# A cut in a text changes only the few tokens beside it.
+_PIECE, _TOKENS_A_CUT = 2**16, 256
 
 
 class Service:
+    @explaining_memory("serving")
     def __init__(self, lm: LanguageModel, config: ServeConfig) -> None:
         if lm.tokenizer is None:
             raise UsageError("The server needs a tokenizer, and none is known for this model. Name one.")
@@ -68,6 +72,19 @@ class Service:
 
     def prompt(self, text: Any, after: Snapshot | None, *, start_token: bool = True) -> Prompt:
         return self.reader.prompt(text, after or self.reader.maker.origin(None), start_token)
+
+    def check_size(self, texts: Sequence[Any]) -> None:
+        """Refuse texts and ids that are far too long, having tokenised little more than the limit."""
+        limit, least = self.limits.max_prompt_tokens, 0
+        if sum(map(len, texts)) <= limit:
+            return
+        for text in texts:
+            for first in range(0, len(text), _PIECE):
+                piece = text[first : first + _PIECE]
+                is_cut = isinstance(text, str) and len(text) > _PIECE
+                count = len(self.tokenizer.encode(piece) if isinstance(piece, str) else piece)
+                if (least := least + count - is_cut * _TOKENS_A_CUT) > limit:
+                    raise TooLarge(f"This request has more tokens to read than the limit of {limit:,}.")
 
     def check_length(self, texts: Sequence[Ids]) -> None:
         if (total := sum(map(len, texts))) > (limit := self.limits.max_prompt_tokens):

@@ -204,7 +204,8 @@ BAD = [
     ("completions", {"start_token": False}, "nothing to go on"),
     ("completions", {"logit_bias": {"x": 1}}, "logit_bias"),
     ("completions", {"logprobs": 21}, "logprobs"),
-    ("completions", {"stop": [""]}, "empty string"),
+    ("completions", {"top_k": -2}, "top_k"),
+    ("completions", {"stop": ["a"] * 65}, "at most 64"),
     ("completions", {"n": 0}, "`n`"),
     ("completions", {"n": 2, "save_state": "s"}, "save_state"),
     ("completions", {"best_of": 3}, "best_of"),
@@ -230,3 +231,15 @@ def test_a_bad_request_is_told_what_is_wrong(server, route, body, message):
     error = response.json()["error"]
     assert (response.status_code, error["type"]) == (400, "invalid_request_error")
     assert re.search(message, error["message"]), error
+
+
+@pytest.mark.parametrize("field", [{"stop": ""}, {"stop": [""]}, {"top_k": -1}, {"logprobs": False}], ids=str)
+def test_how_clients_say_none(server, field):
+    plain, other = (
+        server.http.post("/v1/completions", json={"prompt": "a", "seed": 1} | more) for more in ({}, field)
+    )
+    assert other.json()["choices"] == plain.json()["choices"]
+
+
+def test_health_answers_head(server):
+    assert server.http.head("/health").status_code == 200

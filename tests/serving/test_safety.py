@@ -1,6 +1,8 @@
 import pytest
 from websockets.exceptions import InvalidStatus
 
+from tests.test_memory import too_much
+
 ELSEWHERE = "https://elsewhere.example"
 
 
@@ -98,3 +100,39 @@ def test_each_limit_holds(launch, open_socket, lm, until):
             assert "queue is full" in ws.error("infer", {"states": ["a"], "tokens": "a", "pipeline": "p"})
         until(lambda: server.engine.slots_used == 0)
         assert status("completions") == 200
+
+
+def test_a_reply_has_a_limit(server, monkeypatch):
+    monkeypatch.setattr(server.service.limits, "max_prompt_tokens", 100)
+    monkeypatch.setattr(server.service.limits, "max_logprobs", 120)
+
+    def status(route="completions", **body):
+        return server.http.post(f"/v1/{route}", json={"prompt": "a" * 29, "max_tokens": 1} | body).status_code
+
+    assert status(prompt=["a", "b"], n=129) == 413
+    assert [status(echo=True, n=n) for n in (3, 4)] == [200, 413]
+    assert [status(echo=True, n=2, logprobs=top) for top in (1, 2)] == [200, 413]
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 6, "top_logprobs": 20}
+    assert [status("chat/completions", logprobs=wanted, **chat) for wanted in (False, True)] == [200, 413]
+
+
+def test_a_prompt_far_past_the_limit_is_not_tokenised_whole(server, ws, monkeypatch):
+    tokenizer, text, seen = type(server.service.tokenizer), "a" * 10**6, []
+    encode = tokenizer._encode
+    monkeypatch.setattr(tokenizer, "_encode", lambda self, text: seen.append(len(text)) or encode(self, text))
+    monkeypatch.setattr(server.service.limits, "max_prompt_tokens", 100_000)
+    bodies = {"completions": "prompt", "embeddings": "input", "score": "input", "states": "text"}
+    for route, field in bodies.items():
+        assert server.http.post(f"/v1/{route}", json={field: text}).status_code == 413
+    ws("create_state", {"id": "s"})
+    assert "limit" in ws.error("update_state", {"states": ["s"], "tokens": text})
+    assert sum(seen) < 5 * 200_000
+
+
+def test_a_lack_of_memory_names_the_settings_and_the_server_goes_on(server, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(server.engine.chunks, "advance", too_much)
+        response = server.http.post("/v1/completions", json={"prompt": "never seen before"})
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "out_of_memory")
+    assert "model.max_concurrency" in response.json()["error"]["message"]
+    assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200

@@ -208,10 +208,12 @@ class Commands:
     def _encoded(self, texts: str | list[m.Text], count: int) -> list[Ids]:
         if len(texts := [texts] if isinstance(texts, str) else texts) != count:
             raise UsageError(f"There are {len(texts)} prompts for {count} states; give one for each.")
+        pieces = [[text] if isinstance(text, str) else text for text in texts]
+        self._service.check_size([p if isinstance(p, str) else [p] for text in pieces for p in text])
         encoded = []
-        for text in texts:
+        for text in pieces:
             ids: list[int] = []
-            for piece in [text] if isinstance(text, str) else text:
+            for piece in text:
                 ids += self._service.tokenizer.encode(piece) if isinstance(piece, str) else [piece]
             encoded.append(as_ids(ids, *self._model) if ids else NO_IDS)
         self._service.check_length(encoded)

@@ -80,7 +80,7 @@ class _Plan:
             raise TooLarge(
                 f"The grammar has {size:,} characters, and the limit is {MOST_GRAMMAR_CHARACTERS:,}."
             )
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop
+        stops = body.stops
         if isinstance(body, Chat):
             if body.tools or body.functions:
                 raise Refusal("Tools are not supported. For structured replies, use `response_format`.")
@@ -92,7 +92,11 @@ class _Plan:
                 raise Refusal(
                     "`best_of` is not supported. Ask for `n` choices with `logprobs`, and pick one."
                 )
-            texts, self._top = listed("prompt", body.prompt, MOST_CHOICES // body.n), body.logprobs or 0
+            texts, self._top = listed("prompt", body.prompt, MOST_CHOICES), body.logprobs or 0
+        if len(texts) * body.n > MOST_CHOICES:
+            raise TooLarge(
+                f"{len(texts)} prompts with an `n` of {body.n} exceed the limit of {MOST_CHOICES} choices."
+            )
         if body.save_state and len(texts) * body.n > 1:
             raise Refusal("`save_state` keeps one state, so it takes one prompt and an `n` of 1.")
         options = body.model_dump(include=_AS_IN_GENERATE) | {
@@ -104,6 +108,7 @@ class _Plan:
         }
         (settings,) = row_settings(options, 1, service.vocab_size, tokenizer)
         self.prompts = prompts_of(service, texts, after, body.start_token)
+        self._check_reply(settings.max_tokens)
         self.jobs: list[Sampling] = []
         self.choices: list[Choice] = []
         self._echoes: list[str] = []
@@ -121,6 +126,25 @@ class _Plan:
                 else:
                     offset = 0 if body.echo else len(self._echoes[-1])
                     self.choices.append(TextChoice(index, tokenizer, body.logprobs is not None, offset))
+
+    def _check_reply(self, max_tokens: int) -> None:
+        """Each choice repeats its echo, so a small request can ask for a huge reply."""
+        body, limits = self._body, self._service.limits
+        echoed = 0
+        if isinstance(body, Completion) and body.echo:
+            echoed = body.n * sum(len(prompt.ids) - prompt.opening for prompt in self.prompts)
+        if echoed > limits.max_prompt_tokens:
+            raise TooLarge(
+                f"This would echo {echoed:,} tokens, and the limit is {limits.max_prompt_tokens:,}. "
+                "Lower `n`, or leave out `echo`."
+            )
+        count = (echoed + body.n * len(self.prompts) * max_tokens) * (1 + self._top)
+        is_wanted = body.logprobs if isinstance(body, Chat) else body.logprobs is not None
+        if is_wanted and count > limits.max_logprobs:
+            raise TooLarge(
+                f"This asks for up to {count:,} log-probabilities, and the limit is {limits.max_logprobs:,}. "
+                "Ask for fewer choices, tokens or alternatives."
+            )
 
     def head(self) -> dict[str, Any]:
         prefix, kind = "cmpl", "text_completion"

@@ -51,8 +51,9 @@ async def score(service: Service, body: Score) -> dict[str, Any]:
 
     def prepare() -> tuple[list[Text], list[Scoring]]:
         encoder = Encoder(service.tokenizer, service.lm.model.config)
-        context = encoder.ids(body.context)
-        texts = [encoder.text(text) for text in listed("input", body.input, MOST_TEXTS)]
+        given = listed("input", body.input, MOST_TEXTS)
+        service.check_size([body.context, *given])
+        context, texts = encoder.ids(body.context), list(map(encoder.text, given))
         service.check_length([ids for text in texts for ids in (context, text.ids)])
         joined = [np.concatenate([context, text.ids]) for text in texts]
         prompts = prompts_of(service, joined, after, body.start_token)

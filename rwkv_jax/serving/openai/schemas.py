@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from rwkv_jax.serving.engine.lanes import TOP
 from rwkv_jax.serving.names import Name
@@ -42,7 +42,7 @@ class Generating(Body):
     max_tokens: Annotated[int, Field(ge=0)] = 16
     temperature: float = Field(1, description="0 is greedy.")
     top_p: float = 1
-    top_k: int = Field(0, description="0 keeps all tokens.")
+    top_k: int = Field(0, description="0 or -1 keeps all tokens.")
     typical_p: float = 1
     presence_penalty: float = 0
     frequency_penalty: float = 0
@@ -60,6 +60,16 @@ class Generating(Body):
     state: After = None
     save_state: Name | None = Field(None, description="Keep the state at the end under this id, new or not.")
 
+    @field_validator("top_k")
+    @classmethod
+    def _all_as_in_vllm(cls, top_k: int) -> int:
+        return 0 if top_k == -1 else top_k
+
+    @property
+    def stops(self) -> list[str]:
+        """Clients send an empty string for none."""
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
 
 class Completion(Generating):
     prompt: Texts = ""
@@ -67,6 +77,11 @@ class Completion(Generating):
     logprobs: Top | None = None
     suffix: Literal[""] = Field("", description="Not supported.")
     best_of: int | None = Field(None, description="Only `n` is supported.")
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _as_in_chats(cls, given: Any) -> Any:
+        return (0 if given else None) if isinstance(given, bool) else given
 
 
 class TextPart(Body):

@@ -16,11 +16,12 @@ def listed(name: str, given: Any, most: int) -> list[Any]:
     if not (texts := one_or_many(name, given)[0]):
         raise Refusal(f"`{name}` is an empty list. Give at least one text.")
     if len(texts) > most:
-        raise TooLarge(f"`{name}` has {len(texts)} texts, and the limit here is {most}.")
+        raise TooLarge(f"`{name}` has {len(texts)} texts, and the limit is {most}.")
     return texts
 
 
 def prompts_of(service: Service, texts: list[Any], after: Snapshot | None, start_token: bool) -> list[Prompt]:
+    service.check_size(texts)
     prompts = []
     for index, text in enumerate(texts):
         with naming("Text", index):
