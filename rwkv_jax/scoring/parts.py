@@ -4,7 +4,7 @@ No file is appended to or has two writers that disagree. A part is finished if i
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +17,7 @@ from rwkv_jax.scoring.record import START_AGAIN, Record, parse_record, unchanged
 FORMAT, VERSION = "rwkv-jax scores in ranges", 1
 # Readers of Parquet folders skip names that begin so.
 PLAN, COMPLETE, _SINGLE_JOB = "_job.json", "_SUCCESS", "_partial"
+_DOUBTED = "_overwriting"
 
 
 def part_name(number: int, count: int) -> str:
@@ -86,7 +87,17 @@ class Parts:
         for name in filter(present.__contains__, (COMPLETE, *names)):
             self.folder.remove(name)
 
-    def mark_if_complete(self, count: int) -> None:
+    def doubt_the_rest(self) -> None:
+        """One shard has started again, so the parts that others left may be from inputs that have changed."""
+        if any(map(PART.fullmatch, self.folder.names())):
+            self.folder.write(_DOUBTED, b"")
+
+    def mark_if_complete(self, count: int, is_current: Callable[[int], bool]) -> None:
         names = self.folder.names()
-        if COMPLETE not in names and all(part_name(number, count) in names for number in range(count)):
-            self.folder.write(COMPLETE, b"")
+        if COMPLETE in names or not all(part_name(number, count) in names for number in range(count)):
+            return
+        if _DOUBTED in names:
+            if not all(map(is_current, range(count))):
+                return
+            self.folder.remove(_DOUBTED)
+        self.folder.write(COMPLETE, b"")

@@ -11,6 +11,7 @@ from rwkv_jax import hosts
 from rwkv_jax.data.ranges import Selection, cut, share_of
 from rwkv_jax.data.rows import check_fields
 from rwkv_jax.data.sources import Source, digest
+from rwkv_jax.errors import JobError
 from rwkv_jax.jobs import explaining_writes
 from rwkv_jax.scoring.corpus import Corpus, output_columns
 from rwkv_jax.scoring.documents import Encoder
@@ -52,7 +53,7 @@ class RangedJob:
         results = self._together(lambda: self._score(left, scorer, encoder))
         if worker.leads:
             self._parts.confirm(self._plan)  # With no lock, another job may have begun at the same moment.
-            self._parts.mark_if_complete(count)
+            self._parts.mark_if_complete(count, self._is_current)
         after = before + _sum(result["totals"] for result in results)
         return before, after, sum(result["read"] for result in results)
 
@@ -60,6 +61,8 @@ class RangedJob:
         if self._worker.leads:
             self._plan = self._parts.claim(self._plan, overwrite)
         if overwrite:
+            if not self._worker.joined:
+                self._parts.doubt_the_rest()
             self._parts.discard(map(self._name, own))
 
     def _survey(self, own: Sequence[int], overwrite: bool) -> Record:
@@ -91,6 +94,12 @@ class RangedJob:
         return record and unchanged(
             record, wanted.record, f"{self._parts.folder}/{wanted.name}", "range plan"
         )
+
+    def _is_current(self, number: int) -> bool:
+        try:
+            return self._finished(number) is not None
+        except JobError:  # Its own shard replaces it, or says what has changed.
+            return False
 
     def _score(self, numbers: list[int], scorer: Scorer, encoder: Encoder) -> Record:
         totals, fields = Totals(), self._options.fields

@@ -116,7 +116,10 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
         self.layers = self._kept_layers()
         try:
             for key, snapshot in _pairs(items, named):
-                held[key] = pack(snapshot, self.layers)
+                packed = pack(snapshot, self.layers)
+                self._check_asked(self.layers, len(packed.header["layers"]))
+                held[key] = packed
+                del packed
                 size += batches.size_of(held[key].arrays)
                 if len(held) >= batches.BATCH_ROWS or size >= batches.BATCH_BYTES:
                     full, held, size = held, {}, 0
@@ -237,12 +240,23 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
                 return self._asked
             with open_index(self.path) as index:
                 kept = index.layers()
-        if self._asked not in (None, kept):
-            raise SnapshotError(
-                f"{self.path} keeps {_named(kept)}, not {_named(self._asked)}. "
-                "Leave `layers` out, or name another folder."
-            )
+                first = index.entries(0)[:1] if self._asked not in (None, kept) else []
+        self._check_asked(kept, len(first[0][1].header["layers"]) if first else None)
         return kept
+
+    def _check_asked(self, kept: tuple[int, ...] | None, depth: int | None) -> None:
+        """Which layer -1 is depends on the model's `depth`, which an empty store does not know."""
+        if (asked := self._asked) is None or asked == kept:
+            return
+        if kept is not None:
+            depths = [depth] if depth else {a - b for a in (*asked, *kept) for b in (*asked, *kept) if b < 0}
+            if any(_from_first(asked, each) == _from_first(kept, each) for each in depths):
+                self._asked = kept if depth else asked
+                return
+        raise SnapshotError(
+            f"{self.path} keeps {_named(kept)}, not {_named(asked)}. "
+            "Leave `layers` out, or name another folder."
+        )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -299,6 +313,10 @@ def _layer_numbers(layers: Any) -> tuple[int, ...]:
     if not found or not all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in found):
         raise UsageError(f"The layers are {layers!r:.60}; give one or more integers, such as [0, -1].")
     return tuple(sorted(set(map(int, found))))
+
+
+def _from_first(layers: tuple[int, ...], depth: int) -> set[int]:
+    return {layer + depth if layer < 0 else layer for layer in layers}
 
 
 def _named(layers: tuple[int, ...] | None) -> str:

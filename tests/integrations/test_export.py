@@ -165,6 +165,13 @@ def test_large_weights_lie_beside_the_graph_and_move_with_it(model, used, tmp_pa
     )
 
 
+@pytest.mark.parametrize("weights", ["m.onnx.data", "m.stablehlo.weights.safetensors"])
+def test_an_older_exports_weights_do_not_stay(model, tmp_path, weights):
+    (tmp_path / weights).write_text("old")
+    written = rj.export_model(model, tmp_path / ".".join(weights.split(".")[:2]), step=True)
+    assert sorted(written) == sorted(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("failing", range(6))
 def test_a_failed_export_leaves_the_old_files(model, tmp_path, monkeypatch, failing):
     monkeypatch.setattr(export, "_MOST_INLINE_BYTES", 1000)

@@ -121,6 +121,16 @@ def test_a_changed_job_is_refused_until_it_is_overwritten(tmp_path, lm, other_lm
     assert [row["n_tokens"] for row in read(out)] == [min(len(text), 3) for text in TEXTS]
 
 
+def test_it_is_not_complete_while_another_shards_parts_are_from_older_inputs(tmp_path, lm, inputs):
+    out, first = tmp_path / "out", inputs / "a.jsonl"
+    lm.score_files(inputs, out, shard="0/1", **LANES)
+    first.write_text(first.read_text().replace("Row 1", "Row 2"))
+    lm.score_files(inputs, out, shard="1/2", overwrite=True, **LANES)
+    assert not (out / "_SUCCESS").exists()
+    lm.score_files(inputs, out, shard="0/2", overwrite=True, **LANES)
+    assert sorted(path.name for path in out.glob("_*")) == ["_SUCCESS", "_job.json"]
+
+
 def test_what_is_not_the_jobs_own_is_left_alone(tmp_path, lm, inputs):
     lm.score_files(inputs, tmp_path / "single", **LANES)
     with pytest.raises(rj.RWKVError, match=r"part-00000\.parquet exists"):

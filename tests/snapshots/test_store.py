@@ -115,6 +115,21 @@ def test_a_store_can_keep_chosen_layers_and_remembers_them(tmp_path):
         rj.SnapshotStore(tmp_path, layers=[0])
 
 
+@pytest.mark.parametrize(("made", "same", "other"), [([-1], [2], [1]), ([0, 2], [-3, -1], [-2, 0])])
+def test_a_layer_is_the_same_counted_from_either_end(tmp_path, made, same, other):
+    (store := rj.SnapshotStore(tmp_path, layers=made))["a"] = sample(1)
+    rj.SnapshotStore(tmp_path, layers=same)["b"] = sample(2)
+    assert_same(store["b"], only_layers(sample(2), {layer % 3 for layer in made}))
+    with pytest.raises(SnapshotError, match="keeps the layers"):
+        rj.SnapshotStore(tmp_path, layers=other)
+    store.clear()  # Now only a snapshot can tell how many layers there are.
+    rj.SnapshotStore(tmp_path, layers=same)["c"] = sample(3)
+    store.clear()
+    with pytest.raises(SnapshotError, match="keeps the layers"):
+        rj.SnapshotStore(tmp_path, layers=other)["d"] = sample(4)
+    assert not store
+
+
 def test_single_writes_are_gathered_into_a_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "_LOOSE_ROWS", 6)
     store = rj.SnapshotStore(tmp_path)

@@ -38,7 +38,7 @@ def export_model(model: Model, path: str | os.PathLike[str], *, step: bool = Fal
     model = shard_model(model, None)  # A graph is for one device.
     model = _in_float32(model) if is_onnx(target) else _expanded(model, model.embedding.dtype)
     apart = sum(weight.nbytes for weight in jax.tree.leaves(model)) > _MOST_INLINE_BYTES
-    with staged(target) as (draft, written):
+    with staged(target, ".data" if is_onnx(target) else ".weights.safetensors") as (draft, written):
         write(model, draft, step=bool(step), apart=apart)
         write_safetensors(Path(f"{draft}.start.safetensors"), start_arrays(model), {})
     return written

@@ -10,8 +10,11 @@ from rwkv_jax.errors import CheckpointError
 
 
 @contextlib.contextmanager
-def staged(target: Path) -> Iterator[tuple[Path, list[Path]]]:
-    """Yield a draft's path, and a list that will name the files. All that lies beside the draft goes too."""
+def staged(target: Path, companion: str) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield a draft's path, and a list that will name the files. All that lies beside the draft goes too.
+
+    An older file whose name adds `companion` to the target's is removed, even if there is no new one.
+    """
     written: list[Path] = []
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -21,7 +24,7 @@ def staged(target: Path) -> Iterator[tuple[Path, list[Path]]]:
             old.mkdir()
             yield new / target.name, written
             drafts = sorted(new.iterdir())
-            _publish(drafts, target.parent, old)
+            _publish(drafts, target.parent, old, target.name + companion)
             written += [target.parent / draft.name for draft in drafts]
     except OSError as error:
         raise CheckpointError(
@@ -30,14 +33,16 @@ def staged(target: Path) -> Iterator[tuple[Path, list[Path]]]:
         ) from error
 
 
-def _publish(drafts: list[Path], folder: Path, old: Path) -> None:
+def _publish(drafts: list[Path], folder: Path, old: Path, companion: str) -> None:
     """The graph, which is first, leaves first and arrives last, so it never meets another's weights."""
     for draft in drafts:
         if (folder / draft.name).is_dir():
             raise CheckpointError(f"{folder / draft.name} is a folder. Move it, or name another file.")
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
-    moves = [(folder / d.name, old / d.name) for d in drafts if os.path.lexists(folder / d.name)]
+    names = dict.fromkeys([*(draft.name for draft in drafts), companion])
+    leaving = [name for name in names if os.path.lexists(folder / name) and not (folder / name).is_dir()]
+    moves = [(folder / name, old / name) for name in leaving]
     moves += [(draft, folder / draft.name) for draft in reversed(drafts)]
     begun = []
     try:
