@@ -1,6 +1,6 @@
-"""Peak host memory of `rwkv-jax score`: as the rows grow tenfold, and when loading a large model.
+"""Peak host memory when loading a large model.
 
-    python benchmarks/host_memory.py [--rows 100000] [--config configs/rwkv7-1.5b.toml]
+    python benchmarks/host_memory.py [--config configs/rwkv7-1.5b.toml]
 
 Run it from a clone, on Linux. It writes a `.pth` of that shape to the temporary folder.
 """
@@ -44,29 +44,10 @@ def write_model(path: Path, config: rj.Config) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--config", type=Path, default=ROOT / "configs/rwkv7-1.5b.toml")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model, corpus, out = (Path(folder, name) for name in ("model.pth", "in.jsonl", "out.parquet"))
-        # The smallest model, so that nothing hides what the rows cost.
-        write_model(model, rj.Config(layers=1, width=8, head_size=8, vocab_size=256))
-        for rows in (arguments.rows, 10 * arguments.rows):
-            with corpus.open("w") as file:
-                file.writelines(
-                    json.dumps({"id": f"row-{i}", "text": f"Text {i:15}"}) + "\n" for i in range(rows)
-                )
-            score = (
-                "from rwkv_jax.cli import main; main()",
-                "score",
-                corpus,
-                "-m",
-                model,
-                "-o",
-                out,
-                "--overwrite",
-            )
-            print(json.dumps({"rows": rows, "peak_gb": peak_gb(*score)}), flush=True)
+        model = Path(folder, "model.pth")
         weights = write_model(model, rj.Config.from_toml(arguments.config))
         for dtype, size in (("bfloat16", 2), ("float32", 4)):
             peak = peak_gb(
