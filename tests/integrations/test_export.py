@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from safetensors.numpy import load_file
 
 import rwkv_jax as rj
 from rwkv_jax.integrations import export
 from tests import hybrid_oracle, oracle
-from tests.checks import assert_equal, random_ids
+from tests.checks import assert_equal, import_onnxruntime, random_ids
 
 TOKENS = np.array(random_ids([7, 7]))
 FIELDS = "att_shift", "wkv", "ffn_shift"
@@ -24,6 +23,7 @@ NAMES = [f"state.{layer}.{field}" for layer in range(2) for field in FIELDS]
 class Onnx:
     def __init__(self, path):
         onnx.checker.check_model(path, full_check=True)
+        onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -163,6 +163,13 @@ def test_large_weights_lie_beside_the_graph_and_move_with_it(model, used, tmp_pa
     assert_equal(
         stablehlo(folder / "m.stablehlo").call(TOKENS, *jax.tree.leaves(used), weights=weights), wanted
     )
+
+
+@pytest.mark.parametrize("weights", ["m.onnx.data", "m.stablehlo.weights.safetensors"])
+def test_an_older_exports_weights_do_not_stay(model, tmp_path, weights):
+    (tmp_path / weights).write_text("old")
+    written = rj.export_model(model, tmp_path / ".".join(weights.split(".")[:2]), step=True)
+    assert sorted(written) == sorted(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("failing", range(6))
