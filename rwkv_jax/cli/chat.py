@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -83,7 +83,7 @@ def chat(
         )
     tolerate_any_text()
     start = None if after is None else lm.restore(after)
-    options = vars(sampling) | {"template": template}
+    options: dict[str, Any] = vars(sampling) | {"template": template}
     Conversation(lm, start, system, options.pop("seed"), options).run()
 
 

@@ -69,7 +69,8 @@ class Sampling:
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Typer has no groups of options, so it is shown a parameter for each field, with the group's default."""
-    flat, groups = [], {}
+    flat = []
+    groups: dict[str, Any] = {}
     for parameter in inspect.signature(command).parameters.values():
         if not dataclasses.is_dataclass(group := parameter.default):
             flat.append(parameter)
@@ -82,7 +83,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**given: Any) -> None:
         for name, group in groups.items():
-            given[name] = type(group)(**{field: given.pop(field) for field in vars(group)})
+            given[name] = dataclasses.replace(group, **{field: given.pop(field) for field in vars(group)})
         command(**given)
 
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]

@@ -44,8 +44,8 @@ def _scan_in_groups(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, 
     count = batch * heads
     each = max(n for n in range(1, max(_CPU_STATE // size**2, 1) + 1) if count % n == 0)
     # Heads are independent, so each can be a row of its own.
-    rows = jax.tree.map(lambda t: t.swapaxes(1, 2)[..., None, :], x), state[:, :, None]
-    rows += (jnp.broadcast_to(starts[:, None], (batch, heads, length)),)
+    every = jnp.broadcast_to(starts[:, None], (batch, heads, length))
+    rows = jax.tree.map(lambda t: t.swapaxes(1, 2)[..., None, :], x), state[:, :, None], every
     groups = jax.tree.map(lambda t: t.reshape(count // each, each, *t.shape[2:]), rows)
     y, after = lax.map(lambda group: _scan(*group), groups)
     return y.reshape(batch, heads, length, size).swapaxes(1, 2), after.reshape(state.shape)
