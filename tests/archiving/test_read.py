@@ -114,12 +114,13 @@ def test_a_state_that_is_not_finite_is_a_failed_row(command, lm):
 @pytest.mark.parametrize("every", [None, 700])
 def test_a_job_resumes_inside_a_document(command, lm, monkeypatch, every):
     job = *JOB, *([f"--every={every}"] if every else [])
-    for steps in (2, 1):
-        stop_after(steps, command, *job)
     counts, run = [], reading.read_step
     monkeypatch.setattr(reading, "read_step", lambda *a: counts.append(a[3].sum()) or run(*a))
+    for steps in (2, 1):
+        stop_after(steps, command, *job)
+    assert len(TEXTS[0]) + 1 < sum(counts) < len(TEXTS[1])
     assert "3,306 tokens" in command(*job, "--mode=rnn").stderr
-    assert sum(counts) <= 3306 - 1400
+    assert sum(counts) == 3306 + len(TEXTS)  # Each token once, and each document's start token.
     assert_whole(lm, every)
     before = files_in(Path("store"))
     assert "nothing was done" in command(*job).stderr
