@@ -75,19 +75,38 @@ def other_lm(tmp_path_factory):
 
 
 @pytest.fixture
-def command(checkpoint, monkeypatch, tmp_path):
-    """Runs a command in this process, in a new folder, with the small model unless another is named."""
+def invoke(monkeypatch, tmp_path):
+    """Runs a command line in this process, which has much compiled already, and in a new folder."""
     monkeypatch.chdir(tmp_path)
-    for module in (cli.chat, cli.generate, cli.read, cli.score):
+    for module in (cli.chat, cli.generate, cli.read, cli.score, cli.train):
         monkeypatch.setattr(module, "keep_compilations", lambda: None)
 
-    def run(name, *arguments, status=0, input=None, model=checkpoint):
-        words = [name, "--dtype=float32", *(["-m", model] if model else []), *arguments]
+    def run(*words, status=0, input=None):
         result = CliRunner().invoke(cli.app, list(map(str, words)), input=input, catch_exceptions=False)
         assert result.exit_code == status, result.stderr
         return result
 
     return run
+
+
+@pytest.fixture
+def command(checkpoint, invoke):
+    """`invoke` in float32, with the small model unless another is named."""
+
+    def run(name, *arguments, model=checkpoint, **options):
+        return invoke(name, "--dtype=float32", *(["-m", model] if model else []), *arguments, **options)
+
+    return run
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """CI turns off the compiler's optimisations, which slows a test that computes more than it compiles."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ def test_it_is_small_and_never_changes(demo):
     assert demo.tokenizer.decode(demo.tokenizer.encode(text)) == text
 
 
-def test_it_predicts_a_novel_that_it_has_not_read(demo, data):
+def test_it_predicts_a_novel_that_it_has_not_read(optimised, demo, data):
     text = pq.read_table(data / "text/novels_valid.parquet")["text"][1].as_py()[:40_000]
     scores = demo.score(text)
     early, late = (part.mean() for part in np.array_split(scores.token_logprobs[0], 2))

@@ -1,11 +1,8 @@
 """The manual's examples run, with a small model standing in for the released one on a mock hub."""
 
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,8 +30,7 @@ def commands(page):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda p: p.name
 )
-def test_examples_run(page, hub, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_examples_run(page, hub, invoke):
     for folder in ("examples", "configs"):
         shutil.copytree(ROOT / folder, folder)
     shutil.copy(ROOT / "LICENSE", "LICENSE")
@@ -46,13 +42,7 @@ def test_examples_run(page, hub, tmp_path, monkeypatch):
             import_onnxruntime()
         exec(compile(code, page.name, "exec"), {})
     for command in commands(page):
-        result = subprocess.run(
-            [sys.executable, "-m", "rwkv_jax", *command],
-            env=os.environ | hub.environment,
-            input=b"Hello\n",  # For the chat.
-            capture_output=True,
-        )
-        assert result.returncode == 0, result.stderr.decode()
+        invoke(*command, input="Hello\n")  # For the chat.
     assert hub.requests or "rwkv7-world" not in page.read_text(encoding="utf-8")
 
 

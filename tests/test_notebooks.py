@@ -35,7 +35,9 @@ assert all(history[-1] < history[0] / 2 for history in (state_history, lora_hist
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook_runs(path, tmp_path, tmp_path_factory, monkeypatch):
+def test_notebook_runs(path, tmp_path, tmp_path_factory, monkeypatch, request):
+    if path.stem == "5-functional-core":
+        request.getfixturevalue("optimised")
     # The notebooks compile much the same programs, so they share them, across workers too.
     base = tmp_path_factory.getbasetemp()
     shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "notebook-programs"

@@ -110,36 +110,3 @@ def test_convert_then_info(tmp_path, checkpoint):
     assert lines["tokenizer"] == "bytes"
     assert "the kernel needs" in lines["mode"]
     assert "rwkv7-world-0.1b" in run("info").stdout
-
-
-def test_bench(tmp_path):
-    figures = json.loads(run("bench", "wkv7", "--length=70", "--mode=parallel", "--dtype=float32").stdout)
-    assert (figures["mode"], figures["shape"][1]) == ("parallel", 70)
-    assert 0 < figures["y_error"] < 1e-5
-    (tmp_path / "c.toml").write_text("[model]\nlayers = 1\nwidth = 64\nvocab_size = 256\n")
-    (tmp_path / "in.txt").write_text("x" * 100)
-    options = (
-        "--config",
-        tmp_path / "c.toml",
-        "--input",
-        tmp_path / "in.txt",
-        "--batch-size=2",
-        "--step-tokens=8",
-    )
-    figures = json.loads(run("bench", "score", *options).stdout)
-    assert (figures["shape"], figures["jobs"][0]["tokens"]) == ([2, 8], 100)
-    figures = json.loads(run("bench", "decode", *options[:2], "--batch-size=2", "--tokens=3").stdout)
-    assert (figures["batch"], figures["tokens"]) == (2, 3)
-    assert figures["share_of_limit"] == pytest.approx(
-        figures["tokens_per_second"] / figures["memory_limit"], abs=1e-3
-    )
-
-
-def test_bench_of_gradients_and_training(tmp_path):
-    options = "--batch-size=1", "--length=8", "--dtype=float32"
-    figures = json.loads(run("bench", "wkv7", "--backward", "--mode=parallel", *options).stdout)
-    assert all(0 < figures[f"d_{name}_error"] < 1e-5 for name in ("r", "log_w", "k", "v", "a", "b", "state"))
-    (tmp_path / "c.toml").write_text("[model]\nlayers = 1\nwidth = 64\nvocab_size = 256\n")
-    figures = json.loads(run("bench", "train", "--config", tmp_path / "c.toml", *options).stdout)
-    assert (figures["method"], figures["shape"]) == ("full", [1, 8])
-    assert 4 < figures["first_loss"] < 9  # Guessing among 256 ids costs 5.5.

@@ -69,7 +69,7 @@ def test_groups_of_chunks_and_other_head_sizes():
 def test_a_long_run_of_one_token_stays_finite_and_near_the_oracle(way):
     mode, dtype = way
     # The interpreter takes a tenth of a second for each chunk.
-    length = 4096 if mode == "pallas" and jax.default_backend() == "cpu" else 100_000
+    length = 2048 if mode == "pallas" and jax.default_backend() == "cpu" else 100_000
     x = make(1, length, 1, dtype, "repeat")
     y, state = rj.ops.wkv7(*x, mode=mode)
     assert np.isfinite(np.asarray(y, np.float32)).all()

@@ -1,5 +1,7 @@
 """`lm.score`, and the lanes behind it."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -43,9 +45,7 @@ def test_matches_the_oracle(tensors, model, mode):
     assert scores.to_pandas()["logprob"].tolist() == scores.logprob.tolist()
 
 
-def test_lambada_matches_the_official_package(data):
-    import json
-
+def test_lambada_matches_the_official_package(data, optimised):
     wanted = np.load(data / "text/lambada_v7-tiny.npz")
     lines = (data / "text/lambada_test.jsonl").read_text(encoding="utf-8").split("\n")[:200]
     texts, lm = (
