@@ -110,7 +110,8 @@ def check_mesh_context(mesh: Mesh | None) -> None:
     if not is_same:
         raise UsageError(
             f"The model is on its own mesh, {dict(mesh.shape)}, and `jax.set_mesh` has set another, "
-            f"{dict(around.shape)}. Call it outside that, or inside `jax.set_mesh(model.mesh)`."
+            f"{dict(around.shape)}, whose axes, axis types or devices differ. "
+            "Call it outside that, or inside `jax.set_mesh(model.mesh)`."
         )
 
 

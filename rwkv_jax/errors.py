@@ -29,9 +29,5 @@ class JobError(RWKVError):
     """A job that cannot start, resume or write its output."""
 
 
-class OutOfMemoryError(RWKVError):
-    """Work that needs more memory than there is. It names the settings to lower."""
-
-
 class TrainingError(RWKVError):
     """A run that ran out of memory, or whose numbers stopped being finite."""

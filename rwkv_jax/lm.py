@@ -269,7 +269,7 @@ class LanguageModel:
         """Wrap a state with a batch of one. Without `logits` [V], whatever follows reads the start token."""
         return self._maker.wrap(state, logits, metadata)
 
-    @_doing("reading")
+    @explaining_memory("reading")
     def restore(self, path: Saved, *, force: bool = False) -> Snapshot:
         """Open a saved snapshot or a tuned-state file, or take a snapshot, and check that it is this model's.
 

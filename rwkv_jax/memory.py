@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from rwkv_jax.errors import OutOfMemoryError, RWKVError, TrainingError
+import jax
+
+from rwkv_jax.errors import RWKVError, TrainingError
 
 _SMALLER_MODEL = 'take less room with `quantize` (--quantize int8 or nf4) or `dtype` "bfloat16" (--dtype)'
 _ADVICE = {
@@ -23,6 +25,15 @@ _ADVICE = {
 }
 
 
+# Users catch these by the classes that Python and JAX raise, to try again with less.
+class HostMemoryError(RWKVError, MemoryError):
+    pass
+
+
+class DeviceMemoryError(RWKVError, jax.errors.JaxRuntimeError, ValueError):
+    pass
+
+
 def lack_of_memory(error: BaseException, work: str) -> RWKVError | None:
     """The error to report in place of this one, if this one says that memory ran out."""
     # XLA has no class for it, and the status is INTERNAL where the failed step was queued.
@@ -31,8 +42,10 @@ def lack_of_memory(error: BaseException, work: str) -> RWKVError | None:
     )
     if isinstance(error, RWKVError) or not (on_device or isinstance(error, MemoryError)):
         return None
-    kind = TrainingError if work == "training" else OutOfMemoryError
-    return kind(f"The {'device' if on_device else 'host'} ran out of memory while {work}. {_ADVICE[work]}")
+    kind = TrainingError if work == "training" else DeviceMemoryError if on_device else HostMemoryError
+    message = f"The {'device' if on_device else 'host'} ran out of memory while {work}. {_ADVICE[work]}"
+    said = str(error).partition("\n")[0]
+    return kind(f"{message} ({said:.200})" if said else message)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Running out of memory says what to lower. A real allocation that fails is put in the work's way."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -27,8 +29,11 @@ def too_much(*_, **__):
 )
 def test_in_python(lm, monkeypatch, place, work, setting):
     monkeypatch.setattr(f"rwkv_jax.{place}", too_much)
-    with pytest.raises(rj.RWKVError, match=f"The device ran out of memory.*{setting}"):
+    with pytest.raises(rj.RWKVError, match=f"The device ran out of memory.*{setting}") as caught:
         work(lm)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(error, type(caught.value.__cause__))
+    assert str(caught.value.__cause__)[:40] in str(error)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +60,8 @@ def test_training(checkpoint, tmp_path, monkeypatch):
 
 
 def test_the_host_is_told_from_the_device_and_other_errors_pass():
-    with pytest.raises(rj.RWKVError, match="The host ran out"), explaining_memory("scoring"):
+    with pytest.raises(rj.RWKVError, match="The host ran out") as caught, explaining_memory("scoring"):
         bytearray(2**60)
+    assert isinstance(caught.value, MemoryError)
     with pytest.raises(jax.errors.JaxRuntimeError), explaining_memory("scoring"):
         raise jax.errors.JaxRuntimeError("INTERNAL: something else")

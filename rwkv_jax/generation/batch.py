@@ -5,6 +5,7 @@ import functools
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,10 @@ from rwkv_jax.generation.results import Draft, Generation, sampler_after
 from rwkv_jax.generation.sampling import Rules, make_rules, sample
 from rwkv_jax.generation.step import Feeder
 from rwkv_jax.model.placing import off_mesh, place_rows
+from rwkv_jax.model.state import State
 from rwkv_jax.runtime.capacity import check_overflow
 from rwkv_jax.runtime.prefix_cache import PrefixCache
-from rwkv_jax.runtime.reading import Reached, Reader
+from rwkv_jax.runtime.reading import Reader
 from rwkv_jax.runtime.rows import stack_rows, take_logits, take_row
 from rwkv_jax.runtime.shapes import data_ways
 from rwkv_jax.snapshots.snapshot import Snapshot
@@ -84,22 +86,24 @@ class Batch:
                 f"The model's result is not finite for prompt {draft.start.row}, which ends there.",
                 stacklevel=2,
             )
-        reader, state, logits, counts = self.reader, self.state, self.logits, self.counts
-        start, sampler, step = draft.start._replace(state=state), draft.sampler, draft.step
-        tokens = list(draft.tokens)  # The result's own list is the user's to change.
+        state, logits, counts, sampler, step = self.state, self.logits, self.counts, draft.sampler, draft.step
 
         @functools.cache
-        def end() -> Reached:
-            return start._replace(state=take_row(state, row), logits=take_logits(logits, row))
-
-        def snapshot() -> Snapshot:
-            return reader.snapshot(
-                end(), tokens, _sampler=sampler_after(sampler, step, np.asarray(counts)[row])
-            )
+        def cut() -> dict[str, Any]:
+            return {"state": take_row(state, row), "logits": take_logits(logits, row)}
 
         if self._keeping.cache is not None:
-            reader.remember(self._keeping.cache, end(), tokens)
-        return draft.result(None if not self._keeping.snapshot else snapshot if later else snapshot())
+            self.reader.remember(self._keeping.cache, draft.start._replace(**cut()), draft.tokens)
+        if not self._keeping.snapshot:
+            return draft.result(None)
+        # Signed now, so that the result does not hold the weights, which the user may donate or drop.
+        signed = self.reader.snapshot(draft.start._replace(state=State(()), logits=None), draft.tokens)
+
+        def snapshot() -> Snapshot:
+            after = sampler_after(sampler, step, np.asarray(counts)[row])
+            return dataclasses.replace(signed, **off_mesh(cut()), _sampler=after)
+
+        return draft.result(snapshot if later else snapshot())
 
 
 _stack = jax.jit(jnp.stack)

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from rwkv_jax.devices import check_mesh_context
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model import parallel
 from rwkv_jax.model.config import kernel_heads
@@ -58,6 +59,7 @@ def check_inputs(
     model: Model, tokens: Any, state: State | None, lengths: Any, starts: Any, mode: str
 ) -> tuple[Int[Array, "B T"], Span]:
     check_model(model)
+    check_mesh_context(model.mesh)
     ids = as_array("tokens", tokens)
     if ids.ndim != 2:
         raise UsageError(f"`tokens` must have shape [B, T]; found {ids.shape}. For one text, pass [ids].")
@@ -87,6 +89,7 @@ def resolve_mode(model: Model, mode: str = "auto", *, length: int = 4096) -> str
 
 def check_hidden(model: Model, hidden: Any) -> Float[Array, "... D"]:
     check_model(model)
+    check_mesh_context(model.mesh)
     if getattr(hidden, "shape", ())[-1:] != (model.config.width,):
         found = getattr(hidden, "shape", f"a {type(hidden).__name__}")
         raise UsageError(

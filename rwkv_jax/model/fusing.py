@@ -31,7 +31,8 @@ def fusing_obstacle(model: Model) -> str | None:
         return "they need a Hopper GPU (H100, H200)"
     if obstacle := kernel_obstacle(model.dtype, kernel_head_size(c), beside=model.embedding):
         return obstacle
-    if model.mesh is not None or model.embedding.devices() != {devices.default_device()}:
+    placed = model.embedding.devices() if isinstance(model.embedding, jax.Array) else None
+    if model.mesh is not None or placed != {devices.default_device()}:
         return "the model is on a mesh, or not on the default device"
     ranks = c.decay_rank, c.rate_rank, c.value_rank, c.gate_rank
     if c.width % 256 or c.ffn_width % 256 or any(rank % 32 for rank in ranks):

@@ -9,7 +9,6 @@ from flax import serialization, struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from rwkv_jax.devices import check_mesh_context
 from rwkv_jax.display import markup
 from rwkv_jax.display.words import byte_size, counted, shortened
 from rwkv_jax.errors import UsageError
@@ -105,7 +104,6 @@ def check_model(model: Any) -> None:
             f"Expected a model, and found a {type(model).__name__}. "
             "Pass the result of `load_model` or `init_model`, or a LanguageModel's `.model`."
         )
-    check_mesh_context(model.mesh)
 
 
 def outline(config: Config, dtype: np.dtype) -> Model:

@@ -231,7 +231,7 @@ def state_outline(model: Model, batch: int, cache_size: int | None = None) -> St
 @functools.lru_cache(maxsize=256)
 def _shapes_only(batch: int, cache_size: int | None) -> Any:
     # jit remembers the trace, so that checking a state costs little on each call.
-    return jax.jit(functools.partial(init_state, batch=batch, cache_size=cache_size))
+    return jax.jit(functools.partial(_empty, batch=batch, cache_size=cache_size))
 
 
 def check_shapes(leaves: Sequence[Any], shapes: Sequence[tuple[int, ...]], user: str) -> None:

@@ -1,8 +1,11 @@
 """Bursts give what single steps do, which other tests hold to the oracle."""
 
+import gc
 import itertools
 import pickle
+import weakref
 
+import jax
 import pytest
 
 import rwkv_jax as rj
@@ -64,6 +67,17 @@ def test_a_stop_string_or_a_closed_stream_takes_back_the_tokens_after_it(lm, com
 
 def test_a_batch_with_stop_strings_takes_single_steps(lm, compare):
     compare(lambda: lm.generate(["a"] * 4, stop="ab", **SAMPLING, **LETTERS), bursting=False)
+
+
+def test_results_outlive_the_weights(lm, monkeypatch):
+    wanted = lm.generate("a", n=4, max_tokens=3, **SAMPLING)
+    monkeypatch.setattr(batch, "_EAGER_ROWS", 2)
+    own = rj.LanguageModel(jax.tree.map(lambda weight: weight.copy(), lm.model), lm.tokenizer)
+    got, embedding = own.generate("a", n=4, max_tokens=3, **SAMPLING), weakref.ref(own.model.embedding)
+    del own
+    gc.collect()
+    assert embedding() is None
+    assert [one.snapshot.id for one in got] == [one.snapshot.id for one in wanted]
 
 
 def test_a_large_batchs_snapshots_are_cut_when_used_and_survive_pickling(lm, monkeypatch):

@@ -112,6 +112,15 @@ def test_a_model_on_a_mesh_is_refused_inside_another(split):
         assert rj.init_state(model, 2).batch == 2
 
 
+def test_what_does_not_run_the_model_works_inside_another_mesh(split, tmp_path):
+    snapshot = split.read("a")
+    with jax.set_mesh(jax.make_mesh((8,), ("own",))):
+        assert rj.hook_points(split.model) and "mode rnn" in repr(rj.LanguageModel(split.model))
+        assert split.restore(snapshot).n_tokens == 1
+        rj.save_model(split.model, tmp_path / "m.safetensors")
+    assert rj.load(tmp_path / "m.safetensors").fingerprint == split.fingerprint
+
+
 def test_flax_does_not_restore_padding_as_vocabulary(usual, split):
     stored = serialization.to_bytes(split.model)
     assert_equal(serialization.from_bytes(split.model, stored).embedding, split.model.embedding)

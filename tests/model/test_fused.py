@@ -121,4 +121,5 @@ def test_only_a_plain_bfloat16_model_in_a_kernel_mode_is_fused(wide):
     adapted = wide.replace(head=LoRA(wide.head, normal(0, 2, 256), normal(1, 256, 2), 1.0))
     for model, mode, length in [(wide, "rnn", 1), (wide, "auto", 3), (adapted, "auto", 1)]:
         assert fusing.step_mode(model, mode, length, pytest.fail) is None
+    assert "default device" in fusing.fusing_obstacle(jax.device_get(wide))
     assert "bfloat16" in fusing.fusing_obstacle(wide.replace(dtype=np.dtype("float32")))

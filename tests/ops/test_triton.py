@@ -14,6 +14,7 @@ import rwkv_jax as rj
 from rwkv_jax import devices
 from rwkv_jax.ops.wkv7 import check, modes
 from rwkv_jax.ops.wkv7.inputs import Inputs
+from rwkv_jax.training.step import training_mode
 from tests import oracle
 from tests.checks import relative_error
 from tests.ops.cases import BF16_ERROR, REPEAT_ERRORS, make, triton_kernel
@@ -41,6 +42,32 @@ def test_results_and_gradients_with_documents_that_start_anywhere(case):
         assert relative_error(got, exact) < (REPEAT_ERRORS if case == "repeat" else {}).get(
             name, BF16_ERROR
         ), name
+
+
+def test_auto_has_forward_mode_and_second_derivatives():
+    *x, state = make(1, 70, 1, "bfloat16")
+
+    def derivatives(mode, x):
+        def loss(state):
+            return (rj.ops.wkv7(*x, state, mode=mode)[1] ** 2).sum()
+
+        return [jax.jvp(function, (state,), (state,))[1] for function in (loss, jax.grad(loss))]
+
+    with triton_kernel():
+        assert modes.choose_mode("auto", "bfloat16", 64, 70) == "triton"
+        got = jax.jit(functools.partial(derivatives, "auto"))(x)
+    wanted = jax.jit(functools.partial(derivatives, "rnn"))(jax.tree.map(np.float32, x))
+    assert max(map(relative_error, got, wanted)) < BF16_ERROR
+
+
+def test_training_takes_the_backward_kernel(machine):
+    config = rj.Config(layers=1, width=64, vocab_size=256)
+    model = jax.eval_shape(lambda: rj.init_model(config, jax.random.key(0), dtype="bfloat16"))
+    machine("8.0")
+    assert training_mode(model, "auto") == "triton"
+    assert training_mode(model, "parallel") == "parallel"
+    machine("9.0")
+    assert training_mode(model, "auto") == "auto"
 
 
 class Gpu(types.SimpleNamespace):
@@ -117,11 +144,19 @@ def test_a_failed_check_rules_out_this_kernel_alone(machine, monkeypatch):
 def test_auto_lowers_to_triton_for_cuda_alone_and_without_a_warning(monkeypatch):
     monkeypatch.setattr(devices, "cuda_capability", lambda device: (8, 0))
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
-    gradient = jax.jit(jax.grad(lambda x: rj.ops.wkv7(*[x] * 6)[0].sum().astype(float)))
+
+    def both(x):
+        gradient = jax.grad(lambda x: rj.ops.wkv7(*[x] * 6, mode="triton")[0].sum().astype(float))
+        return rj.ops.wkv7(*[x] * 6), gradient(x)
+
     a100 = jax.sharding.AbstractDevice("NVIDIA A100", None, "gpu")
     mesh = jax.sharding.AbstractMesh((1,), ("data",), abstract_device=a100)
     with warnings.catch_warnings(action="error"), jax.sharding.use_abstract_mesh(mesh):
-        traced = gradient.trace(jax.ShapeDtypeStruct((2, 130, 3, 64), jnp.bfloat16))
-        cuda, cpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "cpu"))
-    calls = [len(re.findall(r"custom_call @\S*triton", text)) for text in (cuda, cpu)]
-    assert (calls, "stablehlo.while" in cuda) == ([4, 0], False)
+        shape = jax.ShapeDtypeStruct((2, 130, 3, 64), jnp.bfloat16)
+        auto, gradient = (jax.jit(lambda x, i=i: both(x)[i]).trace(shape) for i in range(2))
+        texts = [
+            traced.lower(lowering_platforms=(name,)).as_text()
+            for traced, name in [(auto, "cuda"), (gradient, "cuda"), (auto, "cpu")]
+        ]
+    assert [len(re.findall(r"custom_call @\S*triton", text)) for text in texts] == [1, 4, 0]
+    assert ["stablehlo.while" in text for text in texts] == [False, False, True]

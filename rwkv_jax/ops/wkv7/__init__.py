@@ -51,7 +51,8 @@ def wkv7(
         _check_decay(x.log_w, chosen)
     resets = jnp.zeros((batch, length), bool) if span.starts is None else span.starts
     platform = kernel_platform(chosen) if chosen in KERNEL_MODES else None
-    y, state = _run(x, state, resets, chosen, platform, portable=mode == "auto" and not interpreting())
+    run = _run_with_any_derivative if mode == "auto" and platform == "triton" else _run
+    y, state = run(x, state, resets, chosen, platform, mode == "auto" and not interpreting())
     return y.astype(dtype), state
 
 
@@ -62,6 +63,15 @@ def _run(
     if platform:
         return wkv7_kernel(x, state, starts, platform, portable)
     return (wkv7_scan if mode == "rnn" else wkv7_chunked)(x, state, starts)
+
+
+# Forward-mode and second derivatives work by default on these GPUs, and the backward kernel has neither.
+_run_with_any_derivative = jax.custom_jvp(_run, nondiff_argnums=(3, 4, 5))
+
+
+@_run_with_any_derivative.defjvp
+def _derivative_of_chunks(mode: str, platform: str, portable: bool, primals: tuple, tangents: tuple) -> tuple:
+    return jax.jvp(functools.partial(wkv7_chunked, starts=primals[2]), primals[:2], tangents[:2])
 
 
 def _check_inputs(x: Inputs) -> Inputs:
