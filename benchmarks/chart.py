@@ -16,7 +16,7 @@ def comparisons(page: str) -> Iterator[tuple[str, str, float]]:
     """Each row's label, peer and ratio."""
     for section in page.split("\n## ")[1:]:
         title, *lines = section.splitlines()
-        for cells in (line.strip("| ").split(" | ") for line in lines):
+        for cells in ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines):
             if len(cells) > 2 and (peer := cells[-2].partition(":")[0]) in PEERS:
                 yield f"{title}: {cells[0].replace('`', '')}", peer, float(cells[-1])
 
