@@ -53,7 +53,10 @@ def create_index(folder: Path, layers: tuple[int, ...] | None) -> None:
 def open_index(folder: Path) -> Iterator["Index"]:
     """One transaction, on a connection of its own, so that any thread may use a store and none closes it."""
     address = f"{(folder / INDEX).as_uri()}?mode=rw"
-    with contextlib.closing(sqlite3.connect(address, _WAIT_SECONDS, uri=True)) as connection, connection:
+    with (
+        contextlib.closing(sqlite3.connect(address, timeout=_WAIT_SECONDS, uri=True)) as connection,
+        connection,
+    ):
         version = connection.execute("PRAGMA user_version").fetchone()[0]
         if version > VERSION:
             raise SnapshotError(
