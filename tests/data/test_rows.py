@@ -76,7 +76,7 @@ def test_a_json_field_must_appear_in_the_first_thousand_rows(save):
         (b'{"id": 2, "text": "cut', None, "bad JSON at column 19"),
         (b'{"id": 2, "text": "\xff"}', 2, "not valid UTF-8"),
         (b"[1, 2]", None, "found list"),
-        (b'{"a":' * 50_000, None, "nested too deep"),
+        (b'{"a":' * 10**6, None, "nested too deep"),
         (b"9" * 5000, None, "too many digits"),
         (b'{"id": 2}', 2, "missing or null"),
         (b'{"id": 2, "text": null}', 2, "missing or null"),

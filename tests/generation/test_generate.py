@@ -168,7 +168,9 @@ def test_a_new_seed_or_more_text_begins_a_new_stream(lm):
 
 
 def test_settings_and_lengths_do_not_recompile(lm, caplog):
+    # The lengths below are read in two shapes.
     lm.generate(["a", "b" * 20, "c"], top_p=0.5, **FREE)
+    lm.generate(["a" * 100, "b" * 200, "c" * 70, "d" * 90, "e" * 80], top_p=0.5, batch_size=4, **FREE)
     with jax.log_compiles():
         for n in range(1, 9):
             options = {
