@@ -72,7 +72,8 @@ def by_chunk(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> t
 
 def _scale_pairs(t: Float[Array, "... C N"], left: Array, right: Array) -> Float[Array, "... C N"]:
     """Scale the earlier block of each pair by its row of `left`, and the later by its row of `right`."""
-    factors = jnp.stack([left, right], -2)[..., None, :]
+    # The pairs get no axis of their own: JAX 0.10.2 crashes a CPU when it sums a product of seven axes.
+    factors = jnp.stack([left, right], -2).reshape(*t.shape[:-2], -1, 1, t.shape[-1])
     return (t.reshape(*factors.shape[:-2], -1, t.shape[-1]) * factors).reshape(t.shape)
 
 
