@@ -30,6 +30,7 @@ class Server(uvicorn.Server):
         settings = uvicorn.Config(
             make_app(service),
             lifespan="off",
+            log_config=None,  # Its own would close every log handler that the process has.
             log_level="warning",
             access_log=False,  # A WebSocket's address may hold the key.
             timeout_graceful_shutdown=_GRACE_SECONDS,

@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import json
+import logging
 import re
 import signal
 import socket
@@ -115,6 +116,11 @@ def test_a_bad_config_is_explained(tmp_path, text, message):
     (tmp_path / "config.toml").write_text(text)
     with pytest.raises(rj.RWKVError, match=message):
         read_config(tmp_path / "config.toml")
+
+
+def test_starting_leaves_the_programs_log_handlers_open(launch, tmp_path):
+    with contextlib.closing(logging.FileHandler(tmp_path / "log", "w")) as handler, launch():
+        assert handler.stream is not None
 
 
 def test_a_port_in_use_is_explained():
