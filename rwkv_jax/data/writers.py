@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -90,8 +91,10 @@ def exact_array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
 
 def _infer(values: list[Any], stored: pa.DataType | None) -> pa.Array:
     if stored is not None:
+        # Older pyarrow gives a UUID as an object, and takes it only as bytes.
+        plain = [value.bytes if isinstance(value, UUID) else value for value in values]
         with suppress(*UNFIT):
-            return pa.array(values, stored)
+            return pa.array(plain, stored)
     for kind in (None, pa.uint64()):
         with suppress(*UNFIT):
             return exact_array(values, kind)
