@@ -29,7 +29,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import rwkv_jax as rj
-from rwkv_jax.scoring import job
+from rwkv_jax.jobs.scoring import job
 from rwkv_jax.snapshots import batches, orbax_writer  # noqa: F401
 from rwkv_jax.training.folder import RunFolder
 

@@ -30,11 +30,11 @@ from websockets.sync.client import connect
 import rwkv_jax as rj
 from rwkv_jax.data.rows import Fields, read_rows
 from rwkv_jax.data.sources import find_sources
-from rwkv_jax.generation.grammar import compile_grammar
 from rwkv_jax.serving.config import read_config
 from rwkv_jax.serving.server import in_background
 from rwkv_jax.serving.service import Service
 from rwkv_jax.text import open_tokenizer
+from rwkv_jax.text.grammar import compile_grammar
 from tests.checkpoints.layout_writers import rwkv_cpp_record
 from tests.checkpoints.pth_writer import view, write_archive
 

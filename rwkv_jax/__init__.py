@@ -10,9 +10,7 @@ if TYPE_CHECKING:
     from rwkv_jax.checkpoints.adapter_files import save_lora
     from rwkv_jax.checkpoints.files import load_model, save_model
     from rwkv_jax.checkpoints.sources import list_models
-    from rwkv_jax.generation.results import Generation
-    from rwkv_jax.inspection.results import Trace
-    from rwkv_jax.inspection.tracing import logit_lens, trace
+    from rwkv_jax.engine.prefix_cache import PrefixCache
     from rwkv_jax.integrations.batch_scorer import BatchScorer
     from rwkv_jax.integrations.export import export_model
     from rwkv_jax.lm import LanguageModel, load
@@ -25,11 +23,13 @@ if TYPE_CHECKING:
     from rwkv_jax.model.model import Model
     from rwkv_jax.model.patching import hook_points, patch
     from rwkv_jax.model.state import State, init_state
-    from rwkv_jax.runtime.prefix_cache import PrefixCache
-    from rwkv_jax.scoring.scores import Scores
     from rwkv_jax.snapshots.comparison import compare
     from rwkv_jax.snapshots.snapshot import Snapshot
     from rwkv_jax.snapshots.store import SnapshotStore
+    from rwkv_jax.tasks.generate.results import Generation
+    from rwkv_jax.tasks.inspect.results import Trace
+    from rwkv_jax.tasks.inspect.tracing import logit_lens, trace
+    from rwkv_jax.tasks.score.scores import Scores
     from rwkv_jax.training.run import train
 
 __version__ = "0.1.0"
@@ -47,9 +47,9 @@ _HOMES = {
     "checkpoints.adapter_files": ("save_lora",),
     "checkpoints.files": ("load_model", "save_model"),
     "checkpoints.sources": ("list_models",),
-    "generation.results": ("Generation",),
-    "inspection.results": ("Trace",),
-    "inspection.tracing": ("logit_lens", "trace"),
+    "tasks.generate.results": ("Generation",),
+    "tasks.inspect.results": ("Trace",),
+    "tasks.inspect.tracing": ("logit_lens", "trace"),
     "integrations.batch_scorer": ("BatchScorer",),
     "integrations.export": ("export_model",),
     "lm": ("LanguageModel", "load"),
@@ -62,8 +62,8 @@ _HOMES = {
     "model.model": ("Model",),
     "model.patching": ("hook_points", "patch"),
     "model.state": ("State", "init_state"),
-    "runtime.prefix_cache": ("PrefixCache",),
-    "scoring.scores": ("Scores",),
+    "engine.prefix_cache": ("PrefixCache",),
+    "tasks.score.scores": ("Scores",),
     "snapshots.comparison": ("compare",),
     "snapshots.snapshot": ("Snapshot",),
     "snapshots.store": ("SnapshotStore",),

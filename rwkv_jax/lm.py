@@ -16,15 +16,12 @@ from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.devices import MeshLike, check_mesh_context, make_mesh
 from rwkv_jax.display.words import byte_size
-from rwkv_jax.embedding import embed_texts
+from rwkv_jax.engine.prefix_cache import PrefixCache, check_cache
+from rwkv_jax.engine.reading import Reader
 from rwkv_jax.errors import UsageError
-from rwkv_jax.generation.chat import chat
-from rwkv_jax.generation.request import Request
-from rwkv_jax.generation.streams import Stream
-from rwkv_jax.inspection.lens import Lens
-from rwkv_jax.inspection.patches import patch_each_token
-from rwkv_jax.inspection.results import Trace
-from rwkv_jax.inspection.texts import lens_of_text, one_prompt, trace_text
+from rwkv_jax.jobs.scoring.job import Job, PathLike, Shard
+from rwkv_jax.jobs.scoring.record import Options, identity
+from rwkv_jax.jobs.scoring.summary import Summary
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import kernel_heads
 from rwkv_jax.model.dtypes import resolve_dtypes
@@ -33,20 +30,23 @@ from rwkv_jax.model.model import Model, check_model, model_card
 from rwkv_jax.model.patching import Patch
 from rwkv_jax.model.placing import shard_model
 from rwkv_jax.model.state import State
+from rwkv_jax.model.texts import check_count, is_iterable, one_or_many
 from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.ops.wkv7.modes import choose_mode
-from rwkv_jax.runtime.maker import Maker, Saved, own_metadata
-from rwkv_jax.runtime.prefix_cache import PrefixCache, check_cache
-from rwkv_jax.runtime.reading import Reader
-from rwkv_jax.runtime.texts import check_count, is_iterable, one_or_many
-from rwkv_jax.scoring.documents import Encoder, Start
-from rwkv_jax.scoring.in_memory import score_choices, score_texts
-from rwkv_jax.scoring.job import Job, PathLike, Shard
-from rwkv_jax.scoring.record import Options, identity
-from rwkv_jax.scoring.scorer import Scorer
-from rwkv_jax.scoring.scores import Scores
-from rwkv_jax.scoring.summary import Summary
+from rwkv_jax.snapshots.factory import Saved, SnapshotFactory, own_metadata
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.embed import embed_texts
+from rwkv_jax.tasks.generate.chat import chat
+from rwkv_jax.tasks.generate.request import Request
+from rwkv_jax.tasks.generate.streams import Stream
+from rwkv_jax.tasks.inspect.lens import Lens
+from rwkv_jax.tasks.inspect.patches import patch_each_token
+from rwkv_jax.tasks.inspect.results import Trace
+from rwkv_jax.tasks.inspect.texts import lens_of_text, one_prompt, trace_text
+from rwkv_jax.tasks.score.documents import Encoder, Start
+from rwkv_jax.tasks.score.in_memory import score_choices, score_texts
+from rwkv_jax.tasks.score.scorer import Scorer
+from rwkv_jax.tasks.score.scores import Scores
 from rwkv_jax.text import Tokenizer
 
 After = Saved | Iterable[Saved | None] | None
@@ -78,9 +78,9 @@ def load(
         cache = cache_size, cache_overflow
         model, digests = read_model(container, *dtypes, adapters, quantize, cache, grid)
     lm = LanguageModel(model, chosen, mode=mode)
-    lm._maker.digests = digests
+    lm._snapshots.digests = digests
     sources = source, *(adapter.path for adapter in adapters)
-    lm._maker.name = " + ".join(os.path.basename(os.path.normpath(x)) for x in sources)  # noqa: PTH119
+    lm._snapshots.name = " + ".join(os.path.basename(os.path.normpath(x)) for x in sources)  # noqa: PTH119
     return lm
 
 
@@ -121,8 +121,8 @@ class LanguageModel:
         check_kernel(mode, model.dtype, kernel_heads(model.config))
         self._model, self._mode = model, mode
         self._tokenizer = fitting_tokenizer(tokenizer, model.config)
-        self._maker = Maker(model, self._tokenizer)
-        self._reader = Reader(self._maker, mode)
+        self._snapshots = SnapshotFactory(model, self._tokenizer)
+        self._reader = Reader(self._snapshots, mode)
 
     @property
     def model(self) -> Model:
@@ -141,7 +141,7 @@ class LanguageModel:
     @property
     def fingerprint(self) -> str:
         """A digest of the weights and any adapter, which is the same for any file name, device and dtype."""
-        return self._maker.fingerprint
+        return self._snapshots.fingerprint
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._model}, {self._tokenizer}, mode {self.mode})"
@@ -153,7 +153,7 @@ class LanguageModel:
             ("tokenizer", self._tokenizer.name if self._tokenizer else "none"),
             ("mode", self.mode),
         ]
-        return model_card(self._maker.name or "LanguageModel", self._model, *rows)
+        return model_card(self._snapshots.name or "LanguageModel", self._model, *rows)
 
     @_doing("scoring")
     def score(
@@ -173,7 +173,7 @@ class LanguageModel:
         """
         encoder = Encoder(self._tokenizer, self._model.config, bool(start_token))
         scorer = self._scorer(batch_size, step_tokens, True)
-        return score_texts(scorer, encoder, self._maker, texts, contexts, after)
+        return score_texts(scorer, encoder, self._snapshots, texts, contexts, after)
 
     @_doing("reading")
     def score_choices(
@@ -267,7 +267,7 @@ class LanguageModel:
         self, state: State, *, logits: ArrayLike | None = None, metadata: Mapping[str, Any] | None = None
     ) -> Snapshot:
         """Wrap a state with a batch of one. Without `logits` [V], whatever follows reads the start token."""
-        return self._maker.wrap(state, logits, metadata)
+        return self._snapshots.wrap(state, logits, metadata)
 
     @explaining_memory("reading")
     def restore(self, path: Saved, *, force: bool = False) -> Snapshot:
@@ -275,7 +275,7 @@ class LanguageModel:
 
         With `force`, another model's is accepted where its shapes fit, and becomes this one's.
         """
-        return self._maker.restore(path, force)
+        return self._snapshots.restore(path, force)
 
     @_doing("generating")
     def generate(
@@ -370,17 +370,17 @@ class LanguageModel:
         Each function gets one token's value, without batch or time axes. To patch by position, see `trace`.
         """
         twin = LanguageModel(patch_each_token(self._model, patches), self._tokenizer, mode=self._mode)
-        twin._maker.name, twin._maker.fingerprint = self._maker.name, self.fingerprint
+        twin._snapshots.name, twin._snapshots.fingerprint = self._snapshots.name, self.fingerprint
         return twin
 
     @_doing("scoring")
     def _run_job(
         self, job: Job, after: Saved | None, batch_size: int | None, step_tokens: int | None
     ) -> Summary:
-        options, origin = job.options, self._maker.origin(after)
+        options, origin = job.options, self._snapshots.origin(after)
         encoder = self._encoder(options.start_token, options.max_tokens, origin)
         scorer = self._scorer(batch_size, step_tokens, options.token_logprobs)
-        return job.run(scorer, encoder, lambda: identity(self._maker, origin))
+        return job.run(scorer, encoder, lambda: identity(self._snapshots, origin))
 
     def _encoder(self, start_token: bool, max_tokens: int | None, origin: Snapshot | None) -> Encoder:
         start = Start(origin.state, origin.logits) if origin else None

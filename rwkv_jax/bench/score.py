@@ -11,13 +11,13 @@ import numpy as np
 
 from rwkv_jax import devices
 from rwkv_jax.bench.timing import fastest, machine, seconds_per_call
+from rwkv_jax.engine.shapes import Shape, data_ways, step_shape
+from rwkv_jax.engine.step import score_step
 from rwkv_jax.lm import LanguageModel
 from rwkv_jax.model.fusing import fusing_obstacle
 from rwkv_jax.model.model import count_weights
 from rwkv_jax.model.state import init_state
 from rwkv_jax.ops.wkv7.check import DOCUMENT_TOKENS
-from rwkv_jax.runtime.shapes import Shape, data_ways, step_shape
-from rwkv_jax.runtime.step import score_step
 
 
 def bench_score(

@@ -17,7 +17,6 @@ import numpy as np
 from rwkv_jax import devices
 from rwkv_jax.bench import clients as client_module
 from rwkv_jax.bench.timing import machine
-from rwkv_jax.generation.settings import row_settings
 from rwkv_jax.lm import LanguageModel, _complete
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.init import random_model
@@ -27,6 +26,7 @@ from rwkv_jax.serving.engine.chunks import Passage
 from rwkv_jax.serving.engine.jobs import Done
 from rwkv_jax.serving.engine.sampling import Sampling
 from rwkv_jax.serving.service import Service
+from rwkv_jax.tasks.generate.settings import row_settings
 
 Prompts = list[list[int]]
 # It generates for each prompt, and returns the tokens made and the seconds taken.

@@ -60,7 +60,7 @@ def chat(
     choose_template(template, 0, None)  # A wrong name is refused before the weights are read.
 
     from rwkv_jax.cli.conversation import Conversation
-    from rwkv_jax.generation.settings import check_numbers
+    from rwkv_jax.tasks.generate.settings import check_numbers
 
     check_numbers(vars(sampling))
     keep_compilations()

@@ -22,9 +22,9 @@ def generate(
     start_token: Annotated[bool, Option(help="Read the start token first.")] = True,
 ) -> None:
     """Continue a prompt, and print the new text as it comes."""
-    from rwkv_jax.archiving.document import only_document
-    from rwkv_jax.generation.settings import check_numbers
+    from rwkv_jax.jobs.reading.document import only_document
     from rwkv_jax.snapshots.folder import check_target
+    from rwkv_jax.tasks.generate.settings import check_numbers
 
     check_numbers(vars(sampling))
     if save is not None:

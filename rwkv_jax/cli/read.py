@@ -43,9 +43,9 @@ def read(
         raise UsageError("--every, --layers, --id-field, --keep-field and --id-keys go with --store, not -o.")
     kept = None if layers is None else _numbers(layers)
 
-    from rwkv_jax.archiving.document import only_document
-    from rwkv_jax.archiving.job import Choices, Job
     from rwkv_jax.data.rows import Fields
+    from rwkv_jax.jobs.reading.document import only_document
+    from rwkv_jax.jobs.reading.job import Choices, Job
     from rwkv_jax.snapshots.folder import check_target
 
     keep_compilations()
@@ -61,7 +61,7 @@ def read(
         choices = Choices(fields, id_keys, every, kept, start_token)
         job = Job(inputs, store, choices, format=format, lines=lines, overwrite=overwrite)
         lm = loading.load(dtype=loading.dtype or job.earlier_dtype())
-        if job.run(lm._reader, lm._maker.origin(after), _say).failed:
+        if job.run(lm._reader, lm._snapshots.origin(after), _say).failed:
             raise Exit(3)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rwkv_jax.generation.results import Generation
-    from rwkv_jax.generation.streams import Stream
+    from rwkv_jax.tasks.generate.results import Generation
+    from rwkv_jax.tasks.generate.streams import Stream
 
 _CONTROLS = (*range(0x20), *range(0x7F, 0xA0))
 # A terminal obeys control characters, so it is shown their escapes. A carriage return is only dropped.

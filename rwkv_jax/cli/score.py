@@ -48,9 +48,9 @@ def score(
     """Score each document of a corpus. Run the same command again to resume."""
     from rwkv_jax import hosts
     from rwkv_jax.data.rows import Fields
-    from rwkv_jax.scoring.job import Job, can_be_shared
-    from rwkv_jax.scoring.record import Options
-    from rwkv_jax.scoring.workers import HOSTS
+    from rwkv_jax.jobs.scoring.job import Job, can_be_shared
+    from rwkv_jax.jobs.scoring.record import Options
+    from rwkv_jax.jobs.scoring.workers import HOSTS
 
     fields = Fields(text_field, id_field, context_field, tuple(keep_field or ()))
     options = Options(fields, start_token, token_logprobs, max_tokens)

@@ -16,7 +16,7 @@ from rwkv_jax.errors import DataError
 T = TypeVar("T")
 
 
-class Piece(NamedTuple):
+class FileSlice(NamedTuple):
     """Run `number` of the `of` equal runs into which a file's rows divide."""
 
     file: int
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 
 
 # Either one piece of a large file, or small files that follow each other.
-Range = list[Piece]
+Range = list[FileSlice]
 
 
 def cut(sources: Sequence[Source]) -> list[Range]:
@@ -40,12 +40,12 @@ def cut(sources: Sequence[Source]) -> list[Range]:
         size = source.size or 0
         if size > usual and source.format != "txt":
             count, room = -(-size // usual), -1
-            ranges += [[Piece(file, number, count)] for number in range(count)]
+            ranges += [[FileSlice(file, number, count)] for number in range(count)]
             continue
         if size > room:
             ranges.append([])
             room = usual
-        ranges[-1].append(Piece(file))
+        ranges[-1].append(FileSlice(file))
         room -= size
     return ranges
 
@@ -62,7 +62,9 @@ class Selection:
         self, sources: Sequence[Source], fields: Fields, ranges: Iterable[Range] | None = None
     ) -> None:
         self._sources, self._fields = sources, fields
-        self._pieces = list(map(Piece, range(len(sources))) if ranges is None else itertools.chain(*ranges))
+        self._pieces = list(
+            map(FileSlice, range(len(sources))) if ranges is None else itertools.chain(*ranges)
+        )
         self.counts: list[int] = []
 
     def rows(self, first_file: int = 0) -> Iterator[tuple[int, Row, float]]:
@@ -74,7 +76,7 @@ class Selection:
                 yield file, row, (before + (place + done) * self._size(pieces[0])) / total
             before += sum(map(self._size, pieces))
 
-    def _read(self, pieces: list[Piece]) -> Iterator[tuple[int, Row, float]]:
+    def _read(self, pieces: list[FileSlice]) -> Iterator[tuple[int, Row, float]]:
         """One pass over a file, for all of its pieces."""
         source, of = self._sources[pieces[0].file], pieces[0].of
         if of == 1:
@@ -95,5 +97,5 @@ class Selection:
                     yield place, found, (number + 1 - span[0]) / len(span)
                 self.counts.append(len(span))
 
-    def _size(self, piece: Piece) -> float:
+    def _size(self, piece: FileSlice) -> float:
         return (self._sources[piece.file].size or 0) / piece.of

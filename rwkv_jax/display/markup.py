@@ -26,7 +26,7 @@ class Cell(NamedTuple):
     hint: str = ""
 
 
-class Piece(NamedTuple):
+class ScoredText(NamedTuple):
     """Some text, its log-probability if it has one, and the likeliest tokens in its place with theirs."""
 
     text: str
@@ -70,7 +70,7 @@ def grid(header: Sequence[str], rows: Iterable[tuple[str, Sequence[Cell]]]) -> H
     return _table((top, *body))
 
 
-def coloured(pieces: Iterable[Piece]) -> Html:
+def coloured(pieces: Iterable[ScoredText]) -> Html:
     """Running text, tinted by surprise, with the details on hover."""
     spans = []
     for text, logprob, alternatives in pieces:

@@ -13,12 +13,12 @@ import numpy as np
 
 from rwkv_jax.data.fields import Fields
 from rwkv_jax.errors import UsageError
+from rwkv_jax.jobs.scoring.corpus import encode_row
 from rwkv_jax.lm import LanguageModel, load
 from rwkv_jax.memory import explaining_memory
-from rwkv_jax.runtime.texts import check_count, is_iterable
-from rwkv_jax.scoring.corpus import encode_row
-from rwkv_jax.scoring.documents import Document
-from rwkv_jax.scoring.scores import bits_per_byte, perplexity
+from rwkv_jax.model.texts import check_count, is_iterable
+from rwkv_jax.tasks.score.documents import Document
+from rwkv_jax.tasks.score.scores import bits_per_byte, perplexity
 
 # Frameworks unpickle a scorer again for each task, so models belong to the process.
 _models: dict[str, LanguageModel] = {}
@@ -61,7 +61,7 @@ class BatchScorer:
         texts = columns[names[text or 0]]
         contexts = [""] * len(texts) if context is None else columns[names[context]]
         lm = self._model()
-        encoder = lm._encoder(self._start_token, self._max_tokens, lm._maker.origin(None))
+        encoder = lm._encoder(self._start_token, self._max_tokens, lm._snapshots.origin(None))
         documents = [
             Document(error="the text or its context is missing")
             if not (is_iterable(own) and is_iterable(before))

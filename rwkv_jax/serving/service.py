@@ -8,18 +8,18 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from rwkv_jax import devices
+from rwkv_jax.engine.prefix_cache import PrefixCache
+from rwkv_jax.engine.reading import Prompt
 from rwkv_jax.errors import UsageError
 from rwkv_jax.lm import LanguageModel
 from rwkv_jax.memory import explaining_memory
-from rwkv_jax.runtime.prefix_cache import PrefixCache
-from rwkv_jax.runtime.reading import Prompt
-from rwkv_jax.runtime.texts import Ids
+from rwkv_jax.model.texts import Ids
 from rwkv_jax.serving.config import MB, ServeConfig
 from rwkv_jax.serving.engine.jobs import Done, Job
 from rwkv_jax.serving.engine.loop import Engine, hand_out, usual_slots
+from rwkv_jax.serving.locks import NamedLocks
 from rwkv_jax.serving.refusals import TooLarge
 from rwkv_jax.serving.states import States
-from rwkv_jax.serving.turns import Turns
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.text.chat import Template, choose_template
 
@@ -37,7 +37,7 @@ class Service:
         if lm.tokenizer is None:
             raise UsageError("The server needs a tokenizer, and none is known for this model. Name one.")
         self.lm, self.reader, self.tokenizer, self.config = lm, lm._reader, lm.tokenizer, config
-        self.name, self.started = lm._maker.name or "rwkv", int(time.time())
+        self.name, self.started = lm._snapshots.name or "rwkv", int(time.time())
         self.warm = False
         self.vocab_size = lm.model.config.vocab_size
         self.template(None)
@@ -53,7 +53,7 @@ class Service:
             cache=PrefixCache(cache_bytes) if cache_bytes else None,
         )
         on_host = int(self.limits.host_states_mb * MB) // self.reader.state_bytes
-        self.states, self.turns = States(on_device - slots, on_host, self.limits.max_states), Turns()
+        self.states, self.locks = States(on_device - slots, on_host, self.limits.max_states), NamedLocks()
         # Scoring holds the logits of a whole step, and most texts that are scored are short.
         self.analysis_length = min(self.engine.chunks.limit, 64 if devices.on_cpu() else 512)
 
@@ -71,7 +71,7 @@ class Service:
         return self.reader.snapshot(self.reader._begin(0, prompt, None).at)
 
     def prompt(self, text: Any, after: Snapshot | None, *, start_token: bool = True) -> Prompt:
-        return self.reader.prompt(text, after or self.reader.maker.origin(None), start_token)
+        return self.reader.prompt(text, after or self.reader.snapshots.origin(None), start_token)
 
     def check_size(self, texts: Sequence[Any]) -> None:
         """Refuse texts and ids that are far too long, having tokenised little more than the limit."""

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rwkv_jax.runtime.reading import Reader
+from rwkv_jax.engine.reading import Reader
 from rwkv_jax.serving.axum.components import Lengthed, Nucleus
 from rwkv_jax.serving.axum.pipeline import Inference, Pipeline
 from rwkv_jax.serving.engine.analysis import Embedding, Scoring

@@ -18,7 +18,7 @@ _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 @dataclass(frozen=True)
 class Template:
-    """Turns are a speaker's label and a message, with a blank line between them."""
+    """NamedLocks are a speaker's label and a message, with a blank line between them."""
 
     name: str
     stops: tuple[str, ...]

@@ -16,7 +16,7 @@ from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import DataError, TokenizerError, UsageError
 from rwkv_jax.model.config import Config, special_ids
 from rwkv_jax.model.ids import check_ids
-from rwkv_jax.runtime.texts import NO_IDS, as_ids
+from rwkv_jax.model.texts import NO_IDS, as_ids
 from rwkv_jax.snapshots.arrays import replace_synced
 from rwkv_jax.text import Tokenizer
 from rwkv_jax.training.settings import DataTable

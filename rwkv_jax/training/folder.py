@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from rwkv_jax.errors import JobError
-from rwkv_jax.jobs import explaining_writes
+from rwkv_jax.jobs.errors import explaining_writes
 from rwkv_jax.snapshots.arrays import names_in, read_arrays, remove_arrays, replace_synced, write_arrays
 from rwkv_jax.snapshots.packing import check_arrays, checksum, describe
 from rwkv_jax.training.placing import Learning, place_like

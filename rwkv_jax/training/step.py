@@ -9,6 +9,8 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
+from rwkv_jax.engine.shapes import data_ways
+from rwkv_jax.engine.step import COMPILER_OPTIONS
 from rwkv_jax.model.exchange import import_state, tuned_tensors
 from rwkv_jax.model.forward import hidden_states, resolve_mode
 from rwkv_jax.model.logprobs import judge_targets
@@ -17,8 +19,6 @@ from rwkv_jax.model.model import Model, map_weights, named_weights, split_name
 from rwkv_jax.model.placing import off_mesh, place_rows, put
 from rwkv_jax.model.sharding import keep_rows_split
 from rwkv_jax.model.state import State, init_state
-from rwkv_jax.runtime.shapes import data_ways
-from rwkv_jax.runtime.step import COMPILER_OPTIONS
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import Weights
 from rwkv_jax.training.placing import Learning, learning_shardings

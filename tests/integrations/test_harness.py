@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.runtime.reading import Reader
+from rwkv_jax.engine.reading import Reader
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal

@@ -11,10 +11,10 @@ import rwkv_jax as rj
 # Calls return these, so their members are public though their names are not.
 RESULTS = {
     "Comparison": "snapshots.comparison",
-    "Lens": "inspection.lens",
+    "Lens": "tasks.inspect.lens",
     "Listed": "snapshots.store",
-    "Stream": "generation.streams",
-    "Summary": "scoring.summary",
+    "Stream": "tasks.generate.streams",
+    "Summary": "jobs.scoring.summary",
     "Tokenizer": "text.tokenizer",
     "Trained": "training.run",
 }

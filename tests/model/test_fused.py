@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.engine.step import layers_in_mode
 from rwkv_jax.model import fusing
 from rwkv_jax.model.forward import run_layers
 from rwkv_jax.model.init import random_model
@@ -13,7 +14,6 @@ from rwkv_jax.model.projections import Dense, LoRA
 from rwkv_jax.model.quantizing import quantize_matrix
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7 import parts
-from rwkv_jax.runtime.step import layers_in_mode
 from tests.checks import assert_identical, relative_error
 
 pytestmark = pytest.mark.usefixtures("kernel")

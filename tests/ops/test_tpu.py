@@ -13,8 +13,8 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax import devices
-from rwkv_jax.runtime import step
-from rwkv_jax.runtime.shapes import step_shape
+from rwkv_jax.engine import step
+from rwkv_jax.engine.shapes import step_shape
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import make_optimizer, schedule
 from rwkv_jax.training.settings import OptimizerTable

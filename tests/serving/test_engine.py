@@ -11,8 +11,6 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.bench.clients import mixed_request
 from rwkv_jax.bench.serve import _compilations
-from rwkv_jax.generation.seeds import row_seeds
-from rwkv_jax.generation.settings import row_settings
 from rwkv_jax.lm import _complete
 from rwkv_jax.model.config import Hybrid
 from rwkv_jax.model.init import random_model
@@ -22,6 +20,8 @@ from rwkv_jax.serving.engine.lanes import Lanes
 from rwkv_jax.serving.engine.loop import Engine
 from rwkv_jax.serving.engine.sampling import Sampling
 from rwkv_jax.serving.refusals import Broken, NotFinite, Overflowed, Stopping
+from rwkv_jax.tasks.generate.seeds import row_seeds
+from rwkv_jax.tasks.generate.settings import row_settings
 from tests.checks import assert_equal, random_ids
 
 

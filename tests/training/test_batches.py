@@ -16,7 +16,7 @@ from rwkv_jax.text.subword import SentencePieceTokenizer
 from rwkv_jax.training.batches import Batches
 from rwkv_jax.training.corpus import Corpus, Inputs
 from rwkv_jax.training.settings import DataTable
-from tests.scoring.test_files import jsonl
+from tests.jobs.test_files import jsonl
 
 START, END = 1, 2
 LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=12)

@@ -16,7 +16,7 @@ import rwkv_jax as rj
 from rwkv_jax.training import settings
 from rwkv_jax.training.step import Stepper
 from tests.checks import assert_equal, assert_identical
-from tests.scoring.test_files import jsonl
+from tests.jobs.test_files import jsonl
 from tests.snapshots.samples import FROZEN, ROOT, files_in
 from tests.training.test_batches import write_binidx
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
+from rwkv_jax.engine.reading import Prompt
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.ids import check_ids
-from rwkv_jax.runtime.reading import Prompt
-from rwkv_jax.runtime.texts import NO_IDS, Ids, as_ids
+from rwkv_jax.model.texts import NO_IDS, Ids, as_ids
 from rwkv_jax.serving.axum import messages as m
 from rwkv_jax.serving.axum.components import NORMALIZERS, SAMPLERS, TERMINALS, TRANSFORMERS
 from rwkv_jax.serving.axum.pipeline import Inference, Pipeline
@@ -71,7 +71,7 @@ class Commands:
             raise UsageError(f"There is no command {name!r:.60}. The commands are {', '.join(COMMANDS)}.")
         data = COMMANDS[name].data.validate_python(data)
         method: Callable[[Any], Awaitable[Any]] = getattr(self, name)
-        async with self._service.turns.hold(COMMANDS[name].touches(data)):
+        async with self._service.locks.hold(COMMANDS[name].touches(data)):
             return await method(data)
 
     async def echo(self, data: Any) -> Any:

@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Bool
 
 from rwkv_jax.errors import UsageError
-from rwkv_jax.generation.grammar import Grammar, compile_grammar
 from rwkv_jax.serving.axum.bnf import to_lark
 from rwkv_jax.text import Tokenizer
+from rwkv_jax.text.grammar import Grammar, compile_grammar
 
 # Only an ambiguous grammar has more, and then most of them are alike.
 _MOST_PARSES = 16

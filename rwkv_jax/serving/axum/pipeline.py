@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rwkv_jax.engine.reading import Prompt, Reader
 from rwkv_jax.errors import UsageError
-from rwkv_jax.runtime.reading import Prompt, Reader
 from rwkv_jax.serving.axum.components import Data, Guidance, Sampler, Scores, Terminal, Transformer
 from rwkv_jax.serving.engine.chunks import Passage
 from rwkv_jax.serving.engine.jobs import Decoding, moved_to, rows_at

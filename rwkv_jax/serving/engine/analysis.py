@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from rwkv_jax.embedding import Piece, pooled, walk
-from rwkv_jax.runtime.reading import Prompt, Reader
-from rwkv_jax.runtime.shapes import Shape
+from rwkv_jax.engine.reading import Prompt, Reader
+from rwkv_jax.engine.shapes import Shape
 from rwkv_jax.serving.engine.jobs import Job
 from rwkv_jax.serving.engine.lanes import likeliest
 from rwkv_jax.serving.engine.sampling import Token
 from rwkv_jax.serving.refusals import NotFinite, Overflowed
+from rwkv_jax.tasks.embed import Piece, pooled, walk
 
 
 class Analysis(Job):

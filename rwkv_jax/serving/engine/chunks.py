@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from rwkv_jax import devices
+from rwkv_jax.engine.prefix_cache import PrefixCache
+from rwkv_jax.engine.reading import Prompt, Reached, Reader
+from rwkv_jax.engine.shapes import RowShapes, Shape
 from rwkv_jax.model.forward import resolve_mode
-from rwkv_jax.runtime.prefix_cache import PrefixCache
-from rwkv_jax.runtime.reading import Prompt, Reached, Reader
-from rwkv_jax.runtime.shapes import RowShapes, Shape
 
 
 class Passage:

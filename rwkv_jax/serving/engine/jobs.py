@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from rwkv_jax.engine.reading import Prompt, Reached, Reader
 from rwkv_jax.model.state import State
-from rwkv_jax.runtime.reading import Prompt, Reached, Reader
 from rwkv_jax.serving.engine.chunks import Passage
 from rwkv_jax.serving.engine.lanes import Lanes, Orders, Outcome, Rows
 from rwkv_jax.serving.refusals import NotFinite, Overflowed, Refusal

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from rwkv_jax.generation.sampling import Draw, Rules, sample
-from rwkv_jax.generation.step import Feeder
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State
+from rwkv_jax.tasks.generate.sampling import Draw, Rules, sample
+from rwkv_jax.tasks.generate.step import Feeder
 
 TOP = 20  # The most alternatives that can be reported for a token.
 

@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rwkv_jax import devices
-from rwkv_jax.generation.sampling import make_rules
-from rwkv_jax.generation.seeds import sampler_state
-from rwkv_jax.generation.settings import Settings
-from rwkv_jax.runtime.prefix_cache import PrefixCache
-from rwkv_jax.runtime.reading import Reader
+from rwkv_jax.engine.prefix_cache import PrefixCache
+from rwkv_jax.engine.reading import Reader
 from rwkv_jax.serving.engine.chunks import Chunks
 from rwkv_jax.serving.engine.jobs import Decoding, Done, Job
 from rwkv_jax.serving.engine.lanes import Orders, Rows
 from rwkv_jax.serving.engine.pool import Pool
 from rwkv_jax.serving.refusals import Busy, Refusal, Stopping, TooLarge, as_refusal
+from rwkv_jax.tasks.generate.sampling import make_rules
+from rwkv_jax.tasks.generate.seeds import sampler_state
+from rwkv_jax.tasks.generate.settings import Settings
 
 Mail = list[tuple[Job, Any]]
 

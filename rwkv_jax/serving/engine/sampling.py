@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rwkv_jax.engine.prefix_cache import PrefixCache
+from rwkv_jax.engine.reading import Reached, Reader
 from rwkv_jax.errors import UsageError
-from rwkv_jax.generation.results import Draft
-from rwkv_jax.generation.sampling import Scores, host_rules
-from rwkv_jax.generation.seeds import Seed, sampler_state
-from rwkv_jax.generation.settings import Settings
-from rwkv_jax.runtime.prefix_cache import PrefixCache
-from rwkv_jax.runtime.reading import Reached, Reader
 from rwkv_jax.serving.engine.chunks import Passage
 from rwkv_jax.serving.engine.jobs import Decoding, checked, moved_to, rows_at
 from rwkv_jax.serving.engine.lanes import Lanes, Orders, Outcome, Rows
 from rwkv_jax.serving.refusals import NotFinite, Overflowed
+from rwkv_jax.tasks.generate.results import Draft
+from rwkv_jax.tasks.generate.sampling import Scores, host_rules
+from rwkv_jax.tasks.generate.seeds import Seed, sampler_state
+from rwkv_jax.tasks.generate.settings import Settings
 
 
 class Token(NamedTuple):

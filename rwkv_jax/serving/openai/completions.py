@@ -6,10 +6,7 @@ import uuid
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from rwkv_jax.generation.chat import next_turn
-from rwkv_jax.generation.seeds import row_seeds
-from rwkv_jax.generation.settings import row_settings
-from rwkv_jax.runtime.reading import Prompt
+from rwkv_jax.engine.reading import Prompt
 from rwkv_jax.serving.engine.analysis import Scoring
 from rwkv_jax.serving.engine.chunks import Passage
 from rwkv_jax.serving.engine.jobs import Done
@@ -27,6 +24,9 @@ from rwkv_jax.serving.openai.texts import listed, prompts_of
 from rwkv_jax.serving.refusals import Refusal, TooLarge
 from rwkv_jax.serving.service import Service, off_loop
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.generate.chat import next_turn
+from rwkv_jax.tasks.generate.seeds import row_seeds
+from rwkv_jax.tasks.generate.settings import row_settings
 
 _AS_IN_GENERATE = {
     "temperature", "top_p", "top_k", "typical_p", "presence_penalty", "frequency_penalty", "penalty_decay",
@@ -38,8 +38,8 @@ async def reply(service: Service, body: Completion | Chat) -> AsyncGenerator[dic
     """The chunks of a stream, or else the one whole reply."""
     service.engine.check_room()
     # One that only reads a state needs its turn just to look it up.
-    async with service.turns.hold(keys("state", body.state, body.save_state) if body.save_state else []):
-        async with service.turns.hold([] if body.save_state else keys("state", body.state)):
+    async with service.locks.hold(keys("state", body.state, body.save_state) if body.save_state else []):
+        async with service.locks.hold([] if body.save_state else keys("state", body.state)):
             after = await service.find(body.state)
         if body.save_state:
             service.states.check_room(body.save_state, replace=True)

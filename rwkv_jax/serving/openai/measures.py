@@ -7,9 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from rwkv_jax.embedding import check_embedding
-from rwkv_jax.scoring.documents import Encoder, Text
-from rwkv_jax.scoring.scores import bits_per_byte, perplexity
 from rwkv_jax.serving.engine.analysis import Embedding, Scoring
 from rwkv_jax.serving.engine.jobs import Job
 from rwkv_jax.serving.engine.sampling import Token
@@ -18,6 +15,9 @@ from rwkv_jax.serving.openai.schemas import MOST_TEXTS, Embeddings, Score
 from rwkv_jax.serving.openai.texts import listed, piece_reader, prompts_of
 from rwkv_jax.serving.refusals import Refusal
 from rwkv_jax.serving.service import Service, off_loop
+from rwkv_jax.tasks.embed import check_embedding
+from rwkv_jax.tasks.score.documents import Encoder, Text
+from rwkv_jax.tasks.score.scores import bits_per_byte, perplexity
 from rwkv_jax.text import Tokenizer
 
 # These texts are read one at a time, so more slots would only keep other users waiting.
@@ -46,7 +46,7 @@ async def embeddings(service: Service, body: Embeddings) -> dict[str, Any]:
 
 async def score(service: Service, body: Score) -> dict[str, Any]:
     service.engine.check_room()
-    async with service.turns.hold(keys("state", body.state)):
+    async with service.locks.hold(keys("state", body.state)):
         after = await service.find(body.state)
 
     def prepare() -> tuple[list[Text], list[Scoring]]:

@@ -3,7 +3,7 @@
 import uuid
 from typing import Any
 
-from rwkv_jax.runtime.reading import Prompt
+from rwkv_jax.engine.reading import Prompt
 from rwkv_jax.serving.engine.jobs import Reading
 from rwkv_jax.serving.names import keys
 from rwkv_jax.serving.openai.schemas import NewState
@@ -23,7 +23,7 @@ async def create(service: Service, body: NewState) -> dict[str, Any]:
         raise Refusal("Give `text` or `messages`, not both.")
     service.engine.check_room()
     name = body.id or _new_name()
-    async with service.turns.hold(keys("state", name, body.state)):
+    async with service.locks.hold(keys("state", name, body.state)):
         service.states.check_room(name, replace=False)
         prompts = await off_loop(_prompts, service, body, await service.find(body.state))
         ((snapshot,),) = await service.results([Reading(service.reader, prompts, 1)])
@@ -33,14 +33,14 @@ async def create(service: Service, body: NewState) -> dict[str, Any]:
 
 async def fork(service: Service, source: str, name: str | None) -> dict[str, Any]:
     name = name or _new_name()
-    async with service.turns.hold(keys("state", source, name)):
+    async with service.locks.hold(keys("state", source, name)):
         snapshot = await off_loop(service.states.get, source)
         await off_loop(service.states.put, name, snapshot)
     return describe(name, snapshot)
 
 
 async def delete(service: Service, name: str) -> dict[str, Any]:
-    async with service.turns.hold(keys("state", name)):
+    async with service.locks.hold(keys("state", name)):
         await off_loop(service.states.delete, name)
     return {"id": name, "object": "state", "deleted": True}
 

@@ -1,1 +1,0 @@
-"""Scoring texts and files."""

@@ -1,0 +1,186 @@
+"""From logits to tokens, on the device. Each setting is an array with an entry a row, so none recompiles."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from rwkv_jax import devices
+from rwkv_jax.snapshots.snapshot import SamplerState
+from rwkv_jax.tasks.generate.settings import Settings
+
+Scores = Float[Array, "B V"]
+PerRow = Float[Array, " B"]
+
+# A count never decays to 0, so that a token which was seen keeps its presence penalty.
+_TINY = 1e-30
+_GREEDY_BELOW = 1e-20
+_GUESSES = 3  # With top_p at 0.9, all three miss for at most one token in 5,000.
+
+
+class Rules(NamedTuple):
+    """What stays the same while a batch is generated."""
+
+    top_k: Int[Array, " B"]
+    top_p: PerRow
+    typical_p: PerRow
+    presence_penalty: PerRow
+    frequency_penalty: PerRow
+    penalty_decay: PerRow
+    bias: Scores
+    ends: Bool[Array, "B V"]
+    keys: UInt32[Array, "B 2"]
+
+
+class Draw(NamedTuple):
+    tokens: Int[Array, " B"]
+    logprobs: PerRow  # The model's own.
+    # Not in a finished row, nor for an end token, nor from logits that are not finite.
+    fed: Bool[Array, " B"]
+
+
+def make_rules(
+    settings: Sequence[Settings], samplers: Sequence[SamplerState], vocab_size: int
+) -> tuple[Rules, Scores]:
+    """The rules, and how often each token has been generated."""
+    return jax.device_put(host_rules(settings, samplers, vocab_size))
+
+
+def host_rules(settings: Sequence[Settings], samplers: Sequence[SamplerState], vocab_size: int) -> Any:
+    """The same in NumPy arrays."""
+    shape = len(settings), vocab_size
+    bias, counts, ends = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape, bool)
+    for row, (setting, sampler) in enumerate(zip(settings, samplers, strict=True)):
+        bias[row, list(setting.bias)] = list(setting.bias.values())
+        counts[row, sampler.seen] = sampler.counts
+        ends[row, list(setting.end_ids)] = True
+    top_k = np.array([min(setting.top_k, vocab_size) for setting in settings], np.int32)
+    floats = [np.array([getattr(s, name) for s in settings], np.float32) for name in Rules._fields[1:6]]
+    keys = np.array([sampler.key for sampler in samplers], np.uint32)
+    return Rules._make([top_k, *floats, bias, ends, keys]), counts
+
+
+@jax.jit
+def sample(
+    logits: Scores,
+    rules: Rules,
+    counts: Scores,
+    temperature: PerRow,
+    steps: UInt32[Array, " B"],
+    active: Bool[Array, " B"],
+    allowed: Bool[Array, "B V"] | None = None,
+) -> tuple[Draw, Scores]:
+    """A token for each row, among those `allowed`, and the new counts. It depends on that row alone."""
+    scores = steer(logits, rules, counts)
+    if allowed is not None:
+        scores = jnp.where(allowed, scores, -jnp.inf)
+    greedy = temperature < _GREEDY_BELOW
+
+    def drawn() -> Array:
+        shifted = (scores - scores.max(-1, keepdims=True)) / jnp.where(greedy, 1, temperature)[:, None]
+        return jnp.where(greedy, best, _draw(shifted, rules, steps, active & ~greedy))
+
+    best = scores.argmax(-1).astype(jnp.int32)
+    # To an accelerator, passing a branch costs about as much as the draw that it might spare.
+    tokens = drawn() if _is_parallel() else lax.cond((active & ~greedy).any(), drawn, lambda: best)
+    logprobs = _at(logits, tokens) - jax.nn.logsumexp(logits, -1)
+    fed = active & ~_at(rules.ends, tokens) & jnp.isfinite(logprobs)
+    return Draw(tokens, logprobs, fed), count(counts, rules, tokens, fed)
+
+
+def _draw(
+    scores: Scores, rules: Rules, steps: UInt32[Array, " B"], wanted: Bool[Array, " B"]
+) -> Int[Array, " B"]:
+    """Of the tokens that `truncate` keeps, the one that is highest once Gumbel noise is added.
+
+    Top-p seldom needs its cut. The highest of all is the answer if the likelier tokens hold less than
+    `top_p`. If they hold more, the answer is among them.
+    """
+    noise = jax.vmap(lambda words, step: _gumbel(words, step, scores.shape[1]))(rules.keys, steps)
+    # Without the barrier, each pass might make the noise again.
+    scores, noisy = lax.optimization_barrier((scores, scores + noise))
+    need = jnp.maximum(rules.top_p, _TINY) * jnp.exp(scores).sum(-1)
+    floor = jnp.full(len(scores), -jnp.inf)
+    for _ in range(_GUESSES):
+        guess = jnp.where(scores > floor[:, None], noisy, -jnp.inf).argmax(-1).astype(jnp.int32)
+        level = _at(scores, guess)
+        likelier = jnp.where(scores > level[:, None], jnp.exp(scores), 0).sum(-1)
+        is_kept = (likelier < need) | (rules.top_p >= 1)
+        floor = jnp.where(is_kept, floor, level)
+    settled = ~wanted | (is_kept & (rules.top_k == 0) & (rules.typical_p >= 1))
+
+    def after_cutting() -> Array:
+        kept = jnp.where(truncate(scores, rules) > -jnp.inf, noisy, -jnp.inf)
+        return jnp.where(settled, guess, kept.argmax(-1).astype(jnp.int32))
+
+    return lax.cond(settled.all(), lambda: guess, after_cutting)
+
+
+def steer(scores: Scores, rules: Rules, counts: Scores) -> Scores:
+    """Add the bias, and take off the penalties."""
+    penalty = rules.presence_penalty[:, None] + rules.frequency_penalty[:, None] * counts
+    return scores + rules.bias - jnp.where(counts > 0, penalty, 0)
+
+
+def count(counts: Scores, rules: Rules, tokens: Int[Array, " B"], fed: Bool[Array, " B"]) -> Scores:
+    decayed = jnp.where(counts > 0, jnp.maximum(counts * rules.penalty_decay[:, None], _TINY), 0)
+    return jnp.where(fed[:, None], decayed + (jnp.arange(counts.shape[1]) == tokens[:, None]), counts)
+
+
+def truncate(scores: Scores, rules: Rules) -> Scores:
+    """Top-k, then top-p, then typical sampling, each over what the one before has left."""
+
+    def top_k(scores: Scores) -> Scores:
+        return _keep(scores, rules.top_k > 0, rules.top_k, scores, jnp.ones(scores.shape, jnp.int32))
+
+    def top_p(scores: Scores) -> Scores:
+        return _keep(scores, rules.top_p < 1, jnp.maximum(rules.top_p, _TINY), scores, jax.nn.softmax(scores))
+
+    def typical(scores: Scores) -> Scores:
+        logprobs = jax.nn.log_softmax(scores)
+        shares = jnp.exp(logprobs)
+        entropy = -jnp.where(shares > 0, shares * logprobs, 0).sum(-1, keepdims=True)
+        ranks = -jnp.abs(logprobs + entropy)
+        return _keep(scores, rules.typical_p < 1, jnp.maximum(rules.typical_p, _TINY), ranks, shares)
+
+    for wanted, cut in (rules.top_k > 0, top_k), (rules.top_p < 1, top_p), (rules.typical_p < 1, typical):
+        scores = lax.cond(wanted.any(), cut, lambda scores: scores, scores)
+    return scores
+
+
+def _is_parallel() -> bool:
+    return not devices.on_cpu()
+
+
+def _keep(scores: Scores, wanted: Bool[Array, " B"], need: Array, ranks: Scores, weights: Array) -> Scores:
+    """Keep the highest ranking tokens whose weights add up to `need`, and any that tie with the last.
+
+    The cut is found a digit at a time, with no sorting. An accelerator tries all a digit's values at once.
+    """
+    bits = lax.bitcast_convert_type(ranks, jnp.uint32)
+    keys = jnp.where(ranks < 0, ~bits, bits | np.uint32(2**31))  # These sort as the floats do.
+    width = 1 if not _is_parallel() else 4 if len(scores) <= 16 else 2
+    digits = np.arange(1, 2**width, dtype=np.uint32)
+
+    def find_digit(floor: Array, unit: Array) -> tuple[Array, None]:
+        tried = floor[:, None] + unit * digits
+        totals = jnp.where(keys[:, None] >= tried[..., None], weights[:, None], 0).sum(-1)
+        return floor + unit * (totals >= need[:, None]).sum(-1, dtype=jnp.uint32), None
+
+    units = jnp.asarray(1 << np.arange(0, 32, width, dtype=np.uint32)[::-1])
+    # A loop would keep the whole step out of a GPU's command buffer.
+    floor, _ = lax.scan(find_digit, jnp.zeros(len(scores), jnp.uint32), units, unroll=width > 1)
+    return jnp.where(~wanted[:, None] | (keys >= floor[:, None]), scores, -jnp.inf)
+
+
+def _gumbel(words: UInt32[Array, " 2"], step: Array, count: int) -> Float[Array, " count"]:
+    key = jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), step)
+    return jax.random.gumbel(key, (count,), jnp.float32)
+
+
+def _at(table: Array, tokens: Int[Array, " B"]) -> Array:
+    return jnp.take_along_axis(table, tokens[:, None], axis=1)[:, 0]

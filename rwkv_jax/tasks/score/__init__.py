@@ -1,0 +1,1 @@
+"""Scoring texts and choices."""
