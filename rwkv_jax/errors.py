@@ -31,3 +31,8 @@ class JobError(RWKVError):
 
 class TrainingError(RWKVError):
     """A run that ran out of memory, or whose numbers stopped being finite."""
+
+
+def how_to_install(extra: str) -> str:
+    """The end of a message about a missing package. rwkv-jax is installed from its source, not by name."""
+    return f"the `{extra}` extra. In a clone of rwkv-jax, run: pip install '.[{extra}]'"

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -26,6 +27,9 @@ class Wanted:
     names: tuple[str, ...]
     # Given a downloaded file, the others of its folder to download too, where the repo has them.
     companions: Callable[[Path], Iterable[str]] | None = None
+
+    def matches(self, file: str) -> bool:
+        return any(fnmatchcase(file, glob) for group in self.patterns for glob in group)
 
     def choose(self, files: Iterable[str], place: str, advice: str) -> str:
         files = sorted(file for file in files if not Path(file).name.startswith("."))
@@ -81,64 +85,96 @@ def find_file(source: str | os.PathLike[str], wanted: Wanted) -> Path:
     )
 
 
+def find_released(source: str, commit: str | None, wanted: Wanted) -> Path:
+    """Fetch a `repo:filename` whose content never changes, so that a copy from any commit will do.
+
+    `commit` is one that held it. That outlasts the file's deletion from `main`, unless history is squashed.
+    """
+    repo, _, filename = source.partition(":")
+    if copy := _downloaded(Reference(repo, filename), wanted):
+        return copy
+    alone = replace(wanted, companions=None)
+    if commit:
+        with contextlib.suppress(RWKVError):
+            return _fetch(Reference(repo, filename, commit), alone)
+    return _fetch(Reference(repo, filename), alone)
+
+
+def repo_of(path: Path) -> str | None:
+    """The repo of a file in the hub's cache."""
+    folders = (folder.name for folder in path.parents if folder.name.startswith("models--"))
+    return next((name.removeprefix("models--").replace("--", "/") for name in folders), None)
+
+
 def _fetch(reference: Reference, wanted: Wanted) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import constants
 
     try:
-        advice = f"Name one as {reference.repo}:filename"
-        filename = reference.filename or wanted.choose(_list_files(reference), reference.repo, advice)
-        path = Path(hf_hub_download(reference.repo, filename, revision=reference.revision))
-        name = PurePosixPath(filename)
-        # The cache names the folder for its commit, which keeps the files together if the branch moves.
-        commit = path.parents[len(name.parts) - 1].name
-        for other in wanted.companions(path) if wanted.companions else ():
-            _fetch_if_present(reference.repo, str(name.parent / other), commit)
-        return path
+        return _download(reference, wanted)
     except RWKVError:
         raise
     except Exception as error:  # The client lets through the errors of whichever transport it uses.
-        raise wanted.error(_explain(error, reference)) from error
+        # The client's own use of the cache follows the branch, which may have moved on or lost the file.
+        if (copy := _downloaded(reference, wanted)) is None:
+            raise wanted.error(_explain(error, reference)) from error
+        if not constants.HF_HUB_OFFLINE:
+            warnings.warn(
+                f"{reference.repo} cannot supply {copy.name} now. Using the downloaded copy.", stacklevel=1
+            )
+        return copy
 
 
-def _fetch_if_present(repo: str, filename: str, commit: str) -> None:
-    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+def _download(reference: Reference, wanted: Wanted) -> Path:
+    from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
-    # The cache also remembers which files a commit lacks.
-    if try_to_load_from_cache(repo, filename, revision=commit) is None and not constants.HF_HUB_OFFLINE:
-        with contextlib.suppress(errors.RemoteEntryNotFoundError):
-            hf_hub_download(repo, filename, revision=commit)
-
-
-def _list_files(reference: Reference) -> list[str]:
-    from huggingface_hub import HfApi, constants
-
-    try:
+    repo, revision = reference.repo, reference.revision
+    if (filename := reference.filename) is None:
         # `list_repo_files` would retry for over 20 seconds on a machine with no network.
-        timeout = constants.HF_HUB_ETAG_TIMEOUT
-        info = HfApi().model_info(reference.repo, revision=reference.revision, timeout=timeout)
-        return [file.rfilename for file in info.siblings or []]
-    except Exception:
-        # Downloads fall back on the cache by themselves, but listings do not.
-        if cached := _cached_files(reference):
-            return cached
-        raise
+        info = HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        filename = wanted.choose((file.rfilename for file in info.siblings or []), repo, _advice(repo))
+    path, name = Path(hf_hub_download(repo, filename, revision=revision)), PurePosixPath(filename)
+    # The cache names the folder for its commit, which keeps the files together if the branch moves.
+    commit = path.parents[len(name.parts) - 1].name
+    for other in (str(name.parent / x) for x in (wanted.companions(path) if wanted.companions else ())):
+        # The cache also remembers which files a commit lacks.
+        if try_to_load_from_cache(repo, other, revision=commit) is None and not constants.HF_HUB_OFFLINE:
+            try:
+                hf_hub_download(repo, other, revision=commit)
+            except errors.RemoteEntryNotFoundError:
+                continue
+            except Exception:
+                warnings.warn(
+                    f"Cannot fetch {other} from {repo}, if it has one. Using what is downloaded.",
+                    stacklevel=1,
+                )
+                break
+    return path
 
 
-def _cached_files(reference: Reference) -> list[str]:
-    from huggingface_hub import CacheNotFound, constants, scan_cache_dir
+def _downloaded(reference: Reference, wanted: Wanted) -> Path | None:
+    """The cache's copy at the revision named. With none named, that of `main`, or else the newest."""
+    from huggingface_hub import constants, file_download
 
+    cache = Path(constants.HF_HUB_CACHE)
     try:
-        repos = scan_cache_dir(constants.HF_HUB_CACHE).repos
-    except CacheNotFound:
-        return []
-    return [
-        file.file_path.relative_to(revision.snapshot_path).as_posix()
-        for repo in repos
-        if (repo.repo_type, repo.repo_id) == ("model", reference.repo)
-        for revision in repo.revisions
-        if (reference.revision or "main") in {revision.commit_hash, *revision.refs}
-        for file in revision.files
-    ]
+        # `scan_cache_dir` would drop a whole repo whose branch points to a commit with no file here.
+        folder = cache / file_download.repo_folder_name(repo_id=reference.repo, repo_type="model")
+        branch = folder / "refs" / (reference.revision or "main")
+        commit = branch.read_text(encoding="utf-8") if branch.is_file() else reference.revision
+        snapshots = sorted(folder.glob("snapshots/*"), key=lambda x: (x.name != commit, -x.stat().st_mtime))
+    except (OSError, ValueError):
+        return None
+    for snapshot in (x for x in snapshots if reference.revision is None or x.name == commit):
+        files = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
+        if reference.filename in files:
+            return snapshot / reference.filename
+        if reference.filename is None and any(map(wanted.matches, files)):
+            return snapshot / wanted.choose(files, reference.repo, _advice(reference.repo))
+    return None
+
+
+def _advice(repo: str) -> str:
+    return f"Name one as {repo}:filename"
 
 
 def _explain(error: Exception, reference: Reference) -> str:

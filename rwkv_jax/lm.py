@@ -10,8 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from rwkv_jax.checkpoints.blends import Lora, read_choices
-from rwkv_jax.checkpoints.files import open_checkpoint, read_model
+from rwkv_jax.checkpoints.files import open_checkpoint, read_model, store_model
 from rwkv_jax.checkpoints.official import read_config
+from rwkv_jax.checkpoints.templates import stated_template
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.devices import MeshLike, check_mesh_context, make_mesh
@@ -48,6 +49,7 @@ from rwkv_jax.tasks.score.in_memory import score_choices, score_texts
 from rwkv_jax.tasks.score.scorer import Scorer
 from rwkv_jax.tasks.score.scores import Scores
 from rwkv_jax.text import Tokenizer
+from rwkv_jax.text.chat import choose_template
 
 After = Saved | Iterable[Saved | None] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -57,6 +59,8 @@ def load(
     source: PathLike = "demo",
     *,
     tokenizer: Tokenizer | PathLike | None = None,
+    template: str | None = None,
+    like: Model | None = None,
     mode: str = "auto",
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
@@ -66,19 +70,20 @@ def load(
     cache_overflow: str | None = None,
     mesh: MeshLike | None = None,
 ) -> "LanguageModel":
-    """Load a model as `load_model` does, with the tokenizer that is named, saved with it, or usual for it."""
+    """Load a model as `load_model` does, with its own tokenizer and chat template, or those named."""
     dtypes, adapters = resolve_dtypes(dtype, param_dtype), read_choices(lora)
     grid = None if mesh is None else make_mesh(mesh)
     container = open_checkpoint(source)
     # What can be refused is refused before the weights are read.
-    config = read_config(container)
+    config = read_config(container, like)
     choose_mode(mode, dtypes[0], kernel_heads(config), 1)
     chosen = fitting_tokenizer(saved_tokenizer(container) if tokenizer is None else tokenizer, config)
+    chat_format = choose_template(template or stated_template(container, config.vocab_size), 0, None)
     with explaining_memory("loading"):
         cache = cache_size, cache_overflow
-        model, digests = read_model(container, *dtypes, adapters, quantize, cache, grid)
+        model = read_model(container, *dtypes, adapters, quantize, cache, grid, like=like)
     lm = LanguageModel(model, chosen, mode=mode)
-    lm._snapshots.digests = digests
+    lm.template = chat_format
     sources = source, *(adapter.path for adapter in adapters)
     lm._snapshots.name = " + ".join(os.path.basename(os.path.normpath(x)) for x in sources)  # noqa: PTH119
     return lm
@@ -142,6 +147,10 @@ class LanguageModel:
     def fingerprint(self) -> str:
         """A digest of the weights and any adapter, which is the same for any file name, device and dtype."""
         return self._snapshots.fingerprint
+
+    def save(self, path: PathLike) -> None:
+        """Write the model with its tokenizer and chat template, as a `.safetensors` file or in a folder."""
+        store_model(self.model, path, self.tokenizer, self.template.name)
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._model}, {self._tokenizer}, mode {self.mode})"

@@ -78,7 +78,7 @@ def other_lm(tmp_path_factory):
 def invoke(monkeypatch, tmp_path):
     """Runs a command line in this process, which has much compiled already, and in a new folder."""
     monkeypatch.chdir(tmp_path)
-    for module in (cli.chat, cli.generate, cli.read, cli.score, cli.train):
+    for module in (cli.chat, cli.check, cli.generate, cli.read, cli.score, cli.train):
         monkeypatch.setattr(module, "keep_compilations", lambda: None)
 
     def run(*words, status=0, input=None):

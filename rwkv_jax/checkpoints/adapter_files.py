@@ -16,6 +16,7 @@ from rwkv_jax.model.lora import get_lora, lora_projections
 from rwkv_jax.model.model import Model
 
 _VERSION_KEY, _VERSION, _ALPHA_KEY = "rwkv_jax.adapter_version", "1", "rwkv_jax.alpha"
+_PEFT_SETTINGS = "adapter_config.json"
 _PARTS = {"down": "lora_A", "up": "lora_B"}
 
 
@@ -54,8 +55,12 @@ def stated_alpha(container: Container) -> float | None:
     return _positive(container.metadata.get(_ALPHA_KEY))
 
 
+def peft_settings(file: Path) -> list[str]:
+    return [_PEFT_SETTINGS] if file.stem == "adapter_model" else []
+
+
 def _peft_alpha(file: Path) -> float | None:
-    if file.stem != "adapter_model" or not (beside := file.with_name("adapter_config.json")).is_file():
+    if not peft_settings(file) or not (beside := file.with_name(_PEFT_SETTINGS)).is_file():
         return None
     try:
         settings = dict(json.loads(beside.read_bytes()))

@@ -11,20 +11,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from rwkv_jax.checkpoints.adapter_files import stated_alpha
+from rwkv_jax.checkpoints.adapter_files import peft_settings, stated_alpha
 from rwkv_jax.checkpoints.adapter_layouts import Pair, Whole, sort_tensors
 from rwkv_jax.checkpoints.blends import Choice, Lora, Source, read_choices
 from rwkv_jax.checkpoints.containers import Container, Tensor, open_container
 from rwkv_jax.checkpoints.names import official_name
 from rwkv_jax.errors import CheckpointError
 from rwkv_jax.hub import Wanted, find_file
-from rwkv_jax.model.config import Config
 from rwkv_jax.model.lora import block_projections, map_projections
-from rwkv_jax.model.model import Model, named_weights, outline
+from rwkv_jax.model.model import Model, named_weights
 from rwkv_jax.model.projections import LoRA
 
 _PATTERNS = ("adapter*.safetensors",), ("*.safetensors",), ("adapter_model.bin",), ("*.pth", "*.st")
-_ADAPTER = Wanted("adapter", CheckpointError, _PATTERNS, ())
+_ADAPTER = Wanted("adapter", CheckpointError, _PATTERNS, (), peft_settings)
 _VECTORS_BY_HEAD = re.compile(r"\.time_(decay|faaaa|first)$")
 
 
@@ -63,9 +62,9 @@ class Adapter:
         return name in self.mixtures or any(product.merge for product in self.products.get(name, ()))
 
 
-def open_adapter(source: Lora | None, config: Config) -> Adapter:
+def open_adapter(source: Lora | None, empty: Model) -> Adapter:
     """Check, from the headers alone, that every tensor has a place in such a model and a known strength."""
-    adapter, empty = Adapter(), outline(config, np.dtype("float32"))
+    adapter = Adapter()
     shapes = {official_name(name): weight.shape for name, weight in named_weights(empty).items()}
     matrices = {official_name(f"{name}.weight") for name in block_projections(empty)}
     for choice in read_choices(source):
@@ -85,7 +84,9 @@ def open_adapter(source: Lora | None, config: Config) -> Adapter:
             products += [(name, pair, -pair.down.shape[0]) for name, pair in starts.items()]
         for name, pair, alpha in products:
             if alpha:
-                adapter.products.setdefault(name, []).append(_Product(pair, alpha, choice.merge))
+                # Only the large matrices can keep their factors apart.
+                merge = choice.merge or name not in matrices
+                adapter.products.setdefault(name, []).append(_Product(pair, alpha, merge))
         for name, mixture in mixtures.items():
             if mixture.share:
                 adapter.mixtures.setdefault(name, []).append(mixture)

@@ -13,15 +13,26 @@ from rwkv_jax.checkpoints.blends import Lora
 from rwkv_jax.checkpoints.containers import Container, Tensor
 from rwkv_jax.checkpoints.convert_quantized import convert_quantized
 from rwkv_jax.checkpoints.exports import write_fla, write_st
-from rwkv_jax.checkpoints.files import Source, is_pth, open_checkpoint, target_file, write_model
+from rwkv_jax.checkpoints.files import (
+    Source,
+    is_pth,
+    lost_in_pth,
+    open_checkpoint,
+    target_file,
+    text_metadata,
+    write_model,
+)
 from rwkv_jax.checkpoints.layouts.hybrid import hybrid_metadata
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.quantized import TABLE_KEY
-from rwkv_jax.checkpoints.tokenizers import TOKENIZER_KEY, saved_tokenizer
-from rwkv_jax.checkpoints.tuned import tuned_matrices
+from rwkv_jax.checkpoints.templates import stated_template
+from rwkv_jax.checkpoints.tokenizers import saved_tokenizer
+from rwkv_jax.checkpoints.tuned import open_tuned
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.dtypes import resolve_dtypes
-from rwkv_jax.text import default_tokenizer_name, open_tokenizer
+from rwkv_jax.model.exchange import TUNED_SUFFIX
+from rwkv_jax.model.model import outline
+from rwkv_jax.text import open_tokenizer
 
 _EXPORTS = {"fla": write_fla, "st": write_st}
 
@@ -36,6 +47,7 @@ def convert(
     quantize: str | None = None,
     lora: Lora | None = None,
     after: Source | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """Check a checkpoint and write it again. `lora` and the tuned state `after` are merged in."""
     layout, target = _destination(path, layout)
@@ -44,24 +56,25 @@ def convert(
     if after is not None:
         if target.resolve() in (container.path.resolve(), Path(after).expanduser().resolve()):
             raise UsageError(f"Merging into {target} would lose one of its two sources. Name another file.")
-        container = dataclasses.replace(container, tensors=container.tensors | tuned_matrices(after))
+        container = dataclasses.replace(container, tensors=container.tensors | _matrices(after))
     config = read_config(container)
     if config.hybrid and layout != "official":
         raise UsageError(f"The {layout} layout cannot hold a hybrid. Name a .safetensors file.")
     chosen = saved_tokenizer(container) if tokenizer is None else open_tokenizer(tokenizer)
-    if is_pth(target) and chosen and chosen.name != default_tokenizer_name(config.vocab_size):
-        warnings.warn(
-            f"A .pth file cannot hold the tokenizer {chosen.name}; name it when loading.", stacklevel=1
-        )
-    adapter = None if lora is None else open_adapter(lora, config)
+    template = stated_template(container, config.vocab_size)
+    if lost := lost_in_pth(target, config.vocab_size, chosen, template):
+        warnings.warn(f"A .pth file cannot hold {' or '.join(lost)}; name it when loading.", stacklevel=1)
+    adapter = None if lora is None else open_adapter(lora, outline(config, np.dtype("float32")))
     if adapter and target.resolve() == container.path.resolve():
         raise UsageError(f"Merging into {container.path} would lose the adapter's base. Name another file.")
     if adapter and target.resolve() in {file.resolve() for file in adapter.paths}:
         raise UsageError(f"{target} is an adapter, so it is left alone. Name another file.")
     _keep_source(container, target, layout)
+    if not overwrite and target.resolve() != container.path.resolve():
+        _keep_others(target, layout)
     if quantize or TABLE_KEY in container.metadata:
         if layout == "official" and not is_pth(target):
-            return convert_quantized(container, target, quantize, stored, chosen, lora)
+            return convert_quantized(container, target, quantize, stored, chosen, template, lora)
         if quantize:
             raise UsageError(f"{target} cannot hold a quantised model. Name an official .safetensors file.")
         warnings.warn(f"{target} cannot hold quantised matrices, so they are expanded.", stacklevel=1)
@@ -72,12 +85,14 @@ def convert(
 
     if layout == "official":
         return write_model(
-            path, {name: read(name) for name in container.tensors}, chosen, hybrid_metadata(config.hybrid)
+            path,
+            {name: read(name) for name in container.tensors},
+            chosen,
+            template,
+            hybrid_metadata(config.hybrid),
         )
     tensors = {n: Tensor(t.shape, stored or t.dtype, partial(read, n)) for n, t in container.tensors.items()}
-    _EXPORTS[layout](
-        target, tensors, {"format": "pt"} | ({TOKENIZER_KEY: chosen.serialize()} if chosen else {})
-    )
+    _EXPORTS[layout](target, tensors, text_metadata(chosen, template))
     return target
 
 
@@ -95,6 +110,25 @@ def _destination(path: Source, layout: str | None) -> tuple[str, Path]:
         place = "a .st file or a folder" if layout == "st" else "a folder"
         raise UsageError(f"The {layout} layout is written to {place}, and {path} is not the name of one.")
     return layout or "official", named / "model.st" if layout == "st" else target
+
+
+def _matrices(after: Source) -> dict[str, Tensor]:
+    state = open_tuned(after)
+    if shifts := sorted(name for name in state if not name.endswith(TUNED_SUFFIX)):
+        raise UsageError(
+            f"{after} has {shifts[0]}, and a model's file holds only a state's matrices. "
+            "Leave the state apart, and pass it as --after when the model runs."
+        )
+    return state
+
+
+def _keep_others(target: Path, layout: str) -> None:
+    files = [target]
+    if target.name == "model.safetensors":  # It would hide a folder's shards.
+        files += [*target.parent.glob("*.index.json"), *[target.with_name("config.json")] * (layout == "fla")]
+    for file in files:
+        if file.is_file() and file.stat().st_size:
+            raise UsageError(f"{file} exists. Pass --overwrite to replace it, or name another place.")
 
 
 def _stored_dtype(dtype: DTypeLike | None, layout: str) -> np.dtype | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rwkv_jax.checkpoints.blends import Lora, read_choices
 from rwkv_jax.checkpoints.containers import Container
-from rwkv_jax.checkpoints.files import read_model, save_model
+from rwkv_jax.checkpoints.files import read_model, store_model
 from rwkv_jax.checkpoints.names import official_name
 from rwkv_jax.errors import UsageError
 from rwkv_jax.text import Tokenizer
@@ -20,6 +20,7 @@ def convert_quantized(
     quantize: str | None,
     dtype: np.dtype | None,
     tokenizer: Tokenizer | None,
+    template: str | None,
     lora: Lora | None,
 ) -> Path:
     """Adapters are merged first. `dtype` is that of what stays plain: by default the embedding's."""
@@ -29,5 +30,5 @@ def convert_quantized(
         is_narrow = container.tensors[official_name("embedding")].dtype == jnp.bfloat16
         dtype = jnp.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
     merged = [dataclasses.replace(choice, merge=True) for choice in read_choices(lora)]
-    save_model(read_model(container, dtype, dtype, merged, quantize)[0], target, tokenizer=tokenizer)
+    store_model(read_model(container, dtype, dtype, merged, quantize), target, tokenizer, template)
     return target

@@ -1,4 +1,4 @@
-"""Writing a model for another tool, without harming what is already there."""
+"""Writing a model for another tool."""
 
 import json
 import warnings
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rwkv_jax.checkpoints.containers import open_container, write_safetensors
+from rwkv_jax.checkpoints.containers import write_safetensors
 from rwkv_jax.checkpoints.layouts import fla, web_rwkv
 from rwkv_jax.checkpoints.layouts.shapes import Tensors
 from rwkv_jax.data.durable import replacing
@@ -15,7 +15,6 @@ from rwkv_jax.errors import CheckpointError
 
 def write_st(target: Path, official: Tensors, metadata: dict[str, str]) -> None:
     tensors = web_rwkv.from_official(official)
-    _keep_other_file(target, "emb.weight", "a model")
     arrays = _in_float16(tensors)
     _make_folder(target.parent)
     write_safetensors(target, arrays, metadata)
@@ -23,12 +22,6 @@ def write_st(target: Path, official: Tensors, metadata: dict[str, str]) -> None:
 
 def write_fla(target: Path, official: Tensors, metadata: dict[str, str]) -> None:
     tensors, config = fla.from_official(official), target.with_name("config.json")
-    _keep_other_file(target, "model.embeddings.weight", "a model in fla's layout")
-    # Without the weights that are being replaced, it belongs to something else, such as a set of shards.
-    if config.exists() and not target.exists():
-        raise CheckpointError(
-            f"{config} belongs to something else, so it is left alone. Name another folder."
-        )
     _make_folder(target.parent)
     write_safetensors(target, {name: tensor.read() for name, tensor in tensors.items()}, metadata)
     _write_text(config, json.dumps(fla.settings_for(official), indent=2, sort_keys=True) + "\n")
@@ -56,16 +49,6 @@ def _in_float16(tensors: Tensors) -> dict[str, np.ndarray]:
             stacklevel=1,
         )
     return arrays
-
-
-def _keep_other_file(target: Path, sign: str, kind: str) -> None:
-    """Adapters, tuned states and other layouts have the same suffixes, and a slip should not cost one."""
-    try:
-        if not target.is_file() or not target.stat().st_size or sign in open_container(target).tensors:
-            return
-    except CheckpointError:
-        pass
-    raise CheckpointError(f"{target} exists and is not {kind}, so it is left alone. Name another place.")
 
 
 def _make_folder(folder: Path) -> None:

@@ -8,12 +8,15 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from rwkv_jax.checkpoints.containers import Container, Tensor, open_container
+from rwkv_jax.checkpoints.layouts.shapes import unwrapped
 from rwkv_jax.errors import CheckpointError
 
 _INDEX_SUFFIX = ".index.json"
 _PREFIXES = ("model.", "rwkv.", "rwkv7.")
 _SHARD = re.compile(r".*-\d{5}-of-(\d{5})\.(safetensors|bin)")
-_SMALL_FILES = ("config.json", "generation_config.json", "tokenizer.json")
+VOCABULARIES = ("rwkv_vocab_v20230424.txt", "rwkv_vocab_v20230424.json")
+CHAT_FILES = ("chat_template.jinja", "tokenizer_config.json")
+_SMALL_FILES = ("config.json", "generation_config.json", "tokenizer.json", *VOCABULARIES, *CHAT_FILES)
 
 
 def open_weights(path: Path) -> Container:
@@ -34,8 +37,7 @@ def companions(path: Path) -> list[str]:
     with contextlib.suppress(CheckpointError):  # Opening it then says what is wrong.
         if path.name.endswith(_INDEX_SUFFIX):
             return [*_SMALL_FILES, *sorted(set(_weight_map(path).values()))]
-        if _has_hub_names(open_container(path)):
-            return [*_SMALL_FILES]
+        return [*(_SMALL_FILES if _has_hub_names(open_container(path)) else VOCABULARIES)]
     return []
 
 
@@ -50,7 +52,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _has_hub_names(container: Container) -> bool:
-    return any(name.startswith(_PREFIXES) for name in container.tensors)
+    return any(unwrapped(name).startswith(_PREFIXES) for name in container.tensors)
 
 
 def _settings(folder: Path) -> dict[str, Any]:

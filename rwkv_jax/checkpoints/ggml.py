@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from rwkv_jax.checkpoints.tensor import Tensor
-from rwkv_jax.errors import CheckpointError
+from rwkv_jax.errors import CheckpointError, how_to_install
 
 _PLAIN = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 
@@ -19,7 +19,7 @@ def import_gguf(path: Path) -> ModuleType:
         import gguf
     except ImportError as error:
         raise CheckpointError(
-            f"Reading {path} needs the gguf package. Install the `gguf` extra: pip install 'rwkv-jax[gguf]'."
+            f"Reading {path} needs the gguf package, of {how_to_install('gguf')}"
         ) from error
     return gguf
 

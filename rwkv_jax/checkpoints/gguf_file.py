@@ -11,13 +11,18 @@ from rwkv_jax.checkpoints.ggml import ggml_tensor, import_gguf
 from rwkv_jax.checkpoints.tensor import Tensor
 from rwkv_jax.errors import CheckpointError
 
+TOKENS, TOKEN_KINDS = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+
 
 def open_gguf(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, and the header's numbers and strings."""
+    """The tensors, and the header's numbers, strings and vocabulary."""
     gguf = import_gguf(path)
     try:
         reader = _reader(gguf, path)
         header = {key: field.contents() for key, field in reader.fields.items() if field.types}
+        for key in reader.fields.keys() & {TOKENS, TOKEN_KINDS}:
+            # A field is the length of its key, the key, the type of its value, and that value.
+            header[key] = [] if key in header else reader.array(reader.fields[key].offset + 12 + len(key))
         if header.get("split.count", 1) > 1:
             raise CheckpointError(
                 f"{path} is one of {header['split.count']} parts. Join them with `llama-gguf-split --merge`."
@@ -52,6 +57,18 @@ def _reader(gguf: ModuleType, path: Path) -> Any:
             if kind != gguf.GGUFValueType.ARRAY:
                 return super()._get_field_parts(start, kind)
             return self._skip_array(start) - start, [], [], []
+
+        def array(self, start: int) -> list[Any]:
+            """Numbers, or strings as bytes. `_skip_array` has checked their extent."""
+            data = memoryview(self.data)
+            kind, count = struct.unpack_from("<IQ", data, start)
+            end, strings = start + 12, []
+            if kind in self.gguf_scalar_to_np:
+                return list(np.frombuffer(data, self.gguf_scalar_to_np[kind], count, end).tolist())
+            for _ in range(count if kind == gguf.GGUFValueType.STRING else 0):
+                start, end = end + 8, end + 8 + struct.unpack_from("<Q", data, end)[0]
+                strings.append(bytes(data[start:end]))
+            return strings
 
         def _skip_array(self, start: int) -> int:
             kind, count = struct.unpack_from("<IQ", self.data, start)

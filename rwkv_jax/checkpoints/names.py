@@ -1,5 +1,6 @@
 """The official names and shapes of a model's weights."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from rwkv_jax.model.exchange import TUNED_SUFFIX
@@ -55,9 +56,9 @@ def official_name(name: str) -> str:
 
 
 def official_tensors(model: Model) -> dict[str, np.ndarray]:
+    # A variant's own weights may be plain numbers, which JAX takes as 32 bits.
+    arrays = {name: np.asarray(x, jnp.result_type(x)) for name, x in named_weights(model).items()}
     return {
-        official_name(name): np.asarray(weight)[None, None]
-        if weight.ndim == 1 and not name.endswith(_FLAT)
-        else np.asarray(weight)
-        for name, weight in named_weights(model).items()
+        official_name(name): x[None, None] if x.ndim == 1 and not name.endswith(_FLAT) else x
+        for name, x in arrays.items()
     }

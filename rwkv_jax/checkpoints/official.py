@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from rwkv_jax.checkpoints.containers import Container, Tensor
-from rwkv_jax.checkpoints.layouts.hybrid import stored_hybrid
+from rwkv_jax.checkpoints.layouts.hybrid import hybrid_metadata, stored_hybrid
 from rwkv_jax.checkpoints.layouts.shapes import count_layers
 from rwkv_jax.checkpoints.names import official_name
+from rwkv_jax.checkpoints.variants import check_variant
 from rwkv_jax.errors import CheckpointError, UsageError
 from rwkv_jax.model.config import Config, Hybrid, title
-from rwkv_jax.model.exchange import TUNED_SUFFIX
-from rwkv_jax.model.model import named_weights, outline
+from rwkv_jax.model.exchange import STATE_SUFFIXES, TUNED_SUFFIX
+from rwkv_jax.model.model import Model, check_model, named_weights, outline
+from rwkv_jax.model.variants import changes_of, is_floating, outline_of
 
 Tensors = Mapping[str, Tensor]
 
@@ -42,19 +44,28 @@ _SIGNS = {
 }
 
 
-def read_config(container: Container) -> Config:
-    """The architecture and its sizes. Every tensor must be present, fit and be used."""
+def read_config(container: Container, like: Model | None = None) -> Config:
+    """The architecture and its sizes. Every tensor must be present, fit and be used, in `like` if given."""
+    if like is not None:
+        check_model(like)
     try:
-        _refuse_other_kinds(container.tensors)
-        config = _sizes(container.tensors, stored_hybrid(container.metadata))
-        _check_tensors(container.tensors, config)
+        check_variant(container, None if like is None else changes_of(like))
+        hybrid = stored_hybrid(container.metadata)
+        if like is None:
+            _refuse_other_kinds(container.tensors)
+            empty = outline(_sizes(container.tensors, hybrid), np.dtype("float32"))
+        elif hybrid_metadata(hybrid) != hybrid_metadata(like.config.hybrid):
+            raise CheckpointError("it and `like` are not the same kind of hybrid.")
+        else:
+            empty = outline_of(like, np.dtype("float32"))
+        _check_tensors(container.tensors, empty)
     except (CheckpointError, UsageError) as error:
         raise CheckpointError(f"Cannot load {container.path}: {error}") from None
-    return config
+    return empty.config
 
 
 def _refuse_other_kinds(names: Collection[str]) -> None:
-    if names and all(name.endswith(TUNED_SUFFIX) for name in names):
+    if names and all(name.endswith(STATE_SUFFIXES) for name in names):
         raise CheckpointError("it is a tuned state, to pass as `after=` or --after beside its model.")
     if any(re.search(r"\.lora(_[AB]|\.[01]$)", name) for name in names):
         raise CheckpointError("it is a LoRA adapter, to pass as `lora=` or --lora beside its model.")
@@ -121,9 +132,8 @@ def _rwkv7_sizes(tensors: Tensors, mixers: list[str], width: int, gate: bool) ->
     return {size: _shape(tensors, name)[1] for size, name in names.items()}
 
 
-def _check_tensors(tensors: Tensors, config: Config) -> None:
-    weights = named_weights(outline(config, np.dtype("float32")))
-    shapes = {official_name(name): weight.shape for name, weight in weights.items()}
+def _check_tensors(tensors: Tensors, empty: Model) -> None:
+    config, shapes = empty.config, {official_name(name): x for name, x in named_weights(empty).items()}
     if missing := shapes.keys() - tensors.keys():
         raise CheckpointError(f"it lacks {_some(missing)}. Is the file complete?")
     if unused := tensors.keys() - shapes.keys() - (_NEVER_READ if config.architecture == "rwkv7" else set()):
@@ -131,11 +141,13 @@ def _check_tensors(tensors: Tensors, config: Config) -> None:
             f"it has {_some(unused)}, which {title(config)} does not use. "
             "Ignoring that would give wrong results."
         )
-    for name, shape in shapes.items():
-        tensor = tensors[name]
+    for name, wanted in shapes.items():
+        tensor, shape = tensors[name], wanted.shape
         if tensor.shape != shape and not (len(shape) == 1 and tensor.shape == (1, 1, *shape)):
             raise CheckpointError(f"{name} has shape {tensor.shape}, but the other tensors imply {shape}.")
-        if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize not in (2, 4):
+        if is_floating(wanted) and not (
+            jnp.issubdtype(tensor.dtype, jnp.floating) and tensor.dtype.itemsize in (2, 4)
+        ):
             raise CheckpointError(f"{name} holds {tensor.dtype}; expected bfloat16, float16 or float32.")
 
 

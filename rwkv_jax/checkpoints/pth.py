@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from rwkv_jax.checkpoints.checksums import Member
 from rwkv_jax.checkpoints.tensor import Tensor
 from rwkv_jax.errors import CheckpointError
 
@@ -78,12 +79,14 @@ def open_pth(path: Path) -> dict[str, Tensor]:
     """Describe the tensors in a zip-format `torch.save` file, reading none of their data."""
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            for info in archive.infolist():
+                # With `set_crc32_options(False)`, torch writes zeros. zipfile skips a CRC of None.
+                info.CRC = info.CRC or None  # type: ignore[assignment]
             root = _root(path, archive)
             views = _named_views(path, _unpickle(path, _small_member(path, archive, f"{root}/data.pkl")))
-            return {
-                name: _tensor(path, name, view, *_extent(file, archive, f"{root}/data/{view.storage[2]}"))
-                for name, view in views.items()
-            }
+            keys = {view.storage[2] for view in views.values()}
+            members = {key: _member(path, file, archive, f"{root}/data/{key}") for key in keys}
+            return {name: _tensor(name, view, members[view.storage[2]]) for name, view in views.items()}
     except CheckpointError:
         raise
     except Exception as error:  # The zip and pickle modules raise almost any type on bad bytes.
@@ -140,39 +143,45 @@ def _named_views(path: Path, saved: object) -> dict[str, _View]:
     return saved
 
 
-def _extent(file: BinaryIO, archive: zipfile.ZipFile, name: str) -> tuple[int, int]:
-    """Where in the file a member's bytes start, and how many there are."""
+def _member(path: Path, file: BinaryIO, archive: zipfile.ZipFile, name: str) -> Member:
     member = archive.getinfo(name)
     file.seek(member.header_offset)
     signature, name_length, extra_length = _MEMBER_HEADER.unpack(file.read(_MEMBER_HEADER.size))
     start = file.tell() + name_length + extra_length
     if signature != b"PK\x03\x04" or start + member.file_size > file.seek(0, io.SEEK_END):
         raise ValueError(f"{name} is not where the zip's directory says")
-    return start, member.file_size
+    return Member(path.absolute(), start, member.file_size, member.CRC)
 
 
-def _tensor(path: Path, name: str, view: _View, start: int, size: int) -> Tensor:
+def _tensor(name: str, view: _View, member: Member) -> Tensor:
     dtype = _STORAGE_DTYPES[view.storage[1]]
     shape, strides = tuple(view.shape), tuple(view.strides)
     if not all(type(number) is int and number >= 0 for number in (view.offset, *shape, *strides)):
         raise ValueError(f"{name} has a negative or fractional size")
     if 0 in shape:
         return Tensor(shape, dtype, np.empty(shape, dtype).copy)
-    start, size = start + view.offset * dtype.itemsize, size - view.offset * dtype.itemsize
+    start, size = member.start + view.offset * dtype.itemsize, member.size - view.offset * dtype.itemsize
     strides = tuple(stride * dtype.itemsize for stride in strides)
     span = dtype.itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     # With strides of zero, a few stored bytes could otherwise claim any amount of memory.
-    if span > size or math.prod(shape) * dtype.itemsize > path.stat().st_size:
+    if span > size or math.prod(shape) * dtype.itemsize > member.path.stat().st_size:
         raise ValueError(f"{name}, of shape {shape}, claims more data than the file holds")
-    return Tensor(shape, dtype, partial(_read, path.absolute(), start, span, shape, strides, dtype))
+    return Tensor(shape, dtype, partial(_read, name, member, start, span, shape, strides, dtype))
 
 
 def _read(
-    path: Path, start: int, span: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
+    name: str,
+    member: Member,
+    start: int,
+    span: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: np.dtype,
 ) -> np.ndarray:
-    lead = start % mmap.ALLOCATIONGRANULARITY
+    path, lead = member.path, start % mmap.ALLOCATIONGRANULARITY
     try:
         with (
+            member.checking(name),
             path.open("rb") as file,
             mmap.mmap(file.fileno(), lead + span, offset=start - lead, access=mmap.ACCESS_READ) as mapped,
         ):

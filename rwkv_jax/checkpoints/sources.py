@@ -8,7 +8,7 @@ from rwkv_jax.checkpoints.containers import Container
 from rwkv_jax.checkpoints.folders import companions, open_weights
 from rwkv_jax.checkpoints.layouts import to_official
 from rwkv_jax.errors import CheckpointError
-from rwkv_jax.hub import Wanted, find_file
+from rwkv_jax.hub import Wanted, find_file, find_released
 
 # An alias never changes weights, so a new release gets a new line.
 _ALIASES = {
@@ -22,8 +22,10 @@ _ALIASES = {
     "rwkv7-g1d-0.1b": "BlinkDL/rwkv7-g1:rwkv7-g1d-0.1b-20260129-ctx8192.pth",
     "rwkv7-g1d-0.4b": "BlinkDL/rwkv7-g1:rwkv7-g1d-0.4b-20260210-ctx8192.pth",
     "rwkv7-g1l-1.5b": "BlinkDL/rwkv7-g1:rwkv7-g1l-1.5b-20261031-ctx34304.pth",
-    "rwkv7-g1j-2.9b": "BlinkDL/rwkv7-g1:rwkv7-g1j-2.9b-20260831-ctx16384.pth",
+    "rwkv7-g1l-2.9b": "BlinkDL/rwkv7-g1:rwkv7-g1l-2.9b-20261031-ctx34304.pth",
     "rwkv7-g1l-7.2b": "BlinkDL/rwkv7-g1:rwkv7-g1l-7.2b-20261031-ctx34304.pth",
+    "rwkv7-g1l-13.3b": "BlinkDL/rwkv7-g1:rwkv7-g1l-13.3b-20261031-ctx34304.pth",
+    "rwkv7-g1j-2.9b": "BlinkDL/rwkv7-g1:rwkv7-g1j-2.9b-20260831-ctx16384.pth",
     "rwkv7-g1j-13.3b": "BlinkDL/rwkv7-g1:rwkv7-g1j-13.3b-20260831-ctx16384.pth",
     "rwkv6-world-1.6b": "BlinkDL/rwkv-6-world:RWKV-x060-World-1B6-v2.1-20240328-ctx4096.pth",
     "rwkv5-world-0.1b": "BlinkDL/rwkv-5-world:RWKV-5-World-0.1B-v1-20230803-ctx4096.pth",
@@ -31,8 +33,13 @@ _ALIASES = {
     "rwkv4-world-0.1b": "BlinkDL/rwkv-4-world:RWKV-4-World-0.1B-v1-20230520-ctx4096.pth",
     "rwkv4-pile-169m": "BlinkDL/rwkv-4-pile-169m:RWKV-4-Pile-169M-20220807-8023.pth",
 }
+# Commits that held them, as public model cards say. Old files are deleted from `main` as new ones come.
+_COMMITS = {
+    "rwkv7-world-0.1b": "2c0ebae3b3a784e690e3d46bf545ecf44deceb10",
+    "rwkv7-g1j-2.9b": "99deb1d2c7338c1abdc9b03c32d49dc2c17fb490",
+    **{f"rwkv7-g1l-{size}b": "11e3c50128e479898eee79c48831a95cf3e21d91" for size in (1.5, 2.9, 7.2, 13.3)},
+}
 DEMO = Path(__file__).parents[1] / "demo" / "model.safetensors"
-_NAMES = {"demo": str(DEMO), **_ALIASES}
 
 
 class _Checkpoint(Wanted):
@@ -55,7 +62,7 @@ _CHECKPOINT = _Checkpoint(
         ("*.gguf",),
         ("*.bin",),
     ),
-    names=tuple(_NAMES),
+    names=("demo", *_ALIASES),
     companions=companions,
 )
 
@@ -72,6 +79,8 @@ def open_source(source: str | os.PathLike[str]) -> Container:
 
 def locate(source: str | os.PathLike[str]) -> Path:
     """Find or fetch the checkpoint named by a file, a folder, an alias, a hub repo or "demo"."""
-    if source in _NAMES and not Path(source).exists():
-        source = _NAMES[str(source)]
+    if isinstance(source, str) and source in _CHECKPOINT.names and not Path(source).exists():
+        return (
+            DEMO if source == "demo" else find_released(_ALIASES[source], _COMMITS.get(source), _CHECKPOINT)
+        )
     return find_file(source, _CHECKPOINT)

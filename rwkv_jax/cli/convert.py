@@ -19,6 +19,7 @@ def convert(
     quantize: Quantize = None,
     lora: Lora = None,
     after: Annotated[str | None, Option(metavar="STATE", help="A tuned state to merge in.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is there.")] = False,
 ) -> None:
     """Check a checkpoint and write it in the official, fla or .st layout, merging any adapter or state."""
     from rwkv_jax.checkpoints import convert
@@ -32,5 +33,6 @@ def convert(
         quantize=quantize,
         lora=lora,
         after=after,
+        overwrite=overwrite,
     )
     print(f"Wrote {written}", file=sys.stderr)

@@ -35,6 +35,6 @@ def export(
     writer_for(out.expanduser())
     container = open_checkpoint(model)
     check_exportable(read_config(container))
-    loaded, _ = read_model(container, *dtypes, lora, quantize)
+    loaded = read_model(container, *dtypes, lora, quantize)
     for path in export_model(loaded, out, step=step):
         print(f"Wrote {path}", file=sys.stderr)

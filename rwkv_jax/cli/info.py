@@ -42,7 +42,7 @@ def info(
     ]
     if on_cpu() and _NVIDIA_DRIVER.exists():
         lines.append(
-            ("unused", "an NVIDIA GPU. It needs pip install 'rwkv-jax[cuda]', and JAX_PLATFORMS unset")
+            ("unused", "an NVIDIA GPU. It needs pip install '.[cuda]' in the clone, and JAX_PLATFORMS unset")
         )
     if (grid := make_mesh({} if mesh is None else mesh)) is not None:
         lines.append(("mesh", ",".join(f"{axis}={size}" for axis, size in grid.shape.items())))
@@ -129,7 +129,7 @@ def _as_loaded(
     if spelling := spell_kinds(kinds, len(empty.layers)):
         yield "quantize", spelling
     yield "weights", f"{weight_bytes(empty, kinds) / 1e6:,.1f} MB on the device"
-    adapter = open_adapter(lora, empty.config)
+    adapter = open_adapter(lora, empty)
     if lora:
         yield (
             "adapters",

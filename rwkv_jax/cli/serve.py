@@ -16,7 +16,7 @@ from rwkv_jax.cli.options import (
     TokenizerName,
     keep_compilations,
 )
-from rwkv_jax.errors import UsageError
+from rwkv_jax.errors import UsageError, how_to_install
 
 _EXTRA = ("fastapi", "prometheus_client", "uvicorn", "websockets")
 
@@ -74,6 +74,4 @@ def serve(
 
 def require_extra() -> None:
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise UsageError(
-            f"The server needs {missing[0]}, of the `serve` extra: pip install 'rwkv-jax[serve]'"
-        )
+        raise UsageError(f"The server needs {missing[0]}, of {how_to_install('serve')}")

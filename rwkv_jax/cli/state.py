@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -54,9 +55,14 @@ def export(
     path: Place,
     out: Annotated[str, Option("-o", "--out", help="A .pth file, or a snapshot's folder.")],
     key: Key = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a state that is there.")] = False,
 ) -> None:
     """Take a snapshot out of a store, or write its matrices as a tuned state for other RWKV programs."""
-    snapshot = _snapshot(path, key, "--key")
+    snapshot, place = _snapshot(path, key, "--key"), Path(out).expanduser()
+    if not overwrite and (
+        any(place.iterdir()) if place.is_dir() else place.exists() and place.stat().st_size
+    ):
+        raise UsageError(f"{out} exists. Pass --overwrite to replace it, or name another place.")
     (snapshot.save_tuned if out.lower().endswith(".pth") else snapshot.save)(out)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from rwkv_jax.display.words import counted, shortened, visible
-from rwkv_jax.errors import UsageError
+from rwkv_jax.errors import UsageError, how_to_install
 
 _MOST_NUMBERS, _MOST_LABELS, _MOST_POINTS = 12, 48, 100
 
@@ -96,7 +96,7 @@ def _axes(ax: Any, size: tuple[float, float]) -> Any:
     try:
         from matplotlib import axes
     except ImportError as error:
-        raise UsageError("Plots need the `plots` extra: pip install 'rwkv-jax[plots]'") from error
+        raise UsageError(f"Plots need {how_to_install('plots')}") from error
     if ax is None:
         from matplotlib import pyplot
 

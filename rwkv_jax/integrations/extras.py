@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from rwkv_jax.errors import RWKVError
+from rwkv_jax.errors import RWKVError, how_to_install
 
 
 class MissingExtra(RWKVError, ImportError):
@@ -15,6 +15,4 @@ def needing(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise MissingExtra(
-            f"{purpose} needs the `{extra}` extra: pip install 'rwkv-jax[{extra}]'. ({error})"
-        ) from error
+        raise MissingExtra(f"{purpose} needs {how_to_install(extra)} ({error})") from error

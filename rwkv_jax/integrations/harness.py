@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,10 @@ _SAMPLING = {"top_p": 1.0, "top_k": 0, "typical_p": 1.0, "presence_penalty": 0.0
 _ONLY_IF_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1}
 # The harness passes these to every model. Here JAX chooses the device, and the library the batches.
 _UNUSED = "batch_size", "max_batch_size", "device", "trust_remote_code"
+# Requests between two writes to the cache of --use_cache: enough to fill a large GPU's batches.
+_AT_ONCE = 1024
+
+_Pair = tuple[tuple[str, str], list[int], list[int]]  # The texts, and the ids of each.
 
 
 @register_model("rwkv-jax")
@@ -45,7 +49,10 @@ class HarnessModel(TemplateLM):
         self._lm, self._start_token = _loaded(pretrained, options), bool(start_token)
         if self._lm.tokenizer is None:
             raise UsageError("The harness works on text, and this model has no tokenizer. Name one.")
-        self._tokenizer = self._lm.tokenizer
+        self._tokenizer, self._template = self._lm.tokenizer, self._lm.template
+        # How the template ends a prompt. The harness's requests are plain text, so this tells its chats.
+        asking = self._template.render([{"role": "user", "content": "?"}])
+        self._turn = asking[asking.index("?") + 1 :]
 
     @property
     def eot_token_id(self) -> int:
@@ -58,10 +65,41 @@ class HarnessModel(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         return self._tokenizer.encode(string)
 
-    def _loglikelihood_tokens(
-        self, requests: Sequence[tuple[tuple[str, str], list[int], list[int]]], **unused: Any
-    ) -> list[tuple[float, bool]]:
-        """The harness has cut each pair by its own rule, and made an empty context the start token."""
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness keeps its cached prompts under this name."""
+        return f"rwkv-jax-{self._template.name}"
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """The harness records this with its results."""
+        if isinstance(chat_template, str) and chat_template != self._template.name:
+            raise UsageError(
+                f"The model's chat template is {self._template.name}. "
+                f"Choose another with --model_args template={chat_template}."
+            )
+        return self._template.name if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """The prompt that `lm.chat` would send. A last message of the assistant's is left open."""
+        return self._template.render(chat_history)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        if context.endswith(self._turn):  # In a chat, the harness puts nothing before a choice.
+            context, continuation = context + self._template.lead, continuation.lstrip(" ")
+        kept = context.rstrip()
+        first, both = self.tok_encode(kept), self.tok_encode(context + continuation)
+        if both[: len(first)] == first:
+            return first, both[len(first) :]
+        # A token spans the boundary, and the harness's cut would leave part of the choice unscored.
+        return first, self.tok_encode(context[len(kept) :] + continuation)
+
+    def _loglikelihood_tokens(self, requests: Sequence[_Pair], **unused: Any) -> list[tuple[float, bool]]:
+        """The harness has made an empty context the start token."""
+        return self._in_parts("loglikelihood", [r[0] for r in requests], requests, self._score_pairs)
+
+    def _score_pairs(self, requests: Sequence[_Pair]) -> list[tuple[float, bool]]:
         groups = defaultdict(list)
         for row, ((text, _), context, _) in enumerate(requests):
             groups[tuple(self._opened(context) if text else context)].append(row)
@@ -89,21 +127,46 @@ class HarnessModel(TemplateLM):
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         """There are no windows: every token is scored after all that came before it."""
-        return self._lm.score([request.args[0] for request in requests]).logprob.tolist()
+        asked = [request.args for request in requests]
+        texts = [text for text, *_ in asked]
+        return self._in_parts(
+            "loglikelihood_rolling", asked, texts, lambda x: self._lm.score(x).logprob.tolist()
+        )
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        if not requests:
-            return []
-        rows = [_settings(request.args[1]) for request in requests]
-        columns: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
+        asked = [request.args for request in requests]
+        rows = [(prompt, _settings(settings)) for prompt, settings, *_ in asked]
+        return self._in_parts("generate_until", asked, rows, self._generate)
+
+    def _generate(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
+        is_chat = [prompt.endswith(self._turn) for prompt, _ in rows]
+        columns: dict[str, Any] = {name: [settings[name] for _, settings in rows] for name in rows[0][1]}
+        # A worked answer has blank lines, so only the user's next turn ends a reply.
+        next_turn = [f"\n\n{self._template.user}"]
+        columns["stop"] = [
+            stop + next_turn * chat for stop, chat in zip(columns["stop"], is_chat, strict=True)
+        ]
         results = self._lm.generate(
-            [self._opened(self.tok_encode(request.args[0])) for request in requests],
+            [self._opened(self.tok_encode(prompt)) for prompt, _ in rows],
             **columns,
             seed=int(np.random.randint(2**31)),  # The harness's --seed sets this stream.
             start_token=False,
             keep_state=False,
         )
-        return [result.text for result in results]
+        return [
+            self._template.reply(x.text) if chat else x.text for x, chat in zip(results, is_chat, strict=True)
+        ]
+
+    def _in_parts(
+        self, kind: str, keys: Sequence[Any], items: Sequence[Any], run: Callable[[Any], list[Any]]
+    ) -> list[Any]:
+        """Hand each part's results to the harness's cache, so that an interrupted run keeps them."""
+        results: list[Any] = []
+        for start in range(0, len(items), _AT_ONCE):
+            results += run(items[start : start + _AT_ONCE])
+            for key, result in zip(keys[start : start + _AT_ONCE], results[start:], strict=True):
+                self.cache_hook.add_partial(kind, key, result)
+        return results
 
     def _opened(self, context: list[int]) -> list[int]:
         return [self.prefix_token_id, *context] if self._start_token or not context else context

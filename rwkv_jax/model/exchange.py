@@ -28,6 +28,9 @@ from rwkv_jax.model.state import (
 
 _LAYOUTS = ("rwkv", "fla", "tuned")
 TUNED_SUFFIX = ".att.time_state"
+# RWKV-PEFT's `fullstate` also tunes what the first token is blended with.
+_SHIFTS = {"att_shift": ".att.ts_state", "ffn_shift": ".ffn.ts_state"}
+STATE_SUFFIXES = (TUNED_SUFFIX, *_SHIFTS.values())
 
 
 @overload
@@ -51,7 +54,11 @@ def export_state(model: Model, state: State, *, layout: str = "rwkv") -> Any:
 def import_state(
     model: Model, arrays: Sequence[ArrayLike] | Mapping[str, ArrayLike], *, layout: str = "rwkv"
 ) -> State:
-    """The inverse of `export_state`. With "tuned" the shifts are zero, and other tensors are ignored."""
+    """The inverse of `export_state`.
+
+    With "tuned", the shifts are `blocks.i.att.ts_state` and `blocks.i.ffn.ts_state`, or else zero. Any other
+    tensor is refused, unless the mapping is a whole model's.
+    """
     _check_layout(layout)
     refuse_cache(wanted := state_outline(model, 1), "imported")
     if layout == "tuned":
@@ -93,14 +100,32 @@ def _from_tuned(model: Model, tensors: Any) -> State:
             f"The tuned state has {len(found)} layers and {'has' if odd[0] in found else 'lacks'} {odd[0]}, "
             f"but this model has {len(names)}. Use the model that it was tuned for."
         )
-    matrices = _floats(tensors[name] for name in names)
-    for name, layer, matrix in zip(names, empty.layers, matrices, strict=True):
-        if matrix.shape != layer.wkv.shape[1:]:
-            raise UsageError(
-                f"{name} has shape {matrix.shape}, but this model needs {layer.wkv.shape[1:]}. "
-                "Use the model that it was tuned for."
-            )
-    return with_matrices(empty, matrices)
+    shifts = {f"blocks.{i}{end}": (i, field) for i in range(len(names)) for field, end in _SHIFTS.items()}
+    others = {str(name) for name in tensors} - found - shifts.keys()
+    if odd := sorted(n for n in others if "emb.weight" not in others or n.endswith(STATE_SUFFIXES)):
+        raise UsageError(
+            f"The tuned state has {', '.join(odd[:4])}, which this model has no place for. "
+            "Ignoring that would give wrong results."
+        )
+    shape = empty.layers[0].wkv.shape[1:]
+    layers = list(with_matrices(empty, [_shaped(name, tensors[name], shape) for name in names]).layers)
+    for name in shifts.keys() & tensors.keys():
+        index, field = shifts[name]
+        shift = _shaped(name, tensors[name], (model.config.width,))
+        layers[index] = layers[index].replace(
+            **{field: jnp.zeros_like(getattr(layers[index], field)) + shift}
+        )
+    return State(tuple(layers))
+
+
+def _shaped(name: str, values: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    (array,) = _floats([values])
+    if array.shape not in (shape, (1, *shape), (1, 1, *shape)):
+        raise UsageError(
+            f"{name} has shape {array.shape}, but this model needs {shape}. "
+            "Use the model that it was tuned for."
+        )
+    return array.reshape(shape)
 
 
 def _floats(arrays: Iterable[ArrayLike]) -> list[jax.Array]:

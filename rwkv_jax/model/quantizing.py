@@ -131,4 +131,4 @@ def _nf4(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_dense(node: Any) -> bool:
-    return isinstance(node, Dense)
+    return type(node) is Dense  # A user's subclass stays plain, since rounding would drop its code.

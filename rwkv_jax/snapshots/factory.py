@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from rwkv_jax.errors import SnapshotError, UsageError
 from rwkv_jax.model.capacity import fit_caches
-from rwkv_jax.model.fingerprint import fingerprint
+from rwkv_jax.model.fingerprint import fingerprint, with_patches_counted
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.placing import off_mesh
 from rwkv_jax.model.state import State, check_state, init_state
@@ -31,16 +31,21 @@ class SnapshotFactory:
     model: Model
     tokenizer: Tokenizer | None
     name: str | None = None
-    digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.model, self.digests)
+        """The identity of results, which jobs and caches go by."""
+        return with_patches_counted(self.signature, self.model)
+
+    @functools.cached_property
+    def signature(self) -> str:
+        """The fingerprint without patches, which snapshots bear: a patched twin shares its original's."""
+        return fingerprint(self.model)
 
     def sign(self, state: State, logits: Any, **fields: Any) -> Snapshot:
         state, logits = off_mesh((state, logits))
         return Snapshot(
-            fingerprint=self.fingerprint,
+            fingerprint=self.signature,
             model_name=self.name,
             tokenizer=self.tokenizer,
             state=state,
@@ -79,7 +84,7 @@ class SnapshotFactory:
             return found
         return dataclasses.replace(
             found,
-            fingerprint=self.fingerprint,
+            fingerprint=self.signature,
             model_name=self.name,
             tokenizer=self.tokenizer,
             metadata=own_metadata(found.metadata),
@@ -102,10 +107,10 @@ class SnapshotFactory:
         return None if self.model.start is None else self.wrap(init_state(self.model, 1))
 
     def _difference(self, found: Snapshot) -> str | None:
-        if found.fingerprint != self.fingerprint:
+        if found.fingerprint != self.signature:
             return (
                 f"The snapshot was made by the model {_named(found.model_name, found.fingerprint)}, "
-                f"and this is {_named(self.name, self.fingerprint)}."
+                f"and this is {_named(self.name, self.signature)}."
             )
         theirs, ours = found.tokenizer, self.tokenizer
         if theirs is not None and ours is not None and theirs.fingerprint != ours.fingerprint:

@@ -1,22 +1,20 @@
-"""Tuned-state files, which hold a state's matrices and nothing about its model."""
+"""Tuned-state files, which hold a state and nothing about its model."""
 
 import os
 from pathlib import Path
 
 from rwkv_jax.checkpoints.containers import open_container
 from rwkv_jax.checkpoints.pth_writer import write_pth
-from rwkv_jax.checkpoints.tuned import tuned_matrices
+from rwkv_jax.checkpoints.tuned import open_tuned
 from rwkv_jax.errors import CheckpointError, SnapshotError, UsageError
-from rwkv_jax.model.exchange import TUNED_SUFFIX, import_state, tuned_tensors
+from rwkv_jax.model.exchange import STATE_SUFFIXES, import_state, tuned_tensors
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import State
 
 
 def read_tuned(path: str | os.PathLike[str], model: Model) -> State:
     try:
-        return import_state(
-            model, {name: x.read() for name, x in tuned_matrices(path).items()}, layout="tuned"
-        )
+        return import_state(model, {name: x.read() for name, x in open_tuned(path).items()}, layout="tuned")
     except (CheckpointError, UsageError) as error:
         raise SnapshotError(f"Cannot use {path} as a tuned state: {error}") from error
 
@@ -36,6 +34,8 @@ def write_tuned(state: State, path: str | os.PathLike[str]) -> None:
 def _is_tuned_state(file: Path) -> bool:
     """Models have the same suffix, and a slip should not cost one."""
     try:
-        return not file.stat().st_size or all(n.endswith(TUNED_SUFFIX) for n in open_container(file).tensors)
+        return not file.stat().st_size or all(
+            n.endswith(STATE_SUFFIXES) for n in open_container(file).tensors
+        )
     except CheckpointError:
         return False

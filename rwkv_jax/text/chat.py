@@ -6,19 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.text.loading import GPT_NEOX_SIZES
 
 Message = Mapping[str, str]
 
 _ROLES = ("system", "user", "assistant")
 _GAP = "\n\n"
-_GPT_NEOX_SIZES = (50277, 50304)
 _THINKING_MODEL = re.compile(r"(?<![a-z0-9])g[01](?!\d)", re.IGNORECASE)
+_WORLD_MODEL = re.compile(r"rwkv.*world", re.IGNORECASE)
+# Official folders give only a size and a date, as in RWKV7-1.5B-20260805. GGUF has spaces for the dashes.
+_DATED_MODEL = re.compile(r"rwkv-?7[-_ ][\d.]+b[-_ ](20\d{6})", re.IGNORECASE)
+_LAST_WORLD_DATE = "20250211"
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
 @dataclass(frozen=True)
 class Template:
-    """NamedLocks are a speaker's label and a message, with a blank line between them."""
+    """A chat format. Each turn is a speaker's label and a message, with a blank line between them."""
 
     name: str
     stops: tuple[str, ...]
@@ -29,6 +33,8 @@ class Template:
     opening: str = ""
     # What takes the place of the ">" with which the model closes that tag.
     closed: str = ">"
+    # What comes between the prompt and the first word of a reply that has no thought.
+    lead: str = " "
 
     def render(self, messages: Iterable[Message], tail: bytes = b"") -> str:
         """The prompt for the next reply, or for more of the last message if that is the assistant's.
@@ -44,8 +50,8 @@ class Template:
             return text
         # A reply that ran into a stop string has already read the start of the next turn.
         text = _GAP + text
-        lead = text[: len(f"{_GAP}{getattr(self, turns[0][0])}")].encode()
-        return text[max(size for size in range(len(lead) + 1) if tail.endswith(lead[:size])) :]
+        label = text[: len(f"{_GAP}{getattr(self, turns[0][0])}")].encode()
+        return text[max(size for size in range(len(label) + 1) if tail.endswith(label[:size])) :]
 
     def reply(self, text: str) -> str:
         """Generated text as a message. More text only ever adds to the result, so it can be streamed."""
@@ -57,19 +63,36 @@ _TEMPLATES = {
     template.name: template
     for template in (
         Template("world", (_GAP,)),
-        Template("g1", ("\n\nUser:",), opening="<think>\n</think", closed=""),
-        Template("g1-think", ("\n\nUser:",), opening="<think", closed="<think>"),
+        Template("g1", ("\n\nUser:",), opening="<think>\n</think", closed="", lead=">\n"),
+        Template("g1-think", ("\n\nUser:",), opening="<think", closed="<think>", lead=">\n</think>\n"),
         Template("raven", (_GAP,), system="", user="Bob:", assistant="Alice:"),
     )
 }
 
 
-def choose_template(name: str | None, vocab_size: int, model_name: str | None) -> Template:
+def likely_template(vocab_size: int, names: Iterable[str] = (), own: str = "") -> str:
+    """The template that a model was most likely trained on. The first of its names that tells decides.
+
+    `own` is the text of any Jinja template that came with it, which is never run.
+    """
+    if vocab_size in GPT_NEOX_SIZES:
+        return "raven"
+    for name in names:
+        if _THINKING_MODEL.search(name):
+            return "g1"
+        if dated := _DATED_MODEL.search(name):
+            return "g1" if dated[1] > _LAST_WORLD_DATE else "world"
+        if _WORLD_MODEL.search(name):
+            return "world"
+    return "g1" if "<think" in own else "world"
+
+
+def choose_template(name: Template | str | None, vocab_size: int, model_name: str | None) -> Template:
     """The template of that name, or else the one that such a model was most likely trained on."""
+    if isinstance(name, Template):
+        return name
     if name is None:
-        if vocab_size in _GPT_NEOX_SIZES:
-            return _TEMPLATES["raven"]
-        return _TEMPLATES["g1" if _THINKING_MODEL.search(model_name or "") else "world"]
+        name = likely_template(vocab_size, [model_name or ""])
     if not isinstance(name, str) or name.lower() not in _TEMPLATES:
         raise UsageError(f"There is no chat template {name!r}. Choose from {', '.join(_TEMPLATES)}.")
     return _TEMPLATES[name.lower()]

@@ -5,16 +5,18 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rwkv_jax.errors import TokenizerError
 from rwkv_jax.hub import Wanted, find_file
 from rwkv_jax.text.subword import HuggingFaceTokenizer, SentencePieceTokenizer
 from rwkv_jax.text.tokenizer import ByteTokenizer, Tokenizer
-from rwkv_jax.text.vocabulary import table_from_json, table_from_text
+from rwkv_jax.text.vocabulary import table_from_json, table_from_text, table_from_tokenizers
 from rwkv_jax.text.world import WorldTokenizer, built_in_world
 
 _BUILT_IN: dict[str, Callable[[], Tokenizer]] = {"world": built_in_world, "bytes": ByteTokenizer}
 _GPT_NEOX = "EleutherAI/gpt-neox-20b"
+GPT_NEOX_SIZES = (50277, 50304)
 _TOKENIZER = Wanted(
     noun="tokenizer",
     error=TokenizerError,
@@ -34,7 +36,7 @@ _TOKENIZER = Wanted(
 
 def default_tokenizer_name(vocab_size: int) -> str | None:
     """The tokenizer that released models with this many ids use, if there is one."""
-    return {65536: "world", 256: "bytes", 50277: _GPT_NEOX, 50304: _GPT_NEOX}.get(vocab_size)
+    return _GPT_NEOX if vocab_size in GPT_NEOX_SIZES else {65536: "world", 256: "bytes"}.get(vocab_size)
 
 
 def open_tokenizer(spec: str | os.PathLike[str]) -> Tokenizer:
@@ -63,8 +65,14 @@ def _read(name: str, path: Path) -> Tokenizer:
     if not isinstance(content, dict):
         raise TokenizerError(f"{path} holds a JSON {type(content).__name__}, but a tokenizer is an object.")
     if isinstance(content.get("model"), dict):
-        return HuggingFaceTokenizer(name, content)
+        return _from_tokenizers(name, content)
     return WorldTokenizer(name, table_from_json(name, content))
+
+
+def _from_tokenizers(name: str, config: dict[str, Any]) -> Tokenizer:
+    # The official folders spell the World vocabulary as WordPiece, which the library refuses or is slow at.
+    table = table_from_tokenizers(name, config)
+    return HuggingFaceTokenizer(name, config) if table is None else WorldTokenizer(name, table)
 
 
 def deserialize_tokenizer(text: str) -> Tokenizer:
@@ -75,8 +83,8 @@ def deserialize_tokenizer(text: str) -> Tokenizer:
                 return WorldTokenizer(name, table_from_json(name, entries))
             case {"name": str(name), "sentencepiece": str(model)}:
                 return SentencePieceTokenizer(name, base64.b64decode(model))
-            case {"name": str(name), "tokenizers": dict(config)}:
-                return HuggingFaceTokenizer(name, config)
+            case {"name": str(name), "tokenizers": {"model": dict()} as config}:
+                return _from_tokenizers(name, config)
             case {"name": str(name), **rest} if name in _BUILT_IN and not rest:
                 return _BUILT_IN[name]()
     except (ValueError, RecursionError) as error:

@@ -8,13 +8,11 @@ from typing import Any
 
 from rwkv_jax.errors import TokenizerError
 from rwkv_jax.text.tokenizer import Tokenizer, digest
+from rwkv_jax.text.vocabulary import BYTE_LEVEL
 
 _NO_EFFECT_ON_IDS = ("version", "truncation", "padding", "post_processor", "decoder")
 _SPACE = "▁"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# A byte-level vocabulary spells printable bytes as themselves, and the others in order from U+0100.
-_UNPRINTABLE = (*range(33), *range(127, 161), 173)
-_BYTE_LEVEL = {0x100 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -103,7 +101,7 @@ class HuggingFaceTokenizer(Tokenizer):
             spelling = self._engine.id_to_token(id_)
             if "\ufffd" not in spelling:
                 piece = _BYTE_PIECE.fullmatch(spelling)
-                return bytes.fromhex(piece[1]) if piece else spelling.translate(_BYTE_LEVEL).encode("latin-1")
+                return bytes.fromhex(piece[1]) if piece else spelling.translate(BYTE_LEVEL).encode("latin-1")
         return text.encode()
 
     @cached_property

@@ -53,6 +53,12 @@ class _BuiltIn(WorldTokenizer):
         return {}
 
 
+def usual(tokenizer: Tokenizer) -> Tokenizer:
+    """The built-in tokenizer in place of a copy of it, so that models share its matcher and save its name."""
+    is_copy = isinstance(tokenizer, WorldTokenizer) and tokenizer.fingerprint == built_in_world().fingerprint
+    return built_in_world() if is_copy else tokenizer
+
+
 @cache
 def built_in_world() -> Tokenizer:
     return _BuiltIn("world", table_from_text("world", world_vocabulary().read_text(encoding="utf-8")))

@@ -6,6 +6,8 @@ import warnings
 from pathlib import Path
 from typing import TextIO
 
+from rwkv_jax.errors import how_to_install
+
 COLUMNS = "step", "tokens", "loss", "valid_loss", "learning_rate", "gradient_norm", "tokens_per_second"
 
 
@@ -31,7 +33,7 @@ def plot_loss(metrics: Path, picture: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        warnings.warn("A loss plot needs the `plots` extra: pip install 'rwkv-jax[plots]'", stacklevel=1)
+        warnings.warn(f"A loss plot needs {how_to_install('plots')}", stacklevel=1)
         return
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

@@ -16,9 +16,10 @@ from jax.sharding import Mesh
 from rwkv_jax import devices, hosts
 from rwkv_jax.checkpoints.adapter_files import save_lora
 from rwkv_jax.checkpoints.containers import Container
-from rwkv_jax.checkpoints.files import open_checkpoint, read_model, save_model
+from rwkv_jax.checkpoints.files import open_checkpoint, read_model, store_model
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
+from rwkv_jax.checkpoints.templates import stated_template
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.errors import UsageError
 from rwkv_jax.memory import explaining_memory
@@ -83,6 +84,7 @@ def train(
 
     `mesh` replaces the config's `train.mesh`. Under `jax.distributed`, every process makes the same call.
     """
+    hosts.check_joined()
     with contextlib.ExitStack() as stack:
         with together():
             settings = read_settings(config)
@@ -112,7 +114,8 @@ def train(
                             size = model.config.vocab_size
                             tokenizer = _learnt_tokenizer(folder.path / TOKENIZER, splits["train"], size)
                         batches = _batches(settings, splits, folder, tokenizer, model.config)
-            _run(settings, folder, model, tokenizer, batches, progress)
+            template = stated_template(container, model.config.vocab_size) if container else None
+            _run(settings, folder, model, tokenizer, template, batches, progress)
     return Trained(result, progress.steps, progress.tokens, progress.loss, progress.valid_loss)
 
 
@@ -147,12 +150,12 @@ def _open_model(
         return init_on_mesh(config, key, dtypes, mesh, over_data), tokenizer, None
     # A row needs no more than its own tokens, unless it goes on from the last.
     size = max(settings.data.context, _CARRIED_CACHE if settings.data.carry_state else 0)
-    model, digests = read_model(container, *dtypes, cache=(size, "halve"), mesh=mesh, over_data=over_data)
+    model = read_model(container, *dtypes, cache=(size, "halve"), mesh=mesh, over_data=over_data)
     if settings.train.method in ("full", "attention") and quantization(model):
         raise UsageError(
             f'{container.path} is quantised, so it cannot all learn. Use the original, or the method "lora".'
         )
-    source = " ".join(filter(None, (fingerprint(model, digests), quantization(model))))
+    source = " ".join(filter(None, (fingerprint(model), quantization(model))))
     if settings.train.method == "lora":
         model = add_lora(model, key, rank=settings.lora.rank, alpha=settings.lora.alpha)
         model = shard_model(model, mesh, over_data=over_data)
@@ -242,6 +245,7 @@ def _run(
     folder: RunFolder,
     model: Model,
     tokenizer: Tokenizer | None,
+    template: str | None,
     batches: Mapping[str, Batches],
     progress: Progress,
 ) -> None:
@@ -276,7 +280,7 @@ def _run(
         learning = loop.run(learning, progress)
         progress.finished = True
         loop.save(fetch(learning, size), progress)
-    write = _writer(table.method, stepper, learning.weights, tokenizer)
+    write = _writer(table.method, stepper, learning.weights, tokenizer, template)
     with together():
         if is_leader():
             plot_loss(folder.path / METRICS, folder.path / PLOT)
@@ -284,7 +288,7 @@ def _run(
 
 
 def _writer(
-    method: str, stepper: Stepper, weights: Weights, tokenizer: Tokenizer | None
+    method: str, stepper: Stepper, weights: Weights, tokenizer: Tokenizer | None, template: str | None
 ) -> Callable[[Path], None]:
     """Gather the result, which takes every host, and return the function that writes it."""
     if method in ("state", "lora"):
@@ -293,6 +297,6 @@ def _writer(
             return lambda file: write_pth(file, learnt)
         return lambda file: save_lora(stepper.model(learnt), file)
     model = unshard_model(stepper.model(weights))
-    return lambda file: save_model(
-        jax.tree.map(lambda x: np.asarray(x, model.dtype), model), file, tokenizer=tokenizer
+    return lambda file: store_model(
+        jax.tree.map(lambda x: np.asarray(x, model.dtype), model), file, tokenizer, template
     )

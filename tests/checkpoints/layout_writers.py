@@ -142,3 +142,34 @@ def write_rwkv_cpp(path, tensors, kinds=None, version=101):
         parts.append(rwkv_cpp_record(name, RWKV_CPP_TYPES[kind], x.shape, data))
     path.write_bytes(b"".join(parts))
     return path
+
+
+def official_folder_name(name):
+    return name if name == "head.weight" else f"rwkv7.{name}"
+
+
+def model_blocks_name(name):
+    """transformers-rwkv's, in August 2026."""
+    return name if name == "head.weight" else f"model.{name}"
+
+
+def linear_attn_name(name):
+    """transformers-rwkv's later names. Its vectors are flat."""
+    outer = {"emb": "model.embed_tokens", "blocks.0.ln0": "model.embedding_norm", "ln_out": "model.norm"}
+    owner, _, part = name.rpartition(".")
+    if owner in outer or owner == "head":
+        return f"{outer.get(owner, 'lm_head')}.{part}"
+    words = {"blocks": "model.layers", "att": "linear_attn", "ffn": "mlp", "ln_x": "g_norm"}
+    words |= {"ln1": "input_layernorm", "ln2": "post_attention_layernorm"}
+    if ".att." in name:
+        words |= {"receptance": "r_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
+    return ".".join(words.get(word, word) for word in name.split("."))
+
+
+def fla_name(name):
+    """For what an adapter changes. The low-rank matrices are also transposed."""
+    name = re.sub(r"att\.(receptance|key|value|output)", lambda m: f"attn.{m[1][0]}_proj", name)
+    name = re.sub(
+        r"att\.([wavg])([12])$", lambda m: f"attn.{m[1]}_lora.lora.{2 * int(m[2]) - 2}.weight", name
+    )
+    return name.replace("blocks.", "model.layers.").replace(".att.", ".attn.").replace("ln1", "attn_norm")

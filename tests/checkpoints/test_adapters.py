@@ -12,8 +12,10 @@ from rwkv_jax.checkpoints.convert import convert
 from rwkv_jax.checkpoints.names import official_tensors
 from rwkv_jax.model.model import map_weights, outline
 from tests import hybrid_oracle, oracle
+from tests.checkpoints import layout_writers
 from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal, assert_identical
+from tests.hub_mock import hub_fixture  # noqa: F401
 from tests.model.test_quantized import TOKENS, as_int8, as_nf4, rounded
 
 PARTS = "att.receptance", "att.key", "att.value", "att.output", "ffn.key", "ffn.value"
@@ -85,6 +87,26 @@ def test_each_programs_file_means_the_same(tensors, write, check, tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 6, "use_rslora": true}')
     with pytest.raises(rj.RWKVError, match="use_rslora"):
         check([{"path": path}], wanted)
+
+
+@pytest.mark.parametrize("layout", ["fla", "official_folder", "model_blocks", "linear_attn", "transformers"])
+def test_a_peft_adapter_has_the_names_of_its_folder(tensors, write, check, hub, layout):
+    factors, rename = trained(tensors, 0), getattr(layout_writers, f"{layout}_name")
+    wanted, theirs = plus(replaced(tensors, factors), factors, 6 / 3), {}
+    for name, x in factors.items():
+        is_turned = layout == "fla" and name == SMALL
+        theirs[rename(name) + ".weight" * ("lora_" in name)] = x.T.copy() if is_turned else x
+    if layout == "fla":  # Its low-rank matrices are linear layers, which "all-linear" adapts too.
+        down, up = (np.random.default_rng(0).normal(0, 0.3, s).astype("f") for s in ((3, 6), (32, 3)))
+        theirs |= {
+            f"model.layers.0.attn.a_lora.lora.2.lora_{q}.weight": x for q, x in (("A", down), ("B", up))
+        }
+        wanted["blocks.0.att.a2"] = np.float64(tensors["blocks.0.att.a2"]) + 2 * (up @ down).T
+    path = write("a.safetensors", {f"base_model.model.{name}": x for name, x in theirs.items()})
+    hub.add(
+        "a/b", {"adapter_model.safetensors": path.read_bytes(), "adapter_config.json": b'{"lora_alpha": 6}'}
+    )
+    check([{"path": "a/b"}], wanted)
 
 
 def test_web_rwkvs_names_for_rwkv_6(write):

@@ -252,3 +252,28 @@ def test_a_failed_write_leaves_the_older_file(path, tmp_path):
 def test_writing_into_a_missing_folder_is_an_error(path):
     with pytest.raises(CheckpointError, match="No such file or directory"):
         write_safetensors(path / "model.safetensors", {"w": STORAGE}, {})
+
+
+@pytest.mark.parametrize("size", [5, 2**20, 2**20 + 3])  # Within one part of the check, two whole, and more.
+def test_a_pth_that_fails_its_checksum_is_refused(tmp_path, size):
+    storage = np.random.default_rng(0).random(size, np.float32)
+    views = {"a": view("0", storage, 0, (2,), (1,)), "b": view("0", storage, 2, (size - 2,), (1,))}
+    write_archive(path := tmp_path / "m.pth", views, {"0": storage})
+    np.testing.assert_array_equal(open_container(path).tensors["b"].read(), storage[2:])
+    whole = path.read_bytes()
+    for place in (0, size * 2, size * 4 - 1):
+        damaged = bytearray(whole)
+        damaged[whole.index(storage[:4].tobytes()) + place] ^= 1
+        path.write_bytes(damaged)
+        with pytest.raises(CheckpointError, match="data of b fails the file's own checksum"):
+            open_container(path).tensors["b"].read()
+
+
+def test_a_pth_that_was_saved_without_checksums_opens(tmp_path):
+    write_pth(path := tmp_path / "m.pth", {"w": np.arange(3.0)})
+    content = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            content = content.replace(member.CRC.to_bytes(4, "little"), bytes(4))
+    path.write_bytes(content)
+    assert open_container(path).tensors["w"].read().tolist() == [0, 1, 2]

@@ -36,8 +36,8 @@ def contents(folder):
     ],
 )
 def test_the_tensors_are_those_of_the_tools_own_converter(data, small, tmp_path, out, layout, theirs):
-    for _ in range(2):
-        ours = stored(convert(small, tmp_path / out, layout=layout))
+    for overwrite in (False, True):
+        ours = stored(convert(small, tmp_path / out, layout=layout, overwrite=overwrite))
     expected = stored(data / "layouts" / theirs)
     assert {name: x.dtype for name, x in ours.items()} == {name: x.dtype for name, x in expected.items()}
     assert_same(ours, expected)
@@ -104,9 +104,12 @@ def test_flas_other_epsilon_for_other_head_sizes_is_told(checkpoint, tensors, tm
         ("m.pth", "x.pth", {"layout": "fla"}, "written to a folder"),
         ("m.pth", "x.safetensors", {"layout": "st"}, "written to a .st file"),
         ("m.pth", "m.pth/x.st", {}, "Cannot make the folder"),
-        ("m.pth", "state.st", {}, "is not a model"),
-        ("m.pth", "official", {"layout": "fla"}, "is not a model in fla's layout"),
-        ("m.pth", "project", {"layout": "fla"}, "config.json belongs to something else"),
+        ("m.pth", "state.st", {}, "state.st exists. Pass --overwrite"),
+        ("m.st", "m.pth", {}, "m.pth exists. Pass --overwrite"),
+        ("m.pth", "official", {"quantize": "int8"}, "model.safetensors exists"),
+        ("m.pth", "shards", {}, "index.json exists"),
+        ("m.pth", "official", {"layout": "fla"}, "model.safetensors exists"),
+        ("m.pth", "project", {"layout": "fla"}, "config.json exists"),
         ("m.st", "m.st", {}, "would replace the source"),
         ("official", "official", {"layout": "fla"}, "would replace the source"),
         ("fla", "fla", {}, "would replace the source"),

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 from rwkv_jax.checkpoints.containers import open_container
 from rwkv_jax.checkpoints.sources import list_models, locate
@@ -88,8 +89,35 @@ def test_an_alias_fetches_its_own_file(hub):
 
 def test_each_alias_names_its_files_series_and_size():
     list_models().clear()
-    assert len(list_models()) == 18
+    assert len(list_models()) == 20
     for alias, source in list_models().items():
         repo, filename = source.lower().replace("1b6", "1.6b").split(":")
         assert alias[:5] in repo.replace("-", "")
         assert alias[5:] + "-" in filename
+
+
+G1 = "BlinkDL/rwkv7-g1"
+OLD, NEW = (list_models()[alias].split(":")[1] for alias in ("rwkv7-g1j-2.9b", "rwkv7-g1l-2.9b"))
+
+
+def test_an_alias_outlives_its_files_deletion_from_main(hub):
+    hub.add(G1, {OLD: b"old"}, revision="99deb1d2c7338c1abdc9b03c32d49dc2c17fb490")
+    hub.add(G1, {NEW: b"new"})
+    assert locate("rwkv7-g1j-2.9b").read_bytes() == b"old"
+    assert locate("rwkv7-g1l-2.9b").read_bytes() == b"new"  # This hub has lost that one's commit.
+
+
+@pytest.mark.filterwarnings("ignore:.*Using the downloaded copy")
+@pytest.mark.parametrize("hub_is", ["up", "offline"])
+def test_a_downloaded_model_opens_after_main_has_moved_on(hub, monkeypatch, hub_is):
+    hub.add(G1, {OLD: b"old"})
+    path = locate(f"{G1}:{OLD}")
+    hub.add(G1, {NEW: b"new"})
+    locate(f"{G1}:{NEW}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", hub_is == "offline")
+    assert locate(f"{G1}:{OLD}") == path
+    hub.requests.clear()
+    assert locate("rwkv7-g1j-2.9b") == path
+    assert hub.requests == []
+    with pytest.raises(CheckpointError):  # Another commit's copy is not what was asked for.
+        locate(f"{G1}:{OLD}@main")

@@ -18,7 +18,7 @@ def test_a_gpu_that_jax_does_not_use_is_named(tmp_path, monkeypatch, capsys):
     with jax.default_device("cpu"):
         assert "unused" not in described(capsys)
         (tmp_path / "nvidiactl").touch()
-        assert "pip install 'rwkv-jax[cuda]'" in described(capsys)["unused"]
+        assert "pip install '.[cuda]'" in described(capsys)["unused"]
 
 
 def test_why_the_fused_kernels_cannot_run(checkpoint, capsys):

@@ -212,5 +212,5 @@ def test_what_cannot_be_exported_is_refused(command, model, tmp_path, monkeypatc
             command("export", *arguments)
 
     monkeypatch.setitem(sys.modules, "flatbuffers", None)
-    with pytest.raises(rj.RWKVError, match=r"pip install 'rwkv-jax\[export\]'"):
+    with pytest.raises(rj.RWKVError, match=r"pip install '\.\[export\]'"):
         command("export", "m.stablehlo")

@@ -109,11 +109,11 @@ def evaluate(harness, offline, tmp_path):
     import lm_eval
     from lm_eval.tasks import TaskManager
 
-    def run(lm, rows, **settings):
+    def run(lm, rows, chat=False, **settings):
         write_task(tmp_path, "task", rows, **settings)
         tasks = TaskManager(include_path=tmp_path).load(["task"])
-        samples = lm_eval.evaluate(harness(lm), tasks, bootstrap_iters=0)["samples"]["task"]
-        return [sample["filtered_resps"] for sample in samples]
+        results = lm_eval.evaluate(harness(lm), tasks, bootstrap_iters=0, apply_chat_template=chat)
+        return [sample["filtered_resps"] for sample in results["samples"]["task"]]
 
     return run
 
@@ -176,7 +176,8 @@ def test_the_boundary_is_the_harnesss(harness, tmp_path, start_token):
         ("It is ", "true"): (start + ids("It is"), ids(" true")),
         ("", "So it is"): ([0], ids("So it is")),
         ("It is", " false"): (start + ids("It is"), ids(" false")),
-        ("The wor", "ld is"): (start + ids("The wor"), ids(" is")),  # The harness loses the joined token.
+        ("The wor", "ld is"): (start + ids("The wor"), ids("ld is")),  # Joined, a token would span the two.
+        ("x = 1", "2"): (start + ids("x = 1"), ids("2")),
         (" ", "alone"): ([0], ids(" alone")),
         ("Nothing", ""): (start + ids("Nothing"), []),
     }
@@ -187,6 +188,51 @@ def test_the_boundary_is_the_harnesss(harness, tmp_path, start_token):
         [scored(tensors, [0], ids("So it is"))[0], 0],
     )
     assert model.loglikelihood([]) == model.loglikelihood_rolling([]) == model.generate_until([]) == []
+
+
+@pytest.mark.parametrize("kind", ["loglikelihood", "loglikelihood_rolling", "generate_until"])
+def test_an_interrupted_run_keeps_what_it_had_done(harness, lm, tmp_path, monkeypatch, kind):
+    from lm_eval.api.model import CachingLM
+
+    rest = {"loglikelihood": [" so"], "loglikelihood_rolling": [], "generate_until": [{"max_gen_toks": 3}]}
+    asked = requests(*[(text, *rest[kind]) for text in ("one", "two", "three")])
+    whole = getattr(harness(lm), kind)(asked)
+    monkeypatch.setattr(sys.modules[harness.__module__], "_AT_ONCE", 2)
+    method, sizes = "generate" if kind == "generate_until" else "score", []
+    work = getattr(type(lm), method)
+
+    def interrupted(self, texts, **options):
+        sizes.append(len(texts))
+        if len(sizes) == 2:
+            raise KeyboardInterrupt
+        return work(self, texts, **options)
+
+    monkeypatch.setattr(type(lm), method, interrupted)
+    cached = getattr(CachingLM(harness(lm), str(tmp_path / "cache.db")), kind)
+    with pytest.raises(KeyboardInterrupt):
+        cached(asked)
+    resumed = cached(asked)
+    assert sizes == [2, 1, 1]
+    assert resumed == whole if method == "generate" else np.allclose(resumed, whole, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("template", "ending", "before"),
+    [("world", "Assistant:", " "), ("g1", "Assistant: <think>\n</think>", "\n")],
+)
+def test_tasks_run_as_chats(evaluate, checkpoint, tensors, template, ending, before):
+    lm = rj.load(checkpoint, dtype="float32", template=template)
+    rows = [{"q": "Two and two?", "a": ["four", "5"]}]
+    task = {"doc_to_text": "q", "doc_to_target": 0}
+    found = evaluate(lm, rows, chat=True, output_type="multiple_choice", doc_to_choice="a", **task)
+    prompt = f"\0User: Two and two?\n\n{ending}".encode()
+    assert_equal(found, [[scored(tensors, prompt, f"{before}{a}".encode()) for a in rows[0]["a"]]])
+    settings = {"until": [], "max_gen_toks": 9, "do_sample": False}
+    task["doc_to_target"] = "q"
+    found = evaluate(lm, rows, chat=True, output_type="generate_until", generation_kwargs=settings, **task)
+    assert found == [
+        [lm.chat([{"role": "user", "content": "Two and two?"}], max_tokens=9, temperature=0).text]
+    ]
 
 
 def test_mistakes_are_named(harness, lm, checkpoint, tmp_path):
@@ -209,5 +255,5 @@ def test_mistakes_are_named(harness, lm, checkpoint, tmp_path):
 def test_a_missing_harness_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval.models", None)
     monkeypatch.delitem(sys.modules, "rwkv_jax.integrations.harness", raising=False)
-    with pytest.raises(rj.RWKVError, match=r"pip install 'rwkv-jax\[eval\]'"):
+    with pytest.raises(rj.RWKVError, match=r"pip install '\.\[eval\]'"):
         importlib.import_module("rwkv_jax.integrations.harness")

@@ -29,7 +29,7 @@ TOKENS = np.array(random_ids([7, 7]))
 
 @pytest.mark.skipif(nnx is not None, reason="NNX works here")
 def test_a_flax_that_does_not_fit_this_jax_names_the_extra():
-    with pytest.raises(rj.RWKVError, match=r"pip install 'rwkv-jax\[nnx\]'"):
+    with pytest.raises(rj.RWKVError, match=r"pip install '\.\[nnx\]'"):
         importlib.import_module("rwkv_jax.integrations.nnx")
 
 

@@ -130,7 +130,7 @@ def test_a_port_in_use_is_explained():
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "pip install 'rwkv-jax[serve]'" in str(CliRunner().invoke(cli.app, ["serve"]).exception)
+    assert "pip install '.[serve]'" in str(CliRunner().invoke(cli.app, ["serve"]).exception)
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")

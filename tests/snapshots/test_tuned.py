@@ -6,8 +6,11 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.checkpoints.containers import write_safetensors
+from rwkv_jax.checkpoints.convert import convert
 from rwkv_jax.snapshots.opening import open_state
+from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
+from tests.checks import assert_equal
 from tests.snapshots.samples import assert_same, only_layers, sample
 
 SNAPSHOT = sample(layers=2, size=16)
@@ -46,11 +49,46 @@ def test_torch_reads_what_is_exported(tmp_path):
     np.testing.assert_equal({name: tensor.numpy() for name, tensor in loaded.items()}, MATRICES)
 
 
-def test_a_state_converted_for_web_rwkv_is_transposed_back(model, tmp_path):
+@pytest.mark.parametrize("name", ["web.st", "ai00.state", "renamed.pth", "renamed.safetensors"])
+def test_a_state_converted_for_web_rwkv_is_transposed_back_under_any_name(model, tmp_path, name):
     halves = {name: x.astype(np.float16) for name, x in MATRICES.items()}
-    write_safetensors(tmp_path / "web.st", {name: x.mT for name, x in halves.items()}, {})
-    state = open_state(tmp_path / "web.st", model)
-    np.testing.assert_equal(rj.export_state(model, state, layout="tuned"), halves)
+    write_safetensors(tmp_path / name, {name: x.mT for name, x in halves.items()}, {"format": "pt"})
+    assert_holds(open_state(tmp_path / name, model), halves)
+    write_pth(tmp_path / name, halves)  # A trainer's own file is not.
+    assert_holds(open_state(tmp_path / name, model), halves)
+
+
+def test_a_full_states_shifts_are_used(lm, tensors, checkpoint, tmp_path):
+    _, state = oracle.forward(tensors, [5, 6, 7])
+    parts = "att.ts_state", "att.time_state", "ffn.ts_state"
+    full = {f"_orig_mod.blocks.{i // 3}.{parts[i % 3]}": np.float32(x) for i, x in enumerate(state)}
+    write_pth(path := tmp_path / "full.pth", full)
+    assert_equal(lm.read([9], after=path).logits, oracle.forward(tensors, [0, 9], state)[0][-1])
+    with pytest.raises(rj.RWKVError, match=r"has blocks\.0\.att\.ts_state.*Leave the state apart"):
+        convert(checkpoint, tmp_path / "merged.pth", after=path)
+
+
+@pytest.mark.parametrize("name", ["blocks.0.att.time_offset", "blocks.2.ffn.ts_state"])
+def test_a_tensor_that_would_be_dropped_is_named(model, tensors, tmp_path, name):
+    more = {name: np.ones(32, np.float32)}
+    for beside in ({}, tensors):
+        write_pth(tmp_path / "odd.pth", beside | MATRICES | more)
+        with pytest.raises(rj.RWKVError, match=name):
+            open_state(tmp_path / "odd.pth", model)
+    with pytest.raises(rj.RWKVError, match=name):
+        rj.import_state(model, MATRICES | more, layout="tuned")
+
+
+def test_the_command_replaces_a_state_only_when_told_to(model, invoke, tmp_path):
+    SNAPSHOT.save("new")
+    sample().save("old")
+    sample().save_tuned("old.pth")
+    for out in ("old", "old.pth"):
+        with pytest.raises(rj.RWKVError, match="--overwrite"):
+            invoke("state", "export", "new", "-o", out)
+        invoke("state", "export", "new", "-o", out, "--overwrite")
+    assert_same(rj.Snapshot.load("old"), SNAPSHOT)
+    assert_holds(open_state("old.pth", model), MATRICES)
 
 
 def test_mistakes_are_named(model, tensors, tmp_path):

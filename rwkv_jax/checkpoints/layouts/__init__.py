@@ -8,7 +8,16 @@ import dataclasses
 import re
 
 from rwkv_jax.checkpoints.containers import Container
-from rwkv_jax.checkpoints.layouts import fla, hybrid, llama_cpp, rwkv_cpp, transformers, web_rwkv
+from rwkv_jax.checkpoints.layouts import (
+    fla,
+    hybrid,
+    llama_cpp,
+    rwkv_cpp,
+    transformers,
+    transformers_rwkv,
+    web_rwkv,
+)
+from rwkv_jax.checkpoints.layouts.shapes import collected, unwrapped
 from rwkv_jax.errors import CheckpointError
 
 # The first that matches is taken.
@@ -17,6 +26,7 @@ _LAYOUTS = {
     "rwkv.cpp": rwkv_cpp,
     "fla": fla,
     "transformers": transformers,
+    "transformers-rwkv": transformers_rwkv,
     "web-rwkv": web_rwkv,
 }
 
@@ -26,7 +36,9 @@ def to_official(container: Container) -> Container:
     if "rwkv_jax.version" in container.metadata:
         return container
     try:
-        if hybrid.matches(container):
+        plain = collected((unwrapped(name), tensor) for name, tensor in container.tensors.items())
+        container = dataclasses.replace(container, tensors=plain)
+        if hybrid.matches(container) and not transformers_rwkv.matches(container):
             return dataclasses.replace(hybrid.to_official(container), layout="Qwen2")
         for name, layout in _LAYOUTS.items():
             if layout.matches(container):

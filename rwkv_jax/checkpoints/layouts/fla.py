@@ -35,6 +35,7 @@ _INNER = {
     **{f"att.{name}": f"attn.{name}" for name in ("k_k", "k_a", "r_k", *(f"x_{q}" for q in "rwkvag"))},
     **{f"ffn.{name}": f"ffn.{name}" for name in ("x_k", "key.weight", "value.weight")},
 }
+_OUTER_OFFICIAL, _INNER_OFFICIAL = ({v: k for k, v in table.items()} for table in (_OUTER, _INNER))
 _FIXED = {
     "attn": None,
     "hidden_act": "sqrelu",
@@ -67,17 +68,19 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         require({"value_dim": width}, "config.json", {"value_dim": settings.get("hidden_size", width)})
 
 
+def renamed(name: str) -> str:
+    match = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
+    if match and match[2] in _INNER_OFFICIAL:
+        return f"blocks.{match[1]}.{_INNER_OFFICIAL[match[2]]}"
+    return _OUTER_OFFICIAL.get(name, name)
+
+
 def _official(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
-    outer, inner = ({theirs: ours for ours, theirs in table.items()} for table in (_OUTER, _INNER))
     for name, tensor in tensors.items():
-        match = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
-        if match and match[2] == "attn.x_x":
+        if match := re.fullmatch(r"model\.layers\.(\d+)\.attn\.x_x", name):
             yield from unstacked(name, tensor, f"blocks.{match[1]}.att.x_", "rwkvag")
-        elif match and match[2] in inner:
-            official = f"blocks.{match[1]}.{inner[match[2]]}"
-            yield official, official_shape(official, tensor)
         else:
-            yield outer.get(name, name), tensor
+            yield renamed(name), official_shape(renamed(name), tensor)
 
 
 def from_official(tensors: Tensors) -> Tensors:

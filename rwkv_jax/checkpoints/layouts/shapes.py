@@ -13,6 +13,9 @@ Tensors = dict[str, Tensor]
 _FACTOR = re.compile(r"blocks\.\d+\.att\.([wavg][12]|time_(maa|decay)_w[12])")
 # The vectors that it stores as [1, 1, D].
 _BROADCAST = re.compile(r"blocks\.\d+\.(att|ffn)\.(x_[rwkvag]|[wav]0|k_[ka]|time_(mix|maa)_[xwkvrg])")
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_forward_module|_(fsdp|checkpoint)_wrapped_module|module|base_model\.model|base_layer)\."
+)
 
 
 def is_factor(name: str) -> bool:
@@ -27,9 +30,18 @@ def transposed(tensor: Tensor) -> Tensor:
 
 def official_shape(name: str, tensor: Tensor) -> Tensor:
     """For a tensor with its official name, from a layout with [out, in] factors and perhaps flat vectors."""
-    if _BROADCAST.fullmatch(name) and tensor.shape == (tensor.size,):
-        return tensor.reshape(1, 1, tensor.size)
-    return transposed(tensor) if is_factor(name) else tensor
+    return transposed(tensor) if is_factor(name) else broadcast(name, tensor)
+
+
+def broadcast(name: str, tensor: Tensor) -> Tensor:
+    """A flat vector as [1, 1, D], where the official layout has it so."""
+    is_flat = _BROADCAST.fullmatch(name) and tensor.shape == (tensor.size,)
+    return tensor.reshape(1, 1, tensor.size) if is_flat else tensor
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name without what `torch.compile`, DDP, DeepSpeed, Lightning, FSDP and `peft` add to it."""
+    return _WRAPPERS.sub("", name)
 
 
 def unstacked(name: str, tensor: Tensor, prefix: str, letters: Sequence[str]) -> list[tuple[str, Tensor]]:

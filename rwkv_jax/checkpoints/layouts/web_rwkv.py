@@ -15,7 +15,7 @@ _STATE = ".time_state"
 
 
 def matches(container: Container) -> bool:
-    """RWKV-4 is stored as in the official layout, so it matches only by its name and dtype."""
+    """RWKV-4 is stored as in the official layout, so it matches only by its dtype."""
     tensors = container.tensors
     if container.kind != "safetensors":
         return False
@@ -27,9 +27,19 @@ def matches(container: Container) -> bool:
     for name, tensor in tensors.items():
         if re.fullmatch(r"blocks\.\d+\.att\.[wavg]1", name) and len(set(tensor.shape)) == 2:
             return tensor.shape[1:] == width
-    # Square matrices look the same either way.
-    return container.path.suffix.lower() in (".st", ".state") and all(
-        tensor.dtype == np.float16 for tensor in tensors.values()
+    # Square matrices, such as a tuned state's, look the same either way.
+    return is_converted(container)
+
+
+def is_converted(container: Container) -> bool:
+    """Whether it is written as web-rwkv's converter writes: safetensors, all float16, marked as torch's.
+
+    Trainers write torch's own format, in bfloat16 or float32. Only with no mark does the suffix count.
+    """
+    return (
+        container.kind == "safetensors"
+        and all(tensor.dtype == np.float16 for tensor in container.tensors.values())
+        and (container.metadata.get("format") == "pt" or container.path.suffix.lower() != ".safetensors")
     )
 
 

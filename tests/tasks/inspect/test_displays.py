@@ -129,5 +129,5 @@ def test_plots_explain_what_they_lack(lm, monkeypatch):
     with pytest.raises(rj.RWKVError, match="one matplotlib Axes"):
         lm.score("a").plot(ax=Figure())
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(rj.RWKVError, match=r"pip install 'rwkv-jax\[plots\]'"):
+    with pytest.raises(rj.RWKVError, match=r"pip install '\.\[plots\]'"):
         lm.score("a").plot()

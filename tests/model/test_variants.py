@@ -1,0 +1,166 @@
+"""Models whose parts were changed never pass for the stock one, or for each other."""
+
+import gc
+from unittest.mock import Mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import struct
+
+import rwkv_jax as rj
+from rwkv_jax.checkpoints.convert import convert
+from rwkv_jax.model import fingerprint as fingerprints
+from rwkv_jax.model.fingerprint import fingerprint
+from rwkv_jax.model.projections import Dense
+from rwkv_jax.model.rwkv7 import ChannelMix
+from tests.checks import assert_equal, assert_identical
+from tests.snapshots.samples import FROZEN, finish, start
+
+TOKENS = np.array([[0, 104, 105]])
+
+
+def with_ffn(model, change):
+    return model.replace(layers=tuple(layer.replace(ffn=change(layer.ffn)) for layer in model.layers))
+
+
+def with_att(model, **changes):
+    *rest, last = model.layers
+    return model.replace(layers=(*rest, last.replace(att=last.att.replace(**changes))))
+
+
+def scaled(model, factor):
+    """Each call makes another class of the same name."""
+
+    class Scaled(ChannelMix):
+        def __call__(self, x, *rest):
+            y, state = super().__call__(x, *rest)
+            return y * factor, state
+
+    return with_ffn(model, lambda ffn: Scaled(ffn.mix, ffn.key, ffn.value))
+
+
+class Shuffled(ChannelMix):
+    order: jax.Array
+    gain: float
+    flip: bool = struct.field(pytree_node=False, default=True)
+
+    def __call__(self, x, *rest):
+        y, state = super().__call__(x, *rest)
+        return y[..., self.order] * (-self.gain if self.flip else self.gain), state
+
+
+def shuffled(model, gain=0.501):
+    order = jnp.arange(model.config.width)[::-1]
+    return with_ffn(model, lambda ffn: Shuffled(ffn.mix, ffn.key, ffn.value, order, gain))
+
+
+def pruned(ffn):
+    return ffn.replace(key=Dense(ffn.key.weight[:7]), value=Dense(ffn.value.weight[:, :7]))
+
+
+VARIANTS = {
+    "class Scaled at layers.0.ffn": lambda model: scaled(model, 2.0),
+    "class Shuffled at layers.0.ffn": shuffled,
+    "None at layers.1.att.residual": lambda model: with_att(model, residual=None),
+    "0.5 at layers.1.att.epsilon": lambda model: with_att(model, epsilon=0.5),
+    "1 items at layers": lambda model: model.replace(layers=model.layers[:1]),
+    r"shape \(7, 32\) at layers.0.ffn.key": lambda model: with_ffn(model, pruned),
+    r"layers.1.output \(patched\)": lambda model: rj.patch(model, {"layers.1.output": jnp.tanh}),
+}
+
+
+@pytest.mark.parametrize("words", VARIANTS)
+def test_a_variant_comes_back_only_like_itself(lm, other_lm, checkpoint, tmp_path, words):
+    variant, like = (VARIANTS[words](each.model) for each in (lm, other_lm))
+    rj.save_model(variant, tmp_path)
+    for load in (
+        lambda: rj.load(tmp_path),
+        lambda: rj.load_model(tmp_path, like=lm.model),
+        lambda: rj.load_model(checkpoint, like=variant),
+        lambda: convert(tmp_path, tmp_path / "copy"),
+        lambda: rj.save_model(variant, tmp_path / "m.pth"),
+    ):
+        with pytest.raises(rj.RWKVError, match=words):
+            load()
+    loaded = rj.load(tmp_path, like=like, dtype="float32")
+    assert jax.tree.structure(loaded.model) == jax.tree.structure(like)
+    assert_identical(loaded.model, jax.tree.map(jnp.asarray, variant))
+    assert loaded.fingerprint == rj.LanguageModel(variant).fingerprint != lm.fingerprint
+
+
+def test_a_quantised_variant_with_an_adapter_stands_for_its_plain_self(model, tmp_path):
+    rj.save_model(variant := shuffled(model), tmp_path / "plain")
+    small = rj.load_model(tmp_path / "plain", like=variant, quantize="int8", dtype="bfloat16")
+    rj.save_model(small, tmp_path / "small")
+    like = rj.add_lora(small, jax.random.key(0), rank=1, alpha=1)
+    assert_identical(rj.load_model(tmp_path / "small", like=like, dtype="bfloat16"), small)
+    assert fingerprint(small) == fingerprint(variant)
+
+
+def test_a_released_variant_opens():
+    stock = rj.load_model(FROZEN / "model-v1.safetensors", dtype="float32")
+    loaded = rj.load_model(FROZEN / "variant-v3.safetensors", like=shuffled(stock, 0.0), dtype="float32")
+    assert_equal(rj.forward(loaded, TOKENS)[0], rj.forward(shuffled(stock), TOKENS)[0])
+
+
+def test_code_is_told_apart_by_what_it_computes(model):
+    vector = np.ones(32, np.float32)
+    nearly = np.where(np.arange(32) == 17, 1.0001, vector)
+    variants = [scaled(model, x) for x in (2.0, 2.0001, vector, nearly)]
+    prints = list(map(fingerprint, [*variants, shuffled(model), shuffled(model, 0.5011)]))
+    assert len(set(prints)) == len(prints)
+    assert fingerprint(scaled(model, nearly.copy())) == prints[3]
+
+
+def test_another_process_finds_the_same_fingerprint(model, checkpoint):
+    code = (
+        "import rwkv_jax as rj; from tests.model.test_variants import shuffled\n"
+        "lm = rj.LanguageModel(shuffled(rj.load_model(args[0], dtype='float32')))\n"
+        "print(lm.patch({'layers.0.output': abs}).fingerprint)"
+    )
+    other = start(code, checkpoint)
+    twin = rj.LanguageModel(shuffled(model)).patch({"layers.0.output": abs})
+    assert finish(other).strip() == twin.fingerprint
+
+
+def test_patches_share_snapshots_and_nothing_else(lm, tmp_path):
+    twins = []
+    for strength in (1.0, 2.0, 1.0):
+        twins.append(lm.patch({"layers.0.output": lambda x: x + strength}))  # noqa: B023
+    first, second, again = twins
+    assert first.fingerprint == again.fingerprint
+    assert len({lm.fingerprint, first.fingerprint, second.fingerprint}) == 3
+    assert second.restore(lm.read("a")).fingerprint == lm.fingerprint
+
+    (tmp_path / "in.txt").write_text("some text")
+    first.score_files(tmp_path / "in.txt", tmp_path / "out.jsonl")
+    with pytest.raises(rj.RWKVError, match="another job"):
+        second.score_files(tmp_path / "in.txt", tmp_path / "out.jsonl")
+
+
+def test_a_patch_that_cannot_be_seen_into_is_like_no_other(lm):
+    def opaque(x):
+        return jax.pure_callback(np.tanh, x, x, vmap_method="expand_dims")
+
+    assert len({lm.patch({"layers.0.output": opaque}).fingerprint for _ in range(2)}) == 2
+
+
+def test_a_new_adapter_hashes_only_itself(checkpoint, monkeypatch):
+    model = rj.add_lora(rj.load_model(checkpoint), jax.random.key(0), rank=2, alpha=2)
+    monkeypatch.setattr(fingerprints, "weight_digest", hashed := Mock(wraps=fingerprints.weight_digest))
+    tuned = rj.set_lora(model, jax.tree.map(lambda x: x + 1, adapter := rj.get_lora(model)))
+    found = rj.LanguageModel(tuned).fingerprint
+    assert hashed.call_count == len(adapter)
+    on_host = jax.tree.map(np.array, tuned)
+    assert found == fingerprint(on_host) != fingerprint(model)
+    on_host.embedding[0] += 1  # NumPy's arrays can change.
+    assert fingerprint(on_host) != found
+
+    known = {id(leaf) for leaf in jax.tree.leaves(model)}
+    assert known <= fingerprints._digests.keys()
+    del model, tuned, adapter
+    hashed.reset_mock()
+    gc.collect()
+    assert not known & fingerprints._digests.keys()
