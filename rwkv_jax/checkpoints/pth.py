@@ -3,6 +3,8 @@
 Such a file is a zip of `<root>/data.pkl`, which describes the tensors, and a `<root>/data/<key>` a storage.
 """
 
+import contextlib
+import dataclasses
 import io
 import math
 import mmap
@@ -11,6 +13,7 @@ import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -18,7 +21,6 @@ from typing import Any, BinaryIO, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from rwkv_jax.checkpoints.checksums import Member
 from rwkv_jax.checkpoints.tensor import Tensor
 from rwkv_jax.errors import CheckpointError
 
@@ -37,6 +39,17 @@ _STORAGE_DTYPES = {
 # A zip member's own header: its signature, then the lengths of the two fields that precede the data.
 _MEMBER_HEADER = struct.Struct("<4s22xHH")
 _LARGEST_PICKLE = 16 << 20  # A tensor takes about 150 bytes of it.
+_WINDOW = 32 << 20  # Bytes that are mapped at a time to be checked.
+
+
+@dataclasses.dataclass
+class _Member:
+    """Where a storage's bytes are. `crc` is None if the file has none, or once it has been checked."""
+
+    path: Path
+    start: int
+    size: int
+    crc: int | None
 
 
 class _View(NamedTuple):
@@ -143,17 +156,17 @@ def _named_views(path: Path, saved: object) -> dict[str, _View]:
     return saved
 
 
-def _member(path: Path, file: BinaryIO, archive: zipfile.ZipFile, name: str) -> Member:
+def _member(path: Path, file: BinaryIO, archive: zipfile.ZipFile, name: str) -> _Member:
     member = archive.getinfo(name)
     file.seek(member.header_offset)
     signature, name_length, extra_length = _MEMBER_HEADER.unpack(file.read(_MEMBER_HEADER.size))
     start = file.tell() + name_length + extra_length
     if signature != b"PK\x03\x04" or start + member.file_size > file.seek(0, io.SEEK_END):
         raise ValueError(f"{name} is not where the zip's directory says")
-    return Member(path.absolute(), start, member.file_size, member.CRC)
+    return _Member(path.absolute(), start, member.file_size, member.CRC)
 
 
-def _tensor(name: str, view: _View, member: Member) -> Tensor:
+def _tensor(name: str, view: _View, member: _Member) -> Tensor:
     dtype = _STORAGE_DTYPES[view.storage[1]]
     shape, strides = tuple(view.shape), tuple(view.strides)
     if not all(type(number) is int and number >= 0 for number in (view.offset, *shape, *strides)):
@@ -171,20 +184,46 @@ def _tensor(name: str, view: _View, member: Member) -> Tensor:
 
 def _read(
     name: str,
-    member: Member,
+    member: _Member,
     start: int,
     span: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     dtype: np.dtype,
 ) -> np.ndarray:
-    path, lead = member.path, start % mmap.ALLOCATIONGRANULARITY
     try:
-        with (
-            member.checking(name),
-            path.open("rb") as file,
-            mmap.mmap(file.fileno(), lead + span, offset=start - lead, access=mmap.ACCESS_READ) as mapped,
-        ):
-            return np.ndarray(shape, dtype, mapped, lead, strides).copy(order="C")
+        _check(member, name)
+        with _mapped(member.path, start, span) as data:
+            return np.ndarray(shape, dtype, data, 0, strides).copy(order="C")
     except (OSError, ValueError, OverflowError) as error:
-        raise CheckpointError(f"Cannot read {path} ({error}). Check that it is whole and retry.") from error
+        raise CheckpointError(
+            f"Cannot read {member.path} ({error}). Check that it is whole and retry."
+        ) from error
+
+
+def _check(member: _Member, name: str) -> None:
+    """A storage is checked once, since DeepSpeed puts many tensors in one."""
+    from zlib_ng.zlib_ng import crc32  # The standard library's would nearly double the loading time.
+
+    if member.crc is None:
+        return
+    crc = 0
+    for offset in range(0, member.size, _WINDOW):
+        with _mapped(member.path, member.start + offset, min(_WINDOW, member.size - offset)) as data:
+            crc = crc32(data, crc)
+    if crc != member.crc:
+        raise CheckpointError(
+            f"{member.path} is damaged: the data of {name} fails the file's own checksum. Download it again."
+        )
+    member.crc = None
+
+
+@contextlib.contextmanager
+def _mapped(path: Path, start: int, size: int) -> Iterator[memoryview]:
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    with (
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), lead + size, offset=start - lead, access=mmap.ACCESS_READ) as mapped,
+        memoryview(mapped)[lead:] as data,
+    ):
+        yield data

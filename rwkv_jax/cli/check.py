@@ -4,7 +4,7 @@ import platform
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MODES = ("rnn", "parallel", "pallas", "triton")
 _DECODED = 32
 # The mean and the largest difference in a token's log-probability that count as rounding, in nats.
-_LIMITS = {"float32": (1e-4, 2e-3), "bfloat16": (0.05, 1.0)}
+_FINE, _COARSE = (1e-4, 2e-3), (0.05, 1.0)
 _TEXT = """\
 The ferry left the harbour at seven, an hour before the sun came over the hills, and by then most of the \
 passengers had found a seat indoors. Margaret stayed on deck. She had made the crossing every summer as a \
@@ -70,11 +70,11 @@ def check(
         raise UsageError("The check reads text, and this model has no tokenizer. Name one with --tokenizer.")
     if len(ids := lm.tokenizer.encode(passage)[:max_tokens]) < 2 * _DECODED:
         raise UsageError(f"{text} has {len(ids)} tokens, and the check needs at least {2 * _DECODED}.")
+    modes = _MODES if loading.mode == "auto" else [loading.mode]
+    # Activations in 8 bits turn the smallest difference into a whole step.
+    is_coarse = lm.model.dtype != "float32" or "activations" in (loading.quantize or "")
     failed = []
-    for rows in (
-        _setting(lm, loading),
-        _tests(lm, ids, _MODES if loading.mode == "auto" else [loading.mode]),
-    ):
+    for rows in (_setting(lm, loading), _tests(lm, ids, modes, _COARSE if is_coarse else _FINE)):
         for row in rows:
             print(f"{row.name:14} {row.result}", flush=True)
             failed += [row.name] * (not row.held)
@@ -99,7 +99,9 @@ def _setting(lm: "rj.LanguageModel", loading: Loading) -> Iterator[Row]:
     yield Row("text", f"{lm.tokenizer}, chat template {lm.template.name}")
 
 
-def _tests(lm: "rj.LanguageModel", ids: list[int], modes: Any) -> Iterator[Row]:
+def _tests(
+    lm: "rj.LanguageModel", ids: list[int], modes: Sequence[str], limits: tuple[float, float]
+) -> Iterator[Row]:
     import numpy as np
 
     assert lm.tokenizer is not None
@@ -108,10 +110,9 @@ def _tests(lm: "rj.LanguageModel", ids: list[int], modes: Any) -> Iterator[Row]:
     yield Row("float32 scan", f"{bits:.4f} bits a byte over {len(ids):,} tokens", bool(np.isfinite(bits)))
 
     def compared(got: Any, expected: Any, note: str = "") -> tuple[str, bool]:
-        gaps, (mean, most) = np.abs(got - expected), _LIMITS[lm.model.dtype.name]
-        return f"off by {gaps.mean():.1e} nats a token, at most {gaps.max():.1e}{note}", bool(
-            gaps.mean() <= mean and gaps.max() <= most
-        )
+        gaps = np.abs(got - expected)
+        held = bool(gaps.mean() <= limits[0] and gaps.max() <= limits[1])
+        return f"off by {gaps.mean():.1e} nats a token, at most {gaps.max():.1e}{note}", held
 
     def scoring(scorer: "rj.LanguageModel") -> tuple[str, bool]:
         scores, seconds = _timed(lambda: scorer.score([ids]))

@@ -254,8 +254,9 @@ def test_writing_into_a_missing_folder_is_an_error(path):
         write_safetensors(path / "model.safetensors", {"w": STORAGE}, {})
 
 
-@pytest.mark.parametrize("size", [5, 2**20, 2**20 + 3])  # Within one part of the check, two whole, and more.
-def test_a_pth_that_fails_its_checksum_is_refused(tmp_path, size):
+@pytest.mark.parametrize("size", [5, 2048, 2051])
+def test_a_pth_that_fails_its_checksum_is_refused(tmp_path, monkeypatch, size):
+    monkeypatch.setattr("rwkv_jax.checkpoints.pth._WINDOW", 4096)
     storage = np.random.default_rng(0).random(size, np.float32)
     views = {"a": view("0", storage, 0, (2,), (1,)), "b": view("0", storage, 2, (size - 2,), (1,))}
     write_archive(path := tmp_path / "m.pth", views, {"0": storage})
