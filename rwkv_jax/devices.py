@@ -1,13 +1,17 @@
 """What the machine can do, and meshes of its devices. Nothing here touches a device until it is called."""
 
+import contextlib
+import math
 import numbers
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.sharding import Mesh
 
 from rwkv_jax.errors import UsageError
@@ -15,6 +19,11 @@ from rwkv_jax.errors import UsageError
 DATA, MODEL = "data", "model"
 MeshLike = str | Mapping[str, int] | Mesh
 
+# Trying Triton's matrix products doubles the compile time, and at these sizes cuBLAS wins.
+# Joined hosts that score compile different programs, so they cannot share the tuning.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_shard_autotuning": False}
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SIZE = re.compile(r"\s*(\w+)\s*=\s*(\d{1,9})\s*", re.ASCII)
 
 
@@ -28,6 +37,21 @@ def default_device() -> jax.Device:
 
 def on_cpu() -> bool:
     return default_device().platform == "cpu"
+
+
+def free_bytes() -> float:
+    """The memory that is free on the default device, which for a CPU is the host's."""
+    if device := default_device().memory_stats():
+        return device.get("bytes_limit", math.inf) - device.get("bytes_in_use", 0)
+    return free_host_bytes()
+
+
+def free_host_bytes() -> float:
+    limits = [psutil.virtual_memory().available]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()) - psutil.Process().memory_info().rss)
+    return max(min(limits), 0)
 
 
 def cuda_capability(device: jax.Device) -> tuple[int, int]:

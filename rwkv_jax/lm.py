@@ -16,8 +16,8 @@ from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.devices import MeshLike, check_mesh_context, make_mesh
 from rwkv_jax.display.words import byte_size
+from rwkv_jax.engine.compiling import keep_compiled_programs
 from rwkv_jax.engine.prefix_cache import PrefixCache, check_cache
-from rwkv_jax.engine.reading import Reader
 from rwkv_jax.errors import UsageError
 from rwkv_jax.jobs.scoring.job import Job, PathLike, Shard
 from rwkv_jax.jobs.scoring.record import Options, identity
@@ -36,14 +36,16 @@ from rwkv_jax.ops.wkv7.modes import choose_mode
 from rwkv_jax.snapshots.factory import Saved, SnapshotFactory, own_metadata
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.embed import embed_texts
+from rwkv_jax.tasks.generate.call import Call
 from rwkv_jax.tasks.generate.chat import chat
-from rwkv_jax.tasks.generate.request import Request
 from rwkv_jax.tasks.generate.streams import Stream
 from rwkv_jax.tasks.inspect.lens import Lens
 from rwkv_jax.tasks.inspect.patches import patch_each_token
 from rwkv_jax.tasks.inspect.results import Trace
 from rwkv_jax.tasks.inspect.texts import lens_of_text, one_prompt, trace_text
-from rwkv_jax.tasks.score.documents import Encoder, Start
+from rwkv_jax.tasks.prompts import Reader, warn_of_failures
+from rwkv_jax.tasks.read import read_all, read_lazily
+from rwkv_jax.tasks.score.documents import Encoder, Origin
 from rwkv_jax.tasks.score.in_memory import score_choices, score_texts
 from rwkv_jax.tasks.score.scorer import Scorer
 from rwkv_jax.tasks.score.scores import Scores
@@ -70,6 +72,7 @@ def load(
     dtypes, adapters = resolve_dtypes(dtype, param_dtype), read_choices(lora)
     grid = None if mesh is None else make_mesh(mesh)
     container = open_checkpoint(source)
+    keep_compiled_programs()
     # What can be refused is refused before the weights are read.
     config = read_config(container)
     choose_mode(mode, dtypes[0], kernel_heads(config), 1)
@@ -147,7 +150,7 @@ class LanguageModel:
         return f"LanguageModel({self._model}, {self._tokenizer}, mode {self.mode})"
 
     def _repr_html_(self) -> str:
-        state = self._reader.state_bytes - 4 * self._model.config.vocab_size
+        state = self._reader.replicas.state_bytes - 4 * self._model.config.vocab_size
         rows = [
             ("state", f"{byte_size(state)} a text"),
             ("tokenizer", self._tokenizer.name if self._tokenizer else "none"),
@@ -171,8 +174,7 @@ class LanguageModel:
         The order is `after` (or else the start token), context, text; only the text is scored. `batch_size`
         and `step_tokens`, the lanes in a step and the tokens in each, change only speed and memory.
         """
-        encoder = Encoder(self._tokenizer, self._model.config, bool(start_token))
-        scorer = self._scorer(batch_size, step_tokens, True)
+        scorer, encoder = self._scorer(batch_size, step_tokens), self._encoder(start_token)
         return score_texts(scorer, encoder, self._snapshots, texts, contexts, after)
 
     @_doing("reading")
@@ -183,8 +185,9 @@ class LanguageModel:
 
         One context gives a `Scores` with an entry a choice, and a list of contexts gives a list of those.
         """
-        encoder = Encoder(self._tokenizer, self._model.config, bool(start_token))
-        return score_choices(self._scorer(None, None, True), encoder, self._reader, contexts, choices, after)
+        return score_choices(
+            self._scorer(), self._encoder(start_token), self._snapshots, contexts, choices, after
+        )
 
     def score_files(
         self,
@@ -242,8 +245,12 @@ class LanguageModel:
         texts, is_one = one_or_many("text", text)
         check_cache(cache)
         metadata = own_metadata(metadata)
-        ends = self._reader.ends(self._reader.prompts(texts, after, start_token), cache)
-        snapshots = [self._reader.snapshot(end, metadata=own_metadata(metadata)) for end in ends]
+        ends = read_all(self._reader, self._reader.prompts(texts, after, start_token), cache)
+        warn_of_failures([end.is_finite for end in ends])
+        snapshots = [
+            self._reader.snapshot(end.prompt, end.read, end.start, metadata=own_metadata(metadata))
+            for end in ends
+        ]
         return snapshots[0] if is_one else snapshots
 
     def read_iter(
@@ -255,11 +262,13 @@ class LanguageModel:
         """
         check_count("every", every)
         check_mesh_context(self._model.mesh)
-        reached = self._reader.stream(self._reader.lazy_prompts(texts, after, start_token), every)
+        reached = read_lazily(self._reader, self._reader.lazy_prompts(texts, after, start_token), every)
 
         def snapshots() -> Iterator[tuple[int, Snapshot]]:
             with explaining_memory("reading"):
-                yield from ((at.row, self._reader.snapshot(at)) for at in reached if at.due)
+                for at in reached:
+                    warn_of_failures([at.is_finite or not at.finished], at.row)
+                    yield at.row, self._reader.snapshot(at.prompt, at.read, at.start)
 
         return snapshots()
 
@@ -313,13 +322,13 @@ class LanguageModel:
         """
         options = dict(locals())
         texts, is_one = one_or_many("prompt", prompt)
-        results = Request(self._reader, texts, options).run()
+        results = Call(self._reader, texts, options).run()
         return results[0] if is_one else results
 
     @_doing("generating")
     def stream(self, prompt: Any, **options: Any) -> Stream:
         """`generate` for one prompt, as an iterator of strings. Once it ends, `.result` is the result."""
-        return Stream(Request(self._reader, one_or_many("prompt", prompt)[0], _complete(options)).single())
+        return Call(self._reader, one_or_many("prompt", prompt)[0], _complete(options)).stream()
 
     @_doing("generating")
     def chat(
@@ -378,24 +387,27 @@ class LanguageModel:
         self, job: Job, after: Saved | None, batch_size: int | None, step_tokens: int | None
     ) -> Summary:
         options, origin = job.options, self._snapshots.origin(after)
-        encoder = self._encoder(options.start_token, options.max_tokens, origin)
-        scorer = self._scorer(batch_size, step_tokens, options.token_logprobs)
-        return job.run(scorer, encoder, lambda: identity(self._snapshots, origin))
+        encoder = self._encoder(options.start_token, options.max_tokens, origin, options.token_logprobs)
+        return job.run(
+            self._scorer(batch_size, step_tokens), encoder, lambda: identity(self._snapshots, origin)
+        )
 
-    def _encoder(self, start_token: bool, max_tokens: int | None, origin: Snapshot | None) -> Encoder:
-        start = Start(origin.state, origin.logits) if origin else None
-        return Encoder(self._tokenizer, self._model.config, bool(start_token), max_tokens, start)
+    def _encoder(
+        self,
+        start_token: bool,
+        max_tokens: int | None = None,
+        origin: Snapshot | None = None,
+        token_logprobs: bool = True,
+    ) -> Encoder:
+        config = self._model.config
+        return Encoder(
+            self._tokenizer, config, bool(start_token), max_tokens, Origin.of(origin), token_logprobs
+        )
 
-    def _scorer(self, batch_size: int | None, step_tokens: int | None, token_logprobs: bool) -> Scorer:
+    def _scorer(self, batch_size: int | None = None, step_tokens: int | None = None) -> Scorer:
         check_count("batch_size", batch_size)
         check_count("step_tokens", step_tokens)
-        return Scorer(
-            self._reader.for_batches.model,
-            self._mode,
-            lanes=batch_size,
-            length=step_tokens,
-            token_logprobs=token_logprobs,
-        )
+        return Scorer(self._reader.replicas, batch_size, step_tokens)
 
 
 def _complete(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-import jax
-
 from rwkv_jax.errors import RWKVError, TrainingError
 
 _SMALLER_MODEL = 'take less room with `quantize` (--quantize int8 or nf4) or `dtype` "bfloat16" (--dtype)'
@@ -25,12 +23,7 @@ _ADVICE = {
 }
 
 
-# Users catch these by the classes that Python and JAX raise, to try again with less.
-class HostMemoryError(RWKVError, MemoryError):
-    pass
-
-
-class DeviceMemoryError(RWKVError, jax.errors.JaxRuntimeError, ValueError):
+class OutOfMemoryError(RWKVError):
     pass
 
 
@@ -42,7 +35,7 @@ def lack_of_memory(error: BaseException, work: str) -> RWKVError | None:
     )
     if isinstance(error, RWKVError) or not (on_device or isinstance(error, MemoryError)):
         return None
-    kind = TrainingError if work == "training" else DeviceMemoryError if on_device else HostMemoryError
+    kind = TrainingError if work == "training" else OutOfMemoryError
     message = f"The {'device' if on_device else 'host'} ran out of memory while {work}. {_ADVICE[work]}"
     said = str(error).partition("\n")[0]
     return kind(f"{message} ({said:.200})" if said else message)

@@ -1,9 +1,15 @@
+import dataclasses
 import importlib
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+
+import rwkv_jax as rj
+from rwkv_jax.engine import engine
+from rwkv_jax.engine.tuning import Tuning
 
 
 def assert_equal(got, wanted):
@@ -26,6 +32,20 @@ def assert_identical(got, wanted):
 
 def numbers(snapshot):
     return snapshot.state, snapshot.logits
+
+
+def tokens_in(steps):
+    return sum(segment.end - segment.begin for step in steps for segment in step.segments)
+
+
+def as_on_a_gpu(lm, **changes):
+    """A twin whose engine cuts work as it does for an accelerator, at small sizes."""
+    twin = rj.LanguageModel(lm.model, lm.tokenizer, mode=lm._mode)
+    tuning = dataclasses.replace(Tuning((32, 256), 16, 4, 8, (1, 4), 8, True), **changes)
+    with mock.patch.object(engine, "tune", lambda *_: tuning):
+        for place in twin._reader.replicas.places():
+            twin._reader.replicas.runner(place)
+    return twin
 
 
 def random_ids(lengths, seed=0):

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import rwkv_jax as rj
 from rwkv_jax import cli
+from rwkv_jax.engine.worker import Worker
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 
@@ -78,8 +79,6 @@ def other_lm(tmp_path_factory):
 def invoke(monkeypatch, tmp_path):
     """Runs a command line in this process, which has much compiled already, and in a new folder."""
     monkeypatch.chdir(tmp_path)
-    for module in (cli.chat, cli.generate, cli.read, cli.score, cli.train):
-        monkeypatch.setattr(module, "keep_compilations", lambda: None)
 
     def run(*words, status=0, input=None):
         result = CliRunner().invoke(cli.app, list(map(str, words)), input=input, catch_exceptions=False)
@@ -97,6 +96,16 @@ def command(checkpoint, invoke):
         return invoke(name, "--dtype=float32", *(["-m", model] if model else []), *arguments, **options)
 
     return run
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Every step that the engine reads."""
+    noted, read = [], Worker._read
+    monkeypatch.setattr(
+        Worker, "_read", lambda self, step, give: noted.append(step) or read(self, step, give)
+    )
+    return noted
 
 
 @pytest.fixture

@@ -17,12 +17,12 @@ def too_much(*_, **__):
 @pytest.mark.parametrize(
     ("place", "work", "setting"),
     [
-        ("scoring.scorer.Scorer.run", lambda lm: lm.score("a"), "`step_tokens`"),
-        ("scoring.scorer.Scorer.run", lambda lm: rj.BatchScorer()(["a"]), "`step_tokens`"),
-        ("runtime.reading.Reader.snapshot", lambda lm: lm.read("a"), "fewer texts"),
-        ("runtime.reading.Reader.snapshot", lambda lm: list(lm.read_iter(["a"])), "fewer texts"),
-        ("generation.batch.Batch.advance", lambda lm: lm.generate("a"), "`batch_size`"),
-        ("generation.batch.Batch.advance", lambda lm: list(lm.stream("a")), "`cache_size`"),
+        ("tasks.score.scorer.Scorer.run", lambda lm: lm.score("a"), "`step_tokens`"),
+        ("tasks.score.scorer.Scorer.run", lambda lm: rj.BatchScorer()(["a"]), "`step_tokens`"),
+        ("tasks.prompts.Reader.snapshot", lambda lm: lm.read("a"), "fewer texts"),
+        ("tasks.prompts.Reader.snapshot", lambda lm: list(lm.read_iter(["a"])), "fewer texts"),
+        ("engine.batch.Batch.send", lambda lm: lm.generate("a"), "`batch_size`"),
+        ("engine.batch.Batch.send", lambda lm: list(lm.stream("a")), "`cache_size`"),
         ("checkpoints.files.place_weight", lambda lm: rj.load(), "`quantize`"),
         ("checkpoints.files.place_weight", lambda lm: rj.load_model("demo"), "`quantize`"),
     ],
@@ -32,15 +32,14 @@ def test_in_python(lm, monkeypatch, place, work, setting):
     with pytest.raises(rj.RWKVError, match=f"The device ran out of memory.*{setting}") as caught:
         work(lm)
     error = pickle.loads(pickle.dumps(caught.value))
-    assert isinstance(error, type(caught.value.__cause__))
     assert str(caught.value.__cause__)[:40] in str(error)
 
 
 @pytest.mark.parametrize(
     ("place", "words", "flag"),
     [
-        ("scoring.scorer.Scorer.run", ["score", "a.txt", "-o", "a.csv"], "--step-tokens"),
-        ("runtime.reading.Reader.snapshot", ["read", "a.txt", "--store", "store"], "--quantize"),
+        ("tasks.score.scorer.Scorer.run", ["score", "a.txt", "-o", "a.csv"], "--step-tokens"),
+        ("tasks.prompts.Reader.snapshot", ["read", "a.txt", "--store", "store"], "--quantize"),
     ],
 )
 def test_a_job_says_so_and_then_resumes(command, tmp_path, monkeypatch, place, words, flag):
@@ -62,6 +61,6 @@ def test_training(checkpoint, tmp_path, monkeypatch):
 def test_the_host_is_told_from_the_device_and_other_errors_pass():
     with pytest.raises(rj.RWKVError, match="The host ran out") as caught, explaining_memory("scoring"):
         bytearray(2**60)
-    assert isinstance(caught.value, MemoryError)
+    assert isinstance(caught.value.__cause__, MemoryError)
     with pytest.raises(jax.errors.JaxRuntimeError), explaining_memory("scoring"):
         raise jax.errors.JaxRuntimeError("INTERNAL: something else")

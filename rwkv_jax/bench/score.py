@@ -1,4 +1,4 @@
-"""The scorer: its step on the device, and whole jobs."""
+"""Scoring: whole calls on texts of one length, and whole jobs."""
 
 import tempfile
 import time
@@ -10,14 +10,12 @@ import jax
 import numpy as np
 
 from rwkv_jax import devices
-from rwkv_jax.bench.timing import fastest, machine, seconds_per_call
-from rwkv_jax.engine.shapes import Shape, data_ways, step_shape
-from rwkv_jax.engine.step import score_step
+from rwkv_jax.bench.timing import fastest, machine
 from rwkv_jax.lm import LanguageModel
 from rwkv_jax.model.fusing import fusing_obstacle
 from rwkv_jax.model.model import count_weights
-from rwkv_jax.model.state import init_state
-from rwkv_jax.ops.wkv7.check import DOCUMENT_TOKENS
+
+_TEXTS, _LENGTH, _ROUNDS = 8, 4096, 4
 
 
 def bench_score(
@@ -27,25 +25,27 @@ def bench_score(
     inputs: Sequence[str],
     document: int | None = None,
 ) -> dict[str, Any]:
-    if (spread := lm._reader.for_batches.model) is not lm.model:  # Time the model that scoring uses.
-        lm = LanguageModel(spread, lm.tokenizer, mode=lm.mode)
-    model, shape = lm.model, step_shape(lm.model, lanes, length)
+    model, replicas, ways = lm.model, lm._reader.replicas, len(lm._reader.replicas.places())
     figures = machine() | {"mode": lm.mode, "dtype": model.dtype.name, "parameters": count_weights(model)}
-    first, seconds = _time_step(lm, shape)
-    rate = shape.tokens / seconds
+    tuning = replicas.tuning.with_steps(lanes and -(-lanes // ways), length)
+    shape = lanes or _TEXTS * ways, length or (tuning.sizes[-1] // 4 if devices.on_cpu() else _LENGTH)
+    texts = np.random.default_rng(0).integers(model.config.vocab_size, size=(_ROUNDS * shape[0], shape[1]))
+    began = time.perf_counter()
+    lm.score(texts, batch_size=lanes, step_tokens=length)
+    first = time.perf_counter() - began
+    seconds = fastest(lambda: lm.score(texts, batch_size=lanes, step_tokens=length), 2)
+    rate = texts.size / seconds
     figures |= {
         "not_fused_because": fusing_obstacle(model),
         "shape": list(shape),
         "compile_seconds": round(first - seconds, 1),
         "tokens_per_second": round(rate),
     }
-    if model.mesh is not None:
-        figures["mesh"] = dict(model.mesh.shape)
+    if model.mesh is not None or ways > 1:
+        figures["mesh"] = {"data": ways, "model": devices.axis_size(model.mesh, devices.MODEL)}
     if inputs:
-        # Jobs are timed after compiling, and their ends use this shape too.
-        _time_step(lm, Shape(1, shape.tokens // data_ways(model)))
         figures["fingerprint"] = lm.fingerprint  # A loaded model has it already, so it is no part of a job.
-        figures["jobs"] = [_time_job(lm, name, shape, rate) for name in inputs]
+        figures["jobs"] = [_time_job(lm, name, lanes, length, rate) for name in inputs]
     if document:
         figures["document"] = _time_document(lm, document, rate)
     if memory := devices.default_device().memory_stats():
@@ -54,30 +54,21 @@ def bench_score(
     return figures
 
 
-def _time_step(lm: LanguageModel, shape: Shape) -> tuple[float, float]:
-    """The seconds that the first step takes, and that a later one does."""
-    random = np.random.default_rng(0)
-    tokens, targets = random.integers(lm.model.config.vocab_size, size=(2, *shape), dtype=np.int32)
-    starts, mode = random.random(shape) < 1 / DOCUMENT_TOKENS, lm.mode
-    state = jax.block_until_ready(init_state(lm.model, shape.lanes))
+def _time_job(
+    lm: LanguageModel, name: str, lanes: int | None, length: int | None, rate: float
+) -> dict[str, Any]:
+    def run() -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            return lm.score_files(name, Path(folder, "scores.parquet"), batch_size=lanes, step_tokens=length)
 
-    def step() -> Any:
-        nonlocal state
-        logprobs, _, state = score_step(lm.model, state, tokens, targets, starts, mode)
-        return logprobs
-
+    summary = run()  # Its end may take steps that have not been compiled.
     began = time.perf_counter()
-    jax.block_until_ready(step())
-    return time.perf_counter() - began, seconds_per_call(step)
-
-
-def _time_job(lm: LanguageModel, name: str, shape: Shape, device_rate: float) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        began = time.perf_counter()
-        out = Path(folder, "scores.parquet")
-        summary = lm.score_files(name, out, batch_size=shape.lanes, step_tokens=shape.length)
-        seconds = time.perf_counter() - began
-    return {"input": name, "rows": summary.rows, **_rates(summary.n_tokens, seconds, device_rate)}
+    run()
+    return {
+        "input": name,
+        "rows": summary.rows,
+        **_rates(summary.n_tokens, time.perf_counter() - began, rate),
+    }
 
 
 def _time_document(lm: LanguageModel, tokens: int, device_rate: float) -> dict[str, Any]:

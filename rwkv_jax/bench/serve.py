@@ -16,15 +16,13 @@ import numpy as np
 
 from rwkv_jax import devices
 from rwkv_jax.bench import clients as client_module
-from rwkv_jax.bench.timing import machine
+from rwkv_jax.bench.timing import compilations, machine
 from rwkv_jax.lm import LanguageModel, _complete
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.init import random_model
 from rwkv_jax.model.model import count_weights
 from rwkv_jax.serving.config import read_config
-from rwkv_jax.serving.engine.chunks import Passage
-from rwkv_jax.serving.engine.jobs import Done
-from rwkv_jax.serving.engine.sampling import Sampling
+from rwkv_jax.serving.jobs import Done, Sampling, SharedPrompt
 from rwkv_jax.serving.service import Service
 from rwkv_jax.tasks.generate.settings import row_settings
 
@@ -54,7 +52,7 @@ def bench_serve(
         runs = {"generate": generate, "served": served}
         for run in runs.values():
             run(prompts(), 2)
-        with _compilations() as compiled:
+        with compilations() as compiled:
             for _ in range(rounds):
                 for name, run in runs.items():
                     made, seconds = run(prompts(), tokens)
@@ -77,9 +75,9 @@ def soak(lm: LanguageModel, clients: int, count: int) -> dict[str, Any]:
     """Mixed requests, with fewer slots than clients, and a prefix cache that is soon full."""
     from rwkv_jax.serving.server import in_background
 
-    service = _service(lm, max(clients // 2, 1), prefix_cache_mb=64 * lm._reader.state_bytes / 2**20)
-    chance, engine, ends, memory = random.Random(0), service.engine, collections.Counter[str](), []
-    with in_background(service) as url, _compilations() as compiled:
+    service = _service(lm, max(clients // 2, 1), prefix_cache_mb=64 * lm._reader.replicas.state_bytes / 2**20)
+    chance, engine, ends, memory = random.Random(0), service.dispatcher, collections.Counter[str](), []
+    with in_background(service) as url, compilations() as compiled:
         for part in np.array_split(np.arange(count), min(_SOAK_PARTS, 1 + count // 100)):
             requests = [client_module.mixed_request(chance, service.vocab_size) for _ in part]
             ends.update(_send(url, clients, requests)["ends"])
@@ -112,7 +110,7 @@ def _service(lm: LanguageModel, slots: int, **limits: Any) -> Service:
 
 @contextlib.contextmanager
 def _engine(service: Service) -> Iterator[Run]:
-    engine = service.engine
+    engine = service.dispatcher
 
     def run(prompts: Prompts, count: int) -> tuple[int, float]:
         ends, over, began = [], threading.Semaphore(0), time.perf_counter()
@@ -124,8 +122,8 @@ def _engine(service: Service) -> Iterator[Run]:
 
         options = _complete({"max_tokens": count, "end_ids": []})
         (settings,) = row_settings(options, 1, service.vocab_size, service.tokenizer)
-        passages = [Passage(service.prompt(prompt, None)) for prompt in prompts]
-        jobs = [Sampling(service.reader, p, settings, None, cache=engine.cache) for p in passages]
+        shared = [SharedPrompt(service.prompt(prompt, None)) for prompt in prompts]
+        jobs = [Sampling(service.reader, each, settings, None) for each in shared]
         for job in jobs:
             job.listen = listen
         engine.submit(jobs)
@@ -159,21 +157,6 @@ def _send(url: str, clients: int, requests: list[Any]) -> dict[str, Any]:
     return json.loads(
         subprocess.run(command, input=work, stdout=subprocess.PIPE, text=True, check=True).stdout
     )
-
-
-@contextlib.contextmanager
-def _compilations() -> Iterator[list[str]]:
-    compiled: list[str] = []
-
-    def listen(event: str, duration_secs: float, **about: Any) -> None:
-        if event.endswith("backend_compile_duration"):
-            compiled.append(str(about.get("fun_name")))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield compiled
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def _resident_mb() -> int | None:

@@ -1,9 +1,10 @@
 """Timing work that a device does asynchronously."""
 
+import contextlib
 import statistics
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -32,6 +33,22 @@ def fastest(call: Callable[[], Any], rounds: int) -> float:
     """The seconds of a long call that waits for its result, after a first call that may compile."""
     call()
     return min(timeit.repeat(call, "gc.enable()", number=1, repeat=rounds))
+
+
+@contextlib.contextmanager
+def compilations() -> Iterator[list[str]]:
+    """The names of the programs that are compiled, or read from the persistent cache, meanwhile."""
+    compiled: list[str] = []
+
+    def listen(event: str, duration_secs: float, **about: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            compiled.append(str(about.get("fun_name")))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def machine() -> dict[str, str]:

@@ -63,7 +63,7 @@ def score(
     batch_size: BatchSize = None,
     step_tokens: StepTokens = None,
 ) -> None:
-    """Time the scorer: compiling it from cold, its rate on the device, its memory, and whole jobs."""
+    """Time the scorer: compiling it, its rate, its memory, and whole jobs."""
     from rwkv_jax.bench.score import bench_score
 
     lm = _language_model(
@@ -90,6 +90,23 @@ def decode(
 
     lm = _language_model(config, model, quantize, lora, tokenizer=tokenizer, dtype=dtype, mode=mode)
     _report(bench_decode(lm, batch_size, tokens, top_p))
+
+
+@app.command()
+def journeys(
+    names: Annotated[list[str] | None, typer.Argument(help="The journeys to time. [default: all]")] = None,
+    config: Shape = None,
+    model: OwnModel = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    mode: Mode = "auto",
+    mesh: Mesh = None,
+) -> None:
+    """Time whole calls as users make them: scoring, choices, reading, storing, embedding and generating."""
+    from rwkv_jax.bench.journeys import bench_journeys
+
+    lm = _language_model(config, model, quantize, None, dtype=dtype, mode=mode, mesh=mesh)
+    _report(bench_journeys(lm, names or []))
 
 
 @app.command()

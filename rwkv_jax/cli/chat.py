@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from rwkv_jax.cli.groups import Loading, Sampling
-from rwkv_jax.cli.options import After, Version, keep_compilations
+from rwkv_jax.cli.options import After, Version
 from rwkv_jax.cli.replies import tolerate_any_text
 from rwkv_jax.errors import UsageError
 
@@ -63,7 +63,6 @@ def chat(
     from rwkv_jax.tasks.generate.settings import check_numbers
 
     check_numbers(vars(sampling))
-    keep_compilations()
     sized = any((layers, width, heads, vocab_size))
     if loading.model is None and sized:
         if loading.quantize is not None:

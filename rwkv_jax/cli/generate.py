@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from rwkv_jax.cli.groups import Loading, Sampling
-from rwkv_jax.cli.options import After, keep_compilations
+from rwkv_jax.cli.options import After
 from rwkv_jax.cli.replies import show, show_stream, tolerate_any_text
 
 
@@ -31,7 +31,6 @@ def generate(
         check_target(save)
     if prompt == "-":
         _, prompt = only_document(["-"], "text", "txt", lines=False)
-    keep_compilations()
     stream = loading.load().stream(
         prompt, after=after, stop=stop, start_token=start_token, keep_state=save is not None, **vars(sampling)
     )

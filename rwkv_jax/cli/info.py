@@ -135,24 +135,20 @@ def _as_loaded(
             "adapters",
             f"factors for {len(adapter.products)} matrices, and {len(adapter.mixtures)} whole tensors",
         )
-    is_apart = any(not product.merge for products in adapter.products.values() for product in products)
-    yield "fused", _fusing(empty.replace(mesh=mesh if is_placed else None), is_apart, mode)
+    yield "fused", _fusing(empty.replace(mesh=mesh if is_placed else None), mode)
 
 
-def _fusing(empty: "Model", has_adapter: bool, mode: str) -> str:
+def _fusing(empty: "Model", mode: str) -> str:
     """The verdict on a model with one number in the place of each weight, so that none need be read."""
     import jax
     import numpy as np
 
     from rwkv_jax.model.fusing import fusing_obstacle
-    from rwkv_jax.model.projections import LoRA
 
     if mode not in ("auto", "pallas"):
         return f"no (they are not part of mode {mode})"
     zero = jax.device_put(np.zeros((), empty.dtype))
     model = jax.tree.map(lambda _: zero, empty)
-    if has_adapter:
-        model = model.replace(head=LoRA(model.head, zero, zero, 1.0))
     return f"no ({obstacle})" if (obstacle := fusing_obstacle(model)) else "yes"
 
 

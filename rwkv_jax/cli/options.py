@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-import platformdirs
 from typer import BadParameter, Exit, Option
 
 import rwkv_jax
@@ -83,12 +82,3 @@ BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Lanes in a
 StepTokens = Annotated[
     int | None, Option("--step-tokens", min=1, help="Tokens in each lane of a step. [default: by device]")
 ]
-
-
-def keep_compilations() -> None:
-    """Turn on JAX's compilation cache, unless the user has set it up."""
-    import jax
-
-    if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("rwkv-jax") / "jax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

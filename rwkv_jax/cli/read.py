@@ -8,7 +8,6 @@ from typer import Exit, Option
 
 from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
 from rwkv_jax.cli.groups import Loading
-from rwkv_jax.cli.options import keep_compilations
 from rwkv_jax.errors import UsageError
 
 
@@ -48,7 +47,6 @@ def read(
     from rwkv_jax.jobs.reading.job import Choices, Job
     from rwkv_jax.snapshots.folder import check_target
 
-    keep_compilations()
     if out is not None:
         check_target(out)
         name, text = only_document(inputs, text_field, format, lines)

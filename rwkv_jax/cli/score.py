@@ -8,7 +8,7 @@ from typer import Exit, Option
 from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
 from rwkv_jax.cli.groups import Loading
 from rwkv_jax.cli.hosts import Coordinator, NumProcesses, ProcessId
-from rwkv_jax.cli.options import BatchSize, StepTokens, keep_compilations
+from rwkv_jax.cli.options import BatchSize, StepTokens
 from rwkv_jax.errors import UsageError
 
 
@@ -61,7 +61,6 @@ def score(
     if shard is None and (is_told or can_be_shared(out, options)) and hosts.join(*flags, output=out or ""):
         shard = HOSTS
     job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
-    keep_compilations()
     # The default dtype depends on the device, and a job may move to another.
     lm = loading.load(dtype=loading.dtype or job.earlier_dtype())
     summary = lm._run_job(job, after, batch_size, step_tokens)

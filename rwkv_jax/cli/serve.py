@@ -14,7 +14,6 @@ from rwkv_jax.cli.options import (
     ModelOrDemo,
     Quantize,
     TokenizerName,
-    keep_compilations,
 )
 from rwkv_jax.errors import UsageError
 
@@ -68,7 +67,6 @@ def serve(
     from rwkv_jax.serving import server
 
     check_spelling(quantize or "")  # The config's key follows axum, where "fp16" would mean "0010".
-    keep_compilations()
     server.serve(settings)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rwkv_jax.cli.hosts import Coordinator, NumProcesses, ProcessId
-from rwkv_jax.cli.options import Mesh, keep_compilations
+from rwkv_jax.cli.options import Mesh
 
 
 def train(
@@ -23,9 +23,10 @@ def train(
 ) -> None:
     """Train a model, an adapter or a start state. Run the same command again to resume."""
     from rwkv_jax import hosts
+    from rwkv_jax.engine.compiling import keep_compiled_programs
     from rwkv_jax.training import run
     from rwkv_jax.training.settings import read_settings
 
-    keep_compilations()
+    keep_compiled_programs()
     hosts.join(coordinator, num_processes, process_id, output=read_settings(config).output)
     print(run.train(config, overwrite=overwrite, mesh=mesh), file=sys.stderr)

@@ -1,7 +1,10 @@
 """Progress bars. They show in a terminal or a notebook, once the work has taken a second."""
 
+import contextlib
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -35,6 +38,25 @@ class TokenBar:
         elif tokens:
             self._first = now, tokens
         self._bar.update(min(done, 1.0) - self._bar.n)
+
+
+@contextlib.contextmanager
+def notice(text: str) -> Iterator[None]:
+    """Show `text` and the time so far, during work that cannot say how far it is."""
+    bar, over = _bar(desc=text, bar_format="{desc}: {elapsed} so far", miniters=0), threading.Event()
+
+    def tick() -> None:
+        while not over.wait(0.5):
+            bar.update(0)
+
+    ticking = threading.Thread(target=tick, name="rwkv-jax notice", daemon=True)
+    ticking.start()
+    try:
+        yield
+    finally:
+        over.set()
+        ticking.join()
+        bar.close()
 
 
 def _bar(**settings: Any) -> tqdm:

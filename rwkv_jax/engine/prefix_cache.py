@@ -9,14 +9,14 @@ import jax
 from jaxtyping import Array, Float
 
 from rwkv_jax.errors import UsageError
-from rwkv_jax.model.placing import off_mesh
+from rwkv_jax.model.stacked import StackedState
 from rwkv_jax.model.state import State
 from rwkv_jax.model.texts import Ids, check_count
 
 
 class Entry(NamedTuple):
     length: int
-    state: State
+    state: State | StackedState
     logits: Float[Array, " V"]
 
     @property
@@ -60,14 +60,15 @@ class PrefixCache:
             for key in reversed(keys):
                 if entry := self._entries.get(key):
                     self._entries.move_to_end(key)
-                    self.hits += 1
-                    self.tokens_reused += entry.length
                     return entry
-            self.misses += 1
             return None
 
+    def _count(self, reused: int) -> None:
+        with self._lock:
+            self.hits, self.misses = self.hits + (reused > 0), self.misses + (not reused)
+            self.tokens_reused += reused
+
     def _keep(self, prefixes: "Prefixes", entry: Entry) -> None:
-        entry = off_mesh(entry)
         key, size = prefixes.key(entry.length), entry.nbytes
         with self._lock:
             if key not in self._entries and size <= self.max_bytes:

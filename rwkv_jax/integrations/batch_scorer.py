@@ -61,14 +61,14 @@ class BatchScorer:
         texts = columns[names[text or 0]]
         contexts = [""] * len(texts) if context is None else columns[names[context]]
         lm = self._model()
-        encoder = lm._encoder(self._start_token, self._max_tokens, lm._snapshots.origin(None))
+        encoder = lm._encoder(self._start_token, self._max_tokens, lm._snapshots.origin(None), False)
         documents = [
             Document(error="the text or its context is missing")
             if not (is_iterable(own) and is_iterable(before))
             else encode_row(encoder, own, None if context is None else before)
             for own, before in zip(texts, contexts, strict=True)
         ]
-        for _ in lm._scorer(None, None, False).run(documents):
+        for _ in lm._scorer().run(documents):
             pass
         return columns | _scores(documents)
 

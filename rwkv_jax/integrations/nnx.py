@@ -11,7 +11,7 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.integrations.extras import needing
 from rwkv_jax.model.block import Stream
 from rwkv_jax.model.config import kernel_heads
-from rwkv_jax.model.forward import forward, hidden_states, run_layers
+from rwkv_jax.model.forward import forward, hidden_states, run_block
 from rwkv_jax.model.model import Model, check_model
 from rwkv_jax.model.projections import LoRA
 from rwkv_jax.model.quantized import is_quantized
@@ -81,12 +81,12 @@ class RWKVBlock(nnx.Module):
                 "Pass that block's third result as `first_values`."
             )
         span = check_span(x.shape[0], x.shape[1], lengths, starts)
-        if span.starts is not None and self.start is not None:
-            raise UsageError("`starts` empties the state, but this layer's documents begin from a tuned one.")
         choose_mode(mode, self._dtype, kernel_heads(self._config), x.shape[1])
         before = self._checked(block.att.empty_state(len(x)), state)
-        y, first_values, (after,) = run_layers(
-            (block,), jnp.asarray(x, self._dtype), first_values, (before,), span, mode
+        if span.starts is not None and self.start is not None:
+            span = span._replace(restart=self._checked(block.att.empty_state(len(x)), None).wkv)
+        y, first_values, after = run_block(
+            block, jnp.asarray(x, self._dtype), first_values, before, span, mode
         )
         return y, after, first_values
 

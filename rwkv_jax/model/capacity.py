@@ -1,5 +1,7 @@
 """A hybrid's cache holds only so many tokens."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -9,22 +11,31 @@ from rwkv_jax.model.state import State
 from rwkv_jax.ops.attention import Cache
 
 
-def check_room(config: Config, state: State | None, tokens: int) -> None:
-    """Refuse to read `tokens` more after `state`, a batch of one, if its cache cannot hold them."""
+class CacheOverflowError(UsageError):
+    """A text outgrew the cache while it was generated."""
+
+
+def check_room(config: Config, state: State | None, tokens: int) -> float:
+    """Refuse to read `tokens` more after `state`, a batch of one, if its cache cannot hold them.
+
+    Returns the number that it could hold after those.
+    """
     if (limit := cache_limit(config)) is None:
-        return
+        return math.inf
     caches = [] if state is None else list(state.caches.values())
     if (needed := tokens + sum(int(jax.device_get(cache.position)[0]) for cache in caches[:1])) > limit:
-        raise _overflow(f"That makes {needed:,} tokens", limit)
+        raise UsageError(_overflow(f"That makes {needed:,} tokens", limit))
+    return limit - needed
 
 
-def check_overflow(config: Config, state: State) -> None:
-    if (limit := cache_limit(config)) is not None and jax.device_get(state.overflowed).any():
-        raise _overflow("The text has outgrown the key/value cache", limit)
+def outgrown(config: Config) -> CacheOverflowError:
+    return CacheOverflowError(
+        _overflow("The text has outgrown the key/value cache", cache_limit(config) or 0)
+    )
 
 
-def _overflow(found: str, limit: int) -> UsageError:
-    return UsageError(
+def _overflow(found: str, limit: int) -> str:
+    return (
         f"{found}, and this model's cache holds {limit:,}. Load it with a larger cache_size (--cache-size), "
         'or with cache_overflow="halve" to forget the older half whenever it is full.'
     )

@@ -18,6 +18,7 @@ from rwkv_jax.model.layers import stored
 from rwkv_jax.model.model import Model, check_model
 from rwkv_jax.model.patching import patched_points
 from rwkv_jax.model.state import State, check_state, init_state
+from rwkv_jax.ops.segments import Segments
 from rwkv_jax.ops.span import Span, as_array, check_span
 from rwkv_jax.ops.wkv7.modes import choose_mode
 
@@ -34,7 +35,7 @@ def forward(
     """Read `tokens` [B, T], adding none, and return float32 logits and the state after them.
 
     Positions from `lengths` [B] on are padding: they leave the state alone, and their logits mean nothing.
-    Where `starts` [B, T] is true, the state is emptied just before that token.
+    Where `starts` [B, T] is true, the state becomes `init_state`'s just before that token.
     """
     hidden, state = hidden_states(model, tokens, state, lengths=lengths, starts=starts, mode=mode)
     return head(model, hidden), state
@@ -64,11 +65,6 @@ def check_inputs(
     if ids.ndim != 2:
         raise UsageError(f"`tokens` must have shape [B, T]; found {ids.shape}. For one text, pass [ids].")
     span = check_span(ids.shape[0], ids.shape[1], lengths, starts)
-    if span.starts is not None and model.start is not None:
-        raise UsageError(
-            "`starts` empties the state, but this model's documents begin from its tuned one. "
-            "Give each document a row of its own."
-        )
     if state is not None:
         check_state(model, state, len(ids))
     resolve_mode(model, mode)
@@ -83,6 +79,11 @@ def head(model: Model, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
 def resolve_mode(model: Model, mode: str = "auto", *, length: int = 4096) -> str:
     """The mode that reads `length` tokens a row here: "rnn", "parallel", "pallas" or "triton"."""
     check_model(model)
+    if model.mesh is None and (rows := model.embedding.shape[0]) > model.config.vocab_size:
+        raise UsageError(
+            f"The embedding has {rows} rows for {model.config.vocab_size} tokens, so a mesh has padded it. "
+            "Move a model between meshes with `save_model`."
+        )
     beside = None if model.mesh and not patched_points(model) else model.embedding
     return choose_mode(mode, model.dtype, kernel_heads(model.config), length, beside=beside)
 
@@ -107,8 +108,25 @@ def _hidden_states(
     x = embed(model, tokens)
     if not tokens.size:
         return x, state
-    x, _, after = run_layers(model.layers, x, None, state.layers, span, mode, remat=remat)
-    return model.last_norm(x), State(after)
+    x, state = run_layers(model, x, state, span, mode, remat=remat)
+    return model.last_norm(x), state
+
+
+def run_layers(
+    model: Model, x: Array, state: State, span: Span, mode: str, *, remat: bool = False
+) -> tuple[Array, State]:
+    run, shared, after = jax.checkpoint(run_block, static_argnums=5) if remat else run_block, None, []
+    for layer, before, own in zip(model.layers, state.layers, layer_spans(model, span), strict=True):
+        x, shared, new = run(layer, x, shared, before, own, mode)
+        after.append(new)
+    return x, State(tuple(after))
+
+
+def layer_spans(model: Model, span: Span) -> list[Span]:
+    """`span` for each layer, with the part of any merged state that its documents begin from."""
+    if model.start is None or span.starts is None:
+        return [span] * len(model.layers)
+    return [span._replace(restart=layer.wkv) for layer in init_state(model, len(span.starts)).layers]
 
 
 def embed(model: Model, tokens: Int[Array, "B T"]) -> Float[Array, "B T D"]:
@@ -119,28 +137,12 @@ def embed(model: Model, tokens: Int[Array, "B T"]) -> Float[Array, "B T D"]:
     return x if model.first_norm is None else model.first_norm(x)
 
 
-def run_layers(
-    layers: tuple[Any, ...],
-    x: Array,
-    shared: Any,
-    states: tuple[Any, ...],
-    span: Span,
-    mode: str,
-    *,
-    remat: bool = False,
-) -> tuple[Array, Any, tuple[Any, ...]]:
-    """Pass `x` through `layers`. `shared` is what the first hands to the rest: in RWKV-7, its values."""
-    run = jax.checkpoint(_block, static_argnums=5) if remat else _block
-    after = []
-    for layer, before in zip(layers, states, strict=True):
-        x, shared, state = run(layer, x, shared, before, span, mode)
-        after.append(state)
-    return x, shared, tuple(after)
-
-
 # Its own jit lets like layers share one trace and one lowering, which is most of the compile time.
 @functools.partial(jax.jit, static_argnums=5)
-def _block(layer: Any, x: Array, shared: Any, state: Any, span: Span, mode: str) -> tuple[Array, Any, Any]:
+def run_block(
+    layer: Any, x: Array, shared: Any, state: Any, span: Span | Segments, mode: str
+) -> tuple[Array, Any, Any]:
+    """Pass `x` through one layer. `shared` is what the first hands to the rest: in RWKV-7, its values."""
     # A patch must see whole values, so its block is left for the compiler to split.
     if layer.mesh is None or layer.hooks.functions:
         x, shared, state = layer(x, shared, state, span, mode)

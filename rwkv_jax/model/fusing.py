@@ -1,8 +1,6 @@
 """Whether a model's steps run on the fused kernels. Whatever does not, takes the plain blocks."""
 
 import importlib
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,16 +8,13 @@ import jax.numpy as jnp
 
 from rwkv_jax import devices
 from rwkv_jax.model.config import kernel_head_size
-from rwkv_jax.model.model import Model
+from rwkv_jax.model.model import Model, outline
 from rwkv_jax.model.patching import patched_points
-from rwkv_jax.model.projections import LoRA
-from rwkv_jax.model.quantized import is_quantized
-from rwkv_jax.ops.wkv7.inputs import CHUNK
+from rwkv_jax.model.projections import Dense, LoRA, is_projection
+from rwkv_jax.model.quantized import Int8Rows, NF4Blocks
 from rwkv_jax.ops.wkv7.modes import kernel_obstacle, kernel_platform
 
-FUSED = "fused"  # A mode of the compiled steps. Users ask for "auto" or "pallas".
-
-_faults: dict[Any, str] = {}
+FUSED = "fused"  # A mode of the engine's steps. Users ask for "auto" or "pallas".
 
 
 def fusing_obstacle(model: Model) -> str | None:
@@ -29,33 +24,36 @@ def fusing_obstacle(model: Model) -> str | None:
         return "they are for RWKV-7"
     if kernel_platform() != "cuda":
         return "they need a Hopper GPU (H100, H200)"
-    if obstacle := kernel_obstacle(model.dtype, kernel_head_size(c), beside=model.embedding):
+    if obstacle := kernel_obstacle(model.dtype, kernel_head_size(c)):
         return obstacle
-    placed = model.embedding.devices() if isinstance(model.embedding, jax.Array) else None
-    if model.mesh is not None or placed != {devices.default_device()}:
-        return "the model is on a mesh, or not on the default device"
+    if devices.axis_size(model.mesh, devices.MODEL) > 1:
+        return "the mesh splits the model"
+    if isinstance(model.embedding, jax.Array) and model.mesh is None:
+        kinds = [device.device_kind for device in model.embedding.devices()]
+        if kinds != [devices.default_device().device_kind]:
+            return "the model is not on one GPU"
     ranks = c.decay_rank, c.rate_rank, c.value_rank, c.gate_rank
     if c.width % 256 or c.ffn_width % 256 or any(rank % 32 for rank in ranks):
         return "they need widths that are multiples of 256, and ranks that are multiples of 32"
-    parts = jax.tree.leaves(model, is_leaf=lambda node: is_quantized(node) or isinstance(node, LoRA))
-    if patched_points(model) or any(isinstance(part, LoRA) for part in parts):
-        return "the model has patches or an unmerged adapter"
-    if any(part.dtype != jnp.bfloat16 for part in parts if not is_quantized(part)):
+    if patched_points(model):
+        return "the model has patches"
+    parts = jax.tree.leaves(model.replace(start=None), is_leaf=is_projection)
+    parts = [part.base if type(part) is LoRA else part for part in parts]
+    are_known = all(type(p) in (Dense, Int8Rows, NF4Blocks) for p in parts if is_projection(p))
+    if not are_known or _blocks(model) != _blocks(outline(c, model.dtype)):
+        return "the model has parts of its own"
+    plain = [part for part in parts if not isinstance(part, Int8Rows | NF4Blocks)]
+    if any(weight.dtype != jnp.bfloat16 for weight in jax.tree.leaves(plain)):
         return "they need weights that are stored in bfloat16"
-    return _faults.get(c)
+    return None
 
 
-def step_mode(model: Model, mode: str, length: int, compile_in: Callable[[str], object]) -> str | None:
-    """`FUSED`, if `mode` allows it, and a step of `length` tokens a row compiles so."""
-    if mode not in ("auto", "pallas") or (length > 1 and length % CHUNK) or fusing_obstacle(model):
-        return None
-    try:
-        compile_in(FUSED)
-    except Exception as error:  # A compiler may raise anything.
-        _faults[model.config] = f"they failed to compile: {type(error).__name__}: {str(error).strip():.300}"
-        warnings.warn(f"Not using the fused kernels, because {_faults[model.config]}.", stacklevel=2)
-        return None
-    return FUSED
+def _blocks(model: Model) -> Any:
+    """The classes and settings of everything in the layers but their matrices."""
+    structure = jax.tree.structure(
+        [layer.replace(mesh=None) for layer in model.layers], is_leaf=is_projection
+    )
+    return structure, hash(structure)  # Equality alone overlooks the classes.
 
 
 def fused_blocks() -> Any:

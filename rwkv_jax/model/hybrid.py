@@ -15,6 +15,7 @@ from rwkv_jax.model.hooks import Hooks
 from rwkv_jax.model.layers import stored, weight_of
 from rwkv_jax.model.projections import Dense, Projection
 from rwkv_jax.ops.attention import Cache, attend, empty_cache
+from rwkv_jax.ops.segments import Tokens, over_segments
 from rwkv_jax.ops.span import Span
 
 
@@ -62,8 +63,12 @@ class Attention(struct.PyTreeNode):
 
         q = heads("q", self.query, self.query_bias)
         k, v = heads("k", self.key, self.key_bias), heads("v", self.value, self.value_bias)
-        y, cache = attend(q, k, v, cache, span, self.settings.rope_theta, self.settings.overflow == "halve")
+        y, cache = over_segments(self._attend, (q, k, v), cache, span)
         return self.output(hook("heads", y.reshape(*x.shape[:2], -1))), shared, cache
+
+    def _attend(self, tokens: Tokens, cache: Cache, span: Span) -> tuple[Array, Cache]:
+        q, k, v = tokens
+        return attend(q, k, v, cache, span, self.settings.rope_theta, self.settings.overflow == "halve")
 
     def empty_state(self, batch: int, capacity: int | None = None) -> Cache:
         s = self.settings

@@ -9,6 +9,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float
 
+from rwkv_jax.ops.segments import Segments, set_slots
 from rwkv_jax.ops.span import Span
 
 T = TypeVar("T")
@@ -61,11 +62,16 @@ def _moments(x: Float[Array, "... D"], epsilon: float) -> tuple[Array, Array]:
 
 
 def token_shift(
-    x: Float[Array, "B T D"], last: Float[Array, "B D"], span: Span
+    x: Float[Array, "B T D"], last: Float[Array, "B D"], span: Span | Segments
 ) -> tuple[Float[Array, "B T D"], Float[Array, "B D"]]:
     """Each token's predecessor in its document, and the token to carry into the next call."""
     # A pad fuses into whatever reads it, where a concatenation would be copied.
     previous = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (1, -1, 0), (0, 0, 0)])
+    if isinstance(span, Segments):
+        offsets, counts, _, targets = span.table
+        carried = last[jnp.maximum(span.sources, 0)].astype(x.dtype)
+        previous = jnp.where(span.sources[..., None] >= 0, carried, previous)
+        return previous, set_slots(last, targets, x[0, offsets + counts - 1])
     previous = jnp.where(jnp.arange(x.shape[1])[:, None] == 0, last[:, None].astype(x.dtype), previous)
     if span.starts is not None:
         previous = jnp.where(span.starts[..., None], 0, previous)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import serialization, struct
+from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
@@ -72,30 +72,6 @@ def model_card(heading: str, model: Model, *more: tuple[str, str]) -> markup.Htm
         *[("patched", shortened(", ".join(patches), 200))] * bool(patches),
     ]
     return markup.card(heading, title(c), markup.facts([*rows, *more]))
-
-
-def _as_dict(model: Model) -> dict[str, Any]:
-    return {name: serialization.to_state_dict(getattr(model, name)) for name in _stored_fields(model)}
-
-
-def _from_dict(model: Model, stored: dict[str, Any]) -> Model:
-    if set(stored) != set(names := _stored_fields(model)):
-        raise UsageError(f"The stored model has {', '.join(stored)}, and this one {', '.join(names)}.")
-    found, wanted = (getattr(table, "shape", None) for table in (stored["embedding"], model.embedding))
-    if found and wanted and found != wanted:  # Flax compares no shapes, and padding would count as tokens.
-        raise UsageError(
-            f"The stored embedding has shape {found}, and this model's {wanted}. A mesh may have padded one: "
-            "restore on the same mesh, or use `save_model`."
-        )
-    return model.replace(**{n: serialization.from_state_dict(getattr(model, n), stored[n], n) for n in names})
-
-
-def _stored_fields(model: Model) -> tuple[str, ...]:
-    return "embedding", "first_norm", "layers", "last_norm", "head", *(("start",) if model.start else ())
-
-
-# Flax's own rule would ask for `start`, which models saved by the first release lack.
-serialization.register_serialization_state(Model, _as_dict, _from_dict, override=True)
 
 
 def check_model(model: Any) -> None:

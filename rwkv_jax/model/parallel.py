@@ -25,6 +25,7 @@ from rwkv_jax.model.sharding import (
     state_specs,
     weight_specs,
 )
+from rwkv_jax.ops.segments import Segments
 from rwkv_jax.ops.span import Span
 
 Judged = tuple[Array, Array, Array]
@@ -34,7 +35,7 @@ _NEVER = -1e30
 
 
 def run_block(
-    layer: Block, x: Stream, shared: Any, state: Any, span: Span, mode: str, mesh: Mesh
+    layer: Block, x: Stream, shared: Any, state: Any, span: Span | Segments, mode: str, mesh: Mesh
 ) -> tuple[Stream, Any, Any]:
     def on_device(layer: Block, *arguments: Any) -> tuple[Stream, Any, Any]:
         if mesh.shape[MODEL] > 1:
@@ -43,7 +44,8 @@ def run_block(
 
     rows = partition(mesh, rows=len(x))
     flowing = rows, partition(mesh, rows=len(x), split=2), state_specs(state, mesh)
-    specs = weight_specs(layer, mesh), *flowing, rows
+    where = Span(rows, rows, partition(mesh, rows=len(x), split=1)) if isinstance(span, Span) else rows  # type: ignore[arg-type]
+    specs = weight_specs(layer, mesh), *flowing, where
     return _on_each(on_device, mesh, specs, flowing)(layer, x, shared, state, span)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rwkv_jax.devices import MODEL
+from rwkv_jax.devices import DATA, MODEL
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.model import Model, path_name
 from rwkv_jax.model.projections import Dense, LoRA, Padded, is_projection
@@ -18,8 +18,10 @@ from rwkv_jax.model.sharding import (
     also_over_data,
     check_mesh,
     node_specs,
+    shardings,
     split_axis,
     state_specs,
+    weight_specs,
 )
 
 BY_VOCABULARY = ("embedding", "head")
@@ -80,11 +82,24 @@ def place_rows(tree: Any, mesh: Mesh | None) -> Any:
 
 def off_mesh(tree: Any) -> Any:
     """Arrays that belong to no mesh, so that a model on any mesh or on none can take them."""
-    return jax.tree.map(lambda x: jax.device_put(to_host(x)) if is_on_mesh(x) else x, tree)
+    return jax.tree.map(lambda x: uncommitted(x) if is_on_mesh(x) else x, tree)
 
 
 def is_on_mesh(x: Any) -> bool:
     return isinstance(getattr(x, "sharding", None), NamedSharding)
+
+
+def uncommitted(tree: Any) -> Any:
+    """On the default device, and free to follow any model's weights."""
+    return jax.device_put(jax.tree.map(lambda x: to_host(x) if getattr(x, "committed", False) else x, tree))
+
+
+def replica(model: Model, devices: np.ndarray) -> Model:
+    """A whole copy of the model on one row of a mesh. Weights that are there already are not copied."""
+    if len(devices) == 1:
+        return jax.device_put(_with_mesh(model, None), devices[0])
+    mesh = Mesh(devices[None], (DATA, MODEL), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    return _with_mesh(jax.device_put(model, shardings(weight_specs(model, mesh), mesh)), mesh)
 
 
 def put(x: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
@@ -102,6 +117,17 @@ def to_host(x: Any) -> np.ndarray:
     if not (x.is_fully_addressable or x.is_fully_replicated):
         return np.array(multihost_utils.process_allgather(x, tiled=True))
     return np.array(x)
+
+
+def copy_to_host(tree: Any) -> Any:
+    """NumPy arrays that nothing else refers to. JAX would keep what it fetches for as long as the array."""
+
+    def begin(x: Any) -> Any:
+        if not isinstance(x, jax.Array) or next(iter(x.devices())).platform == "cpu":
+            return np.array(x)
+        return jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
+
+    return jax.tree.map(np.asarray, jax.tree.map(begin, tree))
 
 
 def _place(name: str, node: Any, mesh: Mesh, over_data: bool) -> Any:

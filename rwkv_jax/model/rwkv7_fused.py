@@ -1,6 +1,6 @@
 """An RWKV-7 block on the fused Hopper kernels. `rwkv7.py` is its definition."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,51 +9,61 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.model.block import Block, Stream
 from rwkv_jax.model.layers import NORM_EPSILON, Norm
-from rwkv_jax.model.projections import Dense, LowRank, Projection, is_projection
+from rwkv_jax.model.projections import Dense, LoRA, LowRank, Projection, is_projection
 from rwkv_jax.model.quantized import NF4_LEVELS, Int8Rows, NF4Blocks
 from rwkv_jax.model.rwkv7 import BlockState
 from rwkv_jax.ops.fused import grouped, matmul, matrices
 from rwkv_jax.ops.fused.head_sequence import head_sequence
 from rwkv_jax.ops.fused.head_step import head_step
 from rwkv_jax.ops.fused.heads import Channels, Projected
-from rwkv_jax.ops.fused.launch import F32
+from rwkv_jax.ops.fused.launch import BF16, F32
 from rwkv_jax.ops.fused.matvec import Blend, Product, product_and_shift, products
-from rwkv_jax.ops.fused.mixes import Shifted, marks_of, mixes
-from rwkv_jax.ops.matmul import einsum
+from rwkv_jax.ops.fused.mixes import Shifted, mixes
+from rwkv_jax.ops.segments import NO_SLOT, Segments
 from rwkv_jax.ops.span import Span
 
 # Up to this many tokens, a product costs only the reading of its weights. Past the second, its arithmetic.
 _FEW, _MANY = 4, 2048
+_NARROW = 512  # The most outputs of a low-rank map's first half.
 
 Tokens = Float[Array, "M D"]
 
 
-def run_layers(
-    layers: tuple[Block, ...], x: Stream, first_v: Stream | None, states: tuple[BlockState, ...], span: Span
-) -> tuple[Stream, Stream | None, tuple[BlockState, ...]]:
-    marks, after = marks_of(span, *x.shape[:2]), []
-    for layer, before in zip(layers, states, strict=True):
-        few = x.shape[1] == 1 and isinstance(layer.att.decay.down, Dense) and _are_few(len(x), layer)
-        block = _block_for_few if few else _block
-        x, first_v, state = block(layer, x, first_v, before, span, marks)
-        after.append(state)
-    return x, first_v, tuple(after)
-
-
-def for_steps(part: Any) -> Any:
-    """With the low-rank maps' halves turned like other matrices, so that a program's share is contiguous."""
-
-    def is_due(node: Any) -> bool:
-        return isinstance(node, LowRank) and not isinstance(node.down, Dense)
-
-    nodes, structure = jax.tree.flatten(part, is_leaf=is_due)
-    turned = iter(_turn(due) if (due := list(filter(is_due, nodes))) else ())
-    return jax.tree.unflatten(structure, [next(turned) if is_due(node) else node for node in nodes])
+def prepare(layer: Block) -> Block:
+    """The layer as the kernels take it. Only its small matrices are copied."""
+    nodes, structure = jax.tree.flatten(layer, is_leaf=lambda node: isinstance(node, LowRank | LoRA))
+    for index, node in enumerate(nodes):
+        if isinstance(node, LoRA):
+            down, up = _padded(node.down, node.up, node.gain)
+            nodes[index] = LoRA(node.base, down, up, float(len(down)))
+        elif isinstance(node, LowRank):
+            down, up = _turned(node.down, node.up)
+            nodes[index] = LowRank(down, up, node.bias)
+    return jax.tree.unflatten(structure, nodes)
 
 
 @jax.jit
-def _turn(maps: list[LowRank]) -> list[LowRank]:
-    return [low.replace(down=Dense(low.down.T), up=Dense(low.up.T)) for low in maps]
+def _turned(down: Array, up: Array) -> tuple[Any, Any]:
+    """A low-rank map's halves, turned like other matrices, so that a program's share is contiguous."""
+    return Dense(down.T), Dense(up.T)
+
+
+@jax.jit
+def _padded(down: Array, up: Array, gain: float) -> tuple[Array, Array]:
+    """An adapter's factors with a gain of 1, and a rank that is whole steps of a product."""
+    more = (0, -len(down) % matmul.DEPTH)
+    return jnp.pad(down, [more, (0, 0)]).astype(BF16), jnp.pad(gain * up, [(0, 0), more]).astype(BF16)
+
+
+def run_block(
+    layer: Block, x: Stream, first_v: Stream | None, state: BlockState, span: Span | Segments
+) -> tuple[Stream, Stream, BlockState]:
+    """A prepared layer, on segments or on one token a row."""
+    if isinstance(span, Segments):
+        return _block(layer, x, first_v, state, span.targets, span)
+    assert span.valid is not None
+    targets = jnp.where(span.valid, jnp.arange(len(x), dtype=jnp.int32)[:, None], NO_SLOT)
+    return (_block_for_few if _are_few(len(x), layer) else _block)(layer, x, first_v, state, targets)
 
 
 def logits(head: Projection, hidden: Tokens) -> Float[Array, "M V"]:
@@ -71,42 +81,43 @@ def summarise(head: Projection, hidden: Stream, targets: Int[Array, "B T"]) -> t
 
 @jax.jit  # Like layers share one trace and one lowering.
 def _block(
-    layer: Block, x: Stream, first_v: Stream | None, state: BlockState, span: Span, marks: Int[Array, "B T"]
+    layer: Block,
+    x: Stream,
+    first_v: Stream | None,
+    state: BlockState,
+    targets: Int[Array, "B T"],
+    segments: Segments | None = None,
 ) -> tuple[Stream, Stream, BlockState]:
-    att, ffn = layer.att, layer.ffn
-    source = _shifted(x, layer.att_norm, state.att_shift)
-    blends, att_shift = mixes(source, _shares(att), marks)
-    projected = _project(att, list(map(_flat, blends)), first_v, _multiply_all)
-    pending = {name: job for name, job in projected._asdict().items() if isinstance(job, Product)}
-    projected = projected._replace(**dict(zip(pending, _multiply_all(list(pending.values())), strict=True)))
-    if x.shape[1] == 1:
-        y, wkv = head_step(projected, _channels(att), att.epsilon, state.wkv, marks)
+    att, ffn, slots = layer.att, layer.ffn, (targets if segments is None else segments.sources, targets)
+    blends, att_shift = mixes(_shifted(x, layer.att_norm, state.att_shift), _shares(att), *slots)
+    projected = Projected(*_finish(_project(att, list(map(_flat, blends)), first_v, _multiply_all)))
+    if segments is None:
+        y, wkv = head_step(projected, _channels(att), att.epsilon, state.wkv, targets)
     else:
-        by_row = jax.tree.map(lambda t: t.reshape(x.shape), projected)
-        y, wkv = head_sequence(by_row, _channels(att), att.epsilon, state.wkv, span)
-    x = x + att.output(y.reshape(x.shape))
+        y, wkv = head_sequence(projected, _channels(att), att.epsilon, state.wkv, segments)
+    x = _multiply(Product(att.output, y, onto=_flat(x))).reshape(x.shape)
 
-    (xk,), ffn_shift = mixes(_shifted(x, layer.ffn_norm, state.ffn_shift), [ffn.mix], marks)
-    (hidden,) = _multiply_all([Product(ffn.key, _flat(xk), then=_squared_relu)])
-    x = x + ffn.value(hidden).reshape(x.shape)
+    (xk,), ffn_shift = mixes(_shifted(x, layer.ffn_norm, state.ffn_shift), [ffn.mix], *slots)
+    (hidden,) = _finish(_multiply_all([Product(ffn.key, _flat(xk), then=_squared_relu)]))
+    x = _multiply(Product(ffn.value, hidden, onto=_flat(x))).reshape(x.shape)
     return x, _first_values(projected, x.shape), BlockState(att_shift, wkv, ffn_shift)
 
 
 @jax.jit
 def _block_for_few(
-    layer: Block, x: Stream, first_v: Stream | None, state: BlockState, span: Span, marks: Int[Array, "B 1"]
+    layer: Block, x: Stream, first_v: Stream | None, state: BlockState, targets: Int[Array, "B 1"]
 ) -> tuple[Stream, Stream, BlockState]:
     """The same in five launches."""
     att, ffn = layer.att, layer.ffn
     source = _shifted(x, layer.att_norm, state.att_shift)
     projected = _project(att, [Blend(source, share) for share in _shares(att)], first_v, _multiply_few)
     pending = Projected(*(_bare(t) if isinstance(t, Product) else t for t in projected))
-    y, wkv = head_step(pending, _channels(att), att.epsilon, state.wkv, marks)
-    after, att_shift = product_and_shift(_for_few(Product(att.output, y, onto=_flat(x))), source, marks)
+    y, wkv = head_step(pending, _channels(att), att.epsilon, state.wkv, targets)
+    after, att_shift = product_and_shift(_for_few(Product(att.output, y, onto=_flat(x))), source, targets)
 
     source = _shifted(after.reshape(x.shape), layer.ffn_norm, state.ffn_shift)
     (hidden,) = _multiply_few([Product(ffn.key, Blend(source, ffn.mix), then=_squared_relu)])
-    after, ffn_shift = product_and_shift(_for_few(Product(ffn.value, hidden, onto=after)), source, marks)
+    after, ffn_shift = product_and_shift(_for_few(Product(ffn.value, hidden, onto=after)), source, targets)
     return after.reshape(x.shape), _first_values(projected, x.shape), BlockState(att_shift, wkv, ffn_shift)
 
 
@@ -138,10 +149,29 @@ def _channels(att: Any) -> Channels:
     return Channels(*biases, *scales, att.norm.weight, att.norm.bias)
 
 
-def _multiply_all(jobs: list[Product]) -> list[Array]:
-    if len(jobs[0].x) in grouped.TOKENS and all(type(job.matrix) is Dense for job in jobs):
-        return grouped.grouped(list(map(_bare, jobs)))
-    return list(map(_multiply, jobs))
+def _multiply_all(jobs: list[Product]) -> list[Any]:
+    """In one launch, if that pays. An adapter's second half is then left as a product to be done."""
+    bases = [job.replace(matrix=job.matrix.base, then=None) if _is_adapted(job) else job for job in jobs]
+    if len(jobs[0].x) not in grouped.TOKENS or any(type(job.matrix) is not Dense for job in bases):
+        return list(map(_multiply, jobs))
+    downs = [Product(job.matrix.down, job.x) for job in jobs if _is_adapted(job)]
+    results = grouped.grouped([*downs, *map(_bare, bases)])
+    narrow = iter(results)
+    return [
+        Product(Dense(job.matrix.up), next(narrow), onto=y, then=job.then) if _is_adapted(job) else y
+        for job, y in zip(jobs, results[len(downs) :], strict=True)
+    ]
+
+
+def _finish(items: Sequence[Any]) -> list[Any]:
+    """With each product replaced by its result."""
+    pending = [item for item in items if isinstance(item, Product)]
+    results = iter(_multiply_all(pending) if pending else ())
+    return [next(results) if isinstance(item, Product) else item for item in items]
+
+
+def _is_adapted(job: Product) -> bool:
+    return isinstance(job.matrix, LoRA)
 
 
 def _bare(job: Product) -> Product:
@@ -149,13 +179,17 @@ def _bare(job: Product) -> Product:
 
 
 def _multiply(job: Product) -> Array:
-    """Here a job's matrix is a projection, or half of a low-rank map."""
-    if isinstance(job.matrix, jax.Array):
-        y = einsum("mi,io->mo", job.x, job.matrix, out=F32 if job.then else job.dtype)
-    elif job.then and _is_large(job.matrix, len(job.x)):
-        return matmul.product_then(job.x, job.matrix.weight, job.then)
-    else:
-        y = job.matrix(job.x, job.dtype)
+    terms = [(job.x, job.matrix)]
+    if _is_adapted(job):
+        terms = [(job.x, job.matrix.base), (Dense(job.matrix.down)(job.x), Dense(job.matrix.up))]
+    is_narrow = terms[0][1].shape[0] <= _NARROW
+    if job.then and not is_narrow and _is_large(terms[0][1], len(job.x)):
+        return matmul.product_then([(x, matrix.weight) for x, matrix in terms], job.then)
+    y = job.onto
+    for x, matrix in terms:  # Added in this order, each sum is part of its product.
+        term = matrix(x, F32 if job.then and is_narrow else job.dtype)
+        y = term if y is None else y + term
+    assert y is not None
     return (job.then(y.astype(F32)) if job.then else y).astype(job.dtype)
 
 
@@ -179,7 +213,9 @@ def _matrix(weights: Any) -> matrices.Matrix:
 def _are_few(tokens: int, part: Any) -> bool:
     """Whether the kernels for few tokens can do all the products in a part of the model."""
     projections = filter(is_projection, jax.tree.leaves(part, is_leaf=is_projection))
-    return tokens <= _FEW and not any(p.shape[0] % 8 or getattr(p, "activations", False) for p in projections)
+    return tokens <= _FEW and not any(
+        isinstance(p, LoRA) or p.shape[0] % 8 or getattr(p, "activations", False) for p in projections
+    )
 
 
 def _is_large(projection: Any, tokens: int) -> bool:

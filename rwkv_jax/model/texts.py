@@ -24,7 +24,7 @@ def as_ids(text: Any, tokenizer: Tokenizer | None, vocab_size: int) -> Ids:
             )
         return check_ids(np.array(tokenizer.encode(text), np.int64), vocab_size)
     # NumPy would turn a stray True into 1.
-    others = (i for i in text if type(i) is not int) if isinstance(text, list | tuple) else ()
+    others = text if isinstance(text, list | tuple) and set(map(type, text)) != {int} else ()
     if wrong := [i for i in others if isinstance(i, bool | None) or is_iterable(i)]:
         raise UsageError(f"Token ids must be integers; found {wrong[0]!r:.40}.")
     if (ids := np.asarray(text)).ndim != 1:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from rwkv_jax.errors import UsageError
 
@@ -16,6 +16,8 @@ class Span(NamedTuple):
 
     valid: Bool[Array, "B T"] | None
     starts: Bool[Array, "B T"] | None
+    # A layer's matrices, if documents begin from those and not from nothing. Only the scan can do that.
+    restart: Float[Array, "B H N N"] | None = None
 
     @property
     def lengths(self) -> Int[Array, " B"] | None:

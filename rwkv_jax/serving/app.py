@@ -56,7 +56,7 @@ def make_app(service: Service) -> ASGIApp:
     async def health() -> Response:
         """200 while the engine runs. `warm` says that all is compiled. It needs no key."""
         report = {"status": "ok", "warm": service.warm}
-        return Json(report) if service.engine.alive else error_response(Stopping())
+        return Json(report) if service.dispatcher.alive else error_response(Stopping())
 
     @app.get("/metrics")
     async def show_metrics() -> Response:

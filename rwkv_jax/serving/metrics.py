@@ -32,8 +32,8 @@ class Metrics(Collector):
         self._waits.labels(route).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        engine, states = self._service.engine, self._service.states
-        totals, cache = engine.totals, engine.cache
+        dispatcher, states = self._service.dispatcher, self._service.states
+        totals, cache = dispatcher.totals, dispatcher.cache
         jobs = CounterMetricFamily(
             "rwkv_jobs", "Texts given to the engine, and their ends.", labels=["event"]
         )
@@ -47,9 +47,9 @@ class Metrics(Collector):
             "cached_tokens": ("Tokens that the prefix cache spared.", getattr(cache, "tokens_reused", 0)),
         }
         gauges = {
-            "slots": ("Texts that can run at once.", engine.slots),
-            "slots_used": ("Slots in use.", engine.slots_used),
-            "queue_depth": ("Texts that wait for a slot.", engine.waiting),
+            "slots": ("Texts that can run at once.", dispatcher.slots),
+            "slots_used": ("Slots in use.", dispatcher.slots_used),
+            "queue_depth": ("Texts that wait for a slot.", dispatcher.waiting),
             "states": ("Named states.", len(states)),
             "states_on_device": ("Named states on the device.", states.on_device),
             "states_limit": ("The most named states.", states.limit),

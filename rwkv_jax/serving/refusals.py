@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from rwkv_jax.errors import RWKVError
 from rwkv_jax.memory import lack_of_memory
+from rwkv_jax.model.capacity import CacheOverflowError
 
 log = logging.getLogger("rwkv_jax.serving")
 
@@ -84,6 +85,8 @@ def as_refusal(error: BaseException) -> Refusal:
         return error
     if isinstance(error, ValidationError):
         return Refusal(explain(error.errors()))
+    if isinstance(error, CacheOverflowError):
+        return Overflowed()
     if isinstance(error, RWKVError):
         return Refusal(str(error))
     log.error("A request failed.", exc_info=error)

@@ -61,7 +61,9 @@ class Server(uvicorn.Server):
         self._say("Compiling. Until that is done, a request may wait for it.")
         try:
             await warm_up(service)
-            self._say(f"Ready for {service.engine.slots} texts at once, and {service.states.limit:,} states.")
+            self._say(
+                f"Ready for {service.dispatcher.slots} texts at once, and {service.states.limit:,} states."
+            )
         except Stopping:
             pass
         except Exception as error:
@@ -70,7 +72,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Running texts get an error at once, so that only dumps that are being written are waited for.
-        await asyncio.to_thread(self._service.engine.close)
+        await asyncio.to_thread(self._service.dispatcher.close)
         await asyncio.sleep(0.1)
         await super().shutdown(sockets)
 

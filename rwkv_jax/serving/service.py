@@ -7,20 +7,19 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from rwkv_jax import devices
 from rwkv_jax.engine.prefix_cache import PrefixCache
-from rwkv_jax.engine.reading import Prompt
 from rwkv_jax.errors import UsageError
 from rwkv_jax.lm import LanguageModel
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.texts import Ids
 from rwkv_jax.serving.config import MB, ServeConfig
-from rwkv_jax.serving.engine.jobs import Done, Job
-from rwkv_jax.serving.engine.loop import Engine, hand_out, usual_slots
+from rwkv_jax.serving.dispatcher import Dispatcher, hand_out, usual_slots
+from rwkv_jax.serving.jobs import Done, Job
 from rwkv_jax.serving.locks import NamedLocks
 from rwkv_jax.serving.refusals import TooLarge
 from rwkv_jax.serving.states import States
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.prompts import Prompt
 from rwkv_jax.text.chat import Template, choose_template
 
 T = TypeVar("T")
@@ -42,33 +41,31 @@ class Service:
         self.vocab_size = lm.model.config.vocab_size
         self.template(None)
         model, self.limits = config.model, config.server
-        slots = model.max_concurrency or usual_slots(self.reader)
+        slots = model.max_concurrency or usual_slots(self.reader.replicas)
         self.on_device = on_device = model.max_batch_count or slots + min(slots, _USUAL_IDLE_STATES)
         slots, cache_bytes = min(slots, on_device), int(self.limits.prefix_cache_mb * MB)
-        self.engine = Engine(
-            self.reader,
+        self.dispatcher = Dispatcher(
+            self.reader.replicas,
             slots=slots,
             chunk=model.max_chunk_count,
             max_queue=self.limits.max_queue,
             cache=PrefixCache(cache_bytes) if cache_bytes else None,
         )
-        on_host = int(self.limits.host_states_mb * MB) // self.reader.state_bytes
+        on_host = int(self.limits.host_states_mb * MB) // self.reader.replicas.state_bytes
         self.states, self.locks = States(on_device - slots, on_host, self.limits.max_states), NamedLocks()
-        # Scoring holds the logits of a whole step, and most texts that are scored are short.
-        self.analysis_length = min(self.engine.chunks.limit, 64 if devices.on_cpu() else 512)
 
     def start(self) -> None:
         """Call it on the event loop."""
         loop = asyncio.get_running_loop()
-        self.engine.post = lambda mail: loop.call_soon_threadsafe(hand_out, mail)
-        self.engine.start()
+        self.dispatcher.post = lambda mail: loop.call_soon_threadsafe(hand_out, mail)
+        self.dispatcher.start()
 
     def template(self, name: str | None) -> Template:
         return choose_template(name or self.config.model.template, self.vocab_size, self.name)
 
     def empty_state(self) -> Snapshot:
         prompt = self.prompt([], None, start_token=False)
-        return self.reader.snapshot(self.reader._begin(0, prompt, None).at)
+        return self.reader.snapshot(prompt, 0, self.reader.start(prompt.after) or self.reader.empty())
 
     def prompt(self, text: Any, after: Snapshot | None, *, start_token: bool = True) -> Prompt:
         return self.reader.prompt(text, after or self.reader.snapshots.origin(None), start_token)
@@ -110,7 +107,7 @@ class Service:
 
         for index, job in enumerate(jobs):
             job.listen = functools.partial(lambda index, event: queue.put_nowait((index, event)), index)
-        self.engine.submit(jobs)
+        self.dispatcher.submit(jobs)
         try:
             yield events()
         finally:

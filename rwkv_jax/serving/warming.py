@@ -1,49 +1,66 @@
 """Compiling all that a request can need, in the engine's idle moments. The server answers meanwhile."""
 
 import asyncio
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from rwkv_jax.engine.reading import Reader
+import numpy as np
+
+from rwkv_jax.engine.batch import Batch, Orders
+from rwkv_jax.engine.engine import Engine
+from rwkv_jax.engine.request import Decode, Pooling, Read, Start
+from rwkv_jax.engine.sampler import PLAIN
 from rwkv_jax.serving.axum.components import Lengthed, Nucleus
 from rwkv_jax.serving.axum.pipeline import Inference, Pipeline
-from rwkv_jax.serving.engine.analysis import Embedding, Scoring
-from rwkv_jax.serving.engine.chunks import Passage
-from rwkv_jax.serving.engine.jobs import Job, Reading
-from rwkv_jax.serving.engine.loop import PLAIN
-from rwkv_jax.serving.engine.sampling import Sampling
+from rwkv_jax.serving.dispatcher import Dispatcher
+from rwkv_jax.serving.jobs import Job, Sampling, SharedPrompt, Snapshotting
 from rwkv_jax.serving.service import Service, off_loop
 from rwkv_jax.serving.states import States
+from rwkv_jax.tasks.generate.seeds import sampler_state
 
 
 class _Chore(Job):
-    def __init__(self, reader: Reader, slots: int, action: Callable[[], None]) -> None:
-        super().__init__(reader, [], slots)
+    def __init__(self, slots: int, action: Callable[[], None]) -> None:
+        super().__init__(slots=slots)
         self._action = action
 
-    def work(self) -> int:
+    def advance(self, engine: Engine) -> None:
         self._action()
         self.result = True
-        return 0
+
+
+class _Rehearsal(Decode):
+    """For some steps, it does all that a row can."""
+
+    is_watched = True
+
+    def __init__(self, after: Start | Read, steps: int) -> None:
+        super().__init__(after, PLAIN, sampler_state((0,), 0, None))
+        self._left = steps
+
+    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+        batch.wants_top, orders.tokens[rows], orders.given[rows] = True, 1, 0
+        self.finished, self._left = not self._left, self._left - 1
+        if self.finished:
+            batch.logits(rows[0])
+            batch.take(rows[0])
 
 
 async def warm_up(service: Service) -> None:
     """What a lone user needs comes first."""
-    engine, reader, length = service.engine, service.reader, service.analysis_length
+    dispatcher, reader = service.dispatcher, service.reader
 
     async def rehearse(job: Job) -> Any:
-        while engine.slots_used or engine.waiting:
+        while dispatcher.slots_used or dispatcher.waiting:
             await asyncio.sleep(0.05)
         job.rehearsal = True
         return (await service.results([job]))[0]
 
-    (read,) = await rehearse(Reading(reader, [await off_loop(service.prompt, "a", None)], 1))
-    chores: list[Callable[[], None]] = [
-        functools.partial(engine.pool.warm_up, size) for size in engine.pool.sizes
-    ]
-    for action in (chores[0], *engine.chunks.warm_ups(), *chores[1:]):
-        await rehearse(_Chore(reader, engine.slots, action))
+    (read,) = await rehearse(Snapshotting(reader, [await off_loop(service.prompt, "a", None)], 1))
+    for action in _chores(dispatcher, await off_loop(reader.start, read)):
+        await rehearse(_Chore(dispatcher.slots, action))
     empty, scratch = await off_loop(service.empty_state), States(on_device=0, on_host=2, most=2)
     await off_loop(scratch.put, "read", read)
     await off_loop(scratch.put, "empty", empty)
@@ -51,12 +68,36 @@ async def warm_up(service: Service) -> None:
     for after in (read, empty, scratch.get("read"), scratch.get("empty")):
         prompt = service.prompt("a", after)
         pipeline = Pipeline([[]], Nucleus(temp=1, top_p=0.5), Lengthed(length=2), None)
-        for job in (
-            Sampling(reader, Passage(prompt), PLAIN, None, keep_state=True),
-            Inference(reader, [prompt], pipeline, 2, None),
-            Scoring(reader, prompt, length, 1),
-            Embedding(reader, prompt, length, 1, "last"),
-            Embedding(reader, prompt, length, len(reader.model.layers), "last"),
-        ):
-            await rehearse(job)
+        await rehearse(Sampling(reader, SharedPrompt(prompt), PLAIN, None, keep_state=True))
+        await rehearse(Inference(reader, [prompt], pipeline, 2, None))
     service.warm = True
+
+
+def _chores(dispatcher: Dispatcher, start: Any) -> Iterator[Callable[[], None]]:
+    """Each compiles the programs of one size of batch or of step, on one copy of the model."""
+    tuning, (fewest, *more) = dispatcher.tuning, dispatcher.batch_sizes
+
+    def run(engine: Engine, *requests: Any) -> None:
+        for request in requests:
+            engine.submit(request)
+        while engine.step():
+            pass
+
+    def decode(place: Any, size: int) -> None:
+        # The first outlasts the others, so that the batch both grows and shrinks.
+        engine, prompt = dispatcher.new_engine(places=[place]), Read(np.zeros(1, np.int32))
+        engine.submit(_Rehearsal(start, 8))
+        engine.step()
+        run(engine, *(_Rehearsal(prompt if row % 2 else start, 1) for row in range(1, max(size, 2))))
+
+    def read(place: Any, size: int) -> None:
+        engine = dispatcher.new_engine(places=[place], tuning=dataclasses.replace(tuning, sizes=(size,)))
+        for count in sorted({1, 3, tuning.lanes, max(size // 64, 1)}):
+            ids = np.zeros(max(size // count, 1), np.int32)
+            run(engine, *(Read(ids, start, targets=ids, keep_at=[len(ids)]) for _ in range(count)))
+        run(engine, Read(ids, targets=ids, top=True), Read(np.zeros(2, np.int32), pooling=Pooling(1, 0)))
+
+    for place in dispatcher.places:
+        yield functools.partial(decode, place, fewest)
+        yield from (functools.partial(read, place, size) for size in tuning.sizes)
+        yield from (functools.partial(decode, place, size) for size in more)

@@ -16,6 +16,7 @@ from rwkv_jax.model.capacity import fit_caches
 from rwkv_jax.model.fingerprint import fingerprint
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.placing import off_mesh
+from rwkv_jax.model.stacked import StackedState
 from rwkv_jax.model.state import State, check_state, init_state
 from rwkv_jax.snapshots.opening import open_state
 from rwkv_jax.snapshots.snapshot import Snapshot
@@ -37,8 +38,8 @@ class SnapshotFactory:
     def fingerprint(self) -> str:
         return fingerprint(self.model, self.digests)
 
-    def sign(self, state: State, logits: Any, **fields: Any) -> Snapshot:
-        state, logits = off_mesh((state, logits))
+    def sign(self, state: Any, logits: Any, **fields: Any) -> Snapshot:
+        state, logits = state if isinstance(state, StackedState) else off_mesh(state), off_mesh(logits)
         return Snapshot(
             fingerprint=self.fingerprint,
             model_name=self.name,

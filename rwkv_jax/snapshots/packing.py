@@ -50,7 +50,8 @@ def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
         raise UsageError(
             f"Expected a snapshot, and found a {type(snapshot).__name__}. `lm.snapshot(state)` wraps a state."
         )
-    if (batch := snapshot.state.batch) != 1:
+    state, logits = on_host = snapshot._on_host()
+    if (batch := state.batch) != 1:
         raise UsageError(f"The snapshot's state has a batch of {batch}; choose one row with `state[row]`.")
     if not isinstance(snapshot.metadata, dict):
         raise SnapshotError(f"The metadata is a {type(snapshot.metadata).__name__}; it must be a dict.")
@@ -58,19 +59,19 @@ def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
         metadata = _plain(snapshot.metadata, "metadata")
     except RecursionError:
         raise SnapshotError("The metadata contains itself, or is nested too deep to be JSON.") from None
-    kinds = [_KIND_NAMES[type(layer)] for layer in snapshot.state.layers]
+    kinds = [_KIND_NAMES[type(layer)] for layer in state.layers]
     if layers is not None:
         kept = choose_layers(layers, kinds)
         kinds = [kind if index in kept else None for index, kind in enumerate(kinds)]
-    state, logits = on_host = jax.device_get((snapshot.state, snapshot.logits))
-    # Copies, since a caller's NumPy arrays may change, or be views of larger ones, while a batch fills.
+    # A view would keep all that it is part of while a batch fills.
+    own = np.ascontiguousarray if layers is None else functools.partial(np.array, order="C")
     arrays = {
-        name: np.array(getattr(state.layers[index], field)[0], order="C")
+        name: own(getattr(state.layers[index], field)[:1])[0, ...]
         for index, kind in enumerate(kinds)
         for field, name in leaf_names(index, kind).items()
     }
     if logits is not None:
-        arrays[LOGITS] = np.array(logits)
+        arrays[LOGITS] = logits
     sampler = snapshot._sampler
     header = {
         "id": vars(snapshot).get("id") or snapshot._digest(jax.tree.leaves(on_host)),
@@ -164,7 +165,11 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
 
 def describe(array: np.ndarray) -> list[Any]:
     """What `check_arrays` compares: the dtype, the shape and a checksum."""
-    return [_dtype_name(array.dtype), list(array.shape), xxhash.xxh3_64_hexdigest(array.tobytes())]
+    return [
+        _dtype_name(array.dtype),
+        list(array.shape),
+        xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).data),
+    ]
 
 
 @functools.cache

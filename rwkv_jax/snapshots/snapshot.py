@@ -5,15 +5,16 @@ import functools
 import os
 import reprlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xxhash
 from jaxtyping import Array, Float, Int
 
 from rwkv_jax.display import plots
+from rwkv_jax.model.placing import copy_to_host
+from rwkv_jax.model.stacked import StackedState, unstacked
 from rwkv_jax.model.state import State
 from rwkv_jax.snapshots.viewing import head_sizes, snapshot_card
 from rwkv_jax.text import Tokenizer
@@ -44,17 +45,37 @@ class Snapshot:
     _tail: bytes = b""
     _sampler: SamplerState | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(vars(self)["state"], StackedState):
+            vars(self)["_stacked"] = vars(self).pop("state")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> State:
+            """A state that the engine made is split into its arrays when it is first used."""
+            if name == "state" and (stacked := vars(self).get("_stacked")) is not None:
+                vars(self).setdefault("state", unstacked(stacked))
+                vars(self).pop("_stacked", None)
+            return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"state": self.state} | vars(self)
+
     @functools.cached_property
     def id(self) -> str:
         """A digest of the numbers and the model. It stays the same in a store that drops layers."""
-        # JAX keeps the host copy of an array that it has fetched, so fetch a copy that is then dropped.
-        return self._digest(map(jnp.copy, jax.tree.leaves((self.state, self.logits))))
+        return self._digest(jax.tree.leaves(self._on_host()))
+
+    def _on_host(self) -> tuple[State, Any]:
+        """Its state and logits in NumPy arrays, which nothing else refers to."""
+        state, logits = copy_to_host((vars(self).get("_stacked") or self.state, self.logits))
+        return state.split() if isinstance(state, StackedState) else state, logits
 
     def _digest(self, leaves: Iterable[Any]) -> str:
         """Users' files hold it, so the recipe must not change."""
         digest = xxhash.xxh3_128(f"{self.fingerprint} {self.n_tokens}".encode())
         for leaf in leaves:
-            digest.update(np.asarray(leaf, "<f4").tobytes())
+            digest.update(np.ascontiguousarray(leaf, "<f4").data)
         return digest.hexdigest()
 
     def __repr__(self) -> str:

@@ -9,8 +9,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
-from rwkv_jax.engine.shapes import data_ways
-from rwkv_jax.engine.step import COMPILER_OPTIONS
+from rwkv_jax.devices import COMPILER_OPTIONS, DATA, axis_size
 from rwkv_jax.model.exchange import import_state, tuned_tensors
 from rwkv_jax.model.forward import hidden_states, resolve_mode
 from rwkv_jax.model.logprobs import judge_targets
@@ -104,7 +103,7 @@ class Stepper:
         """The sum to minimise; and the same without the penalty, with the last state."""
         model = self._assembled(weights, frozen)
         rows, is_tuned = len(batch.tokens), self._method == "state"
-        if extra := -rows % data_ways(model):
+        if extra := -rows % axis_size(model.mesh, DATA):
             # Copies of the last row, which count for nothing, give every device an equal share.
             batch, state = jax.tree.map(
                 lambda x: jnp.concatenate([x, x[-1:].repeat(extra, 0)]), (batch, state)

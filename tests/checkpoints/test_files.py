@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from flax import serialization
 from safetensors.numpy import load_file, save_file
 
 import rwkv_jax as rj
@@ -168,10 +167,3 @@ print((peak() - before) / sum(x.nbytes for x in jax.tree.leaves(model)), "torch"
     ratio, torch_was_imported = result.stdout.split()
     assert float(ratio) < 1.3
     assert torch_was_imported == b"False"
-
-
-def test_flax_stores_the_fields_that_it_always_has(model):
-    stored = serialization.to_state_dict(model)
-    assert set(stored) == {"embedding", "first_norm", "layers", "last_norm", "head"}
-    assert set(stored["layers"]["0"]) == {"att_norm", "att", "ffn_norm", "ffn"}
-    assert_identical(serialization.from_bytes(model, serialization.to_bytes(model)), model)

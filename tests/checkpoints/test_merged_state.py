@@ -19,8 +19,11 @@ def test_a_merged_model_equals_its_base_after_the_state(lm, checkpoint, tmp_path
     texts = ["one", "and two"]
     assert_equal(merged.score(texts).token_logprobs, lm.score(texts, after=state).token_logprobs)
     assert_equal(numbers(merged.read("one")), numbers(lm.read("one", after=state)))
-    with pytest.raises(rj.RWKVError, match="row of its own"):
-        rj.forward(merged.model, [[1]], starts=np.ones((1, 1), bool))
+    tokens, starts = np.arange(1, 11).reshape(2, 5), np.array([[0, 0, 1, 0, 0], [0, 0, 1, 0, 0]], bool)
+    first, second = (rj.forward(merged.model, part) for part in (tokens[:, :2], tokens[:, 2:]))
+    packed = rj.forward(merged.model, tokens, starts=starts, mode="parallel")
+    assert_equal(packed, (np.concatenate([first[0], second[0]], 1), second[1]))
+    assert_equal(rj.trace(merged.model, tokens, "layers.0.state", starts=starts)[1], second[1])
     with pytest.raises(rj.RWKVError, match="lose one of its two sources"):
         convert(checkpoint, state, after=state)
 

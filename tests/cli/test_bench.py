@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rwkv_jax.bench import timing
+from rwkv_jax.bench import journeys, timing
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +33,13 @@ def test_bench(invoke, tmp_path):
     assert figures["share_of_limit"] == pytest.approx(
         figures["tokens_per_second"] / figures["memory_limit"], abs=1e-3
     )
+
+
+def test_journeys(invoke, checkpoint, monkeypatch):
+    monkeypatch.setattr(journeys, "_SMALLER_ON_CPU", 256)
+    figures = json.loads(invoke("bench", "journeys", "-m", checkpoint).stdout)["journeys"]
+    assert list(figures) == journeys.NAMES
+    assert all(each["tokens_per_second"] > 0 for each in figures.values())
 
 
 def test_bench_of_gradients_and_training(invoke, tmp_path):

@@ -28,11 +28,10 @@ def test_why_the_fused_kernels_cannot_run(checkpoint, capsys):
 
 @pytest.mark.usefixtures("kernel")
 def test_the_fused_kernels_are_judged_without_the_weights():
-    def verdict(width=256, dtype="bfloat16", has_adapter=False):
+    def verdict(width=256, dtype="bfloat16"):
         empty = outline(rj.Config(layers=2, width=width, vocab_size=256), jax.numpy.dtype(dtype))
-        return info._fusing(empty, has_adapter, "auto")
+        return info._fusing(empty, "auto")
 
     assert verdict() == "yes"
     assert "multiples of 256" in verdict(width=128)
     assert "needs bfloat16" in verdict(dtype="float32")
-    assert "unmerged adapter" in verdict(has_adapter=True)

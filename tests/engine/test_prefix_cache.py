@@ -82,6 +82,6 @@ def test_models_with_one_fingerprint_and_other_results_share_no_entry(lm, tmp_pa
     cache, ids = rj.PrefixCache(10**8), np.array([1, 2, 3], np.int32)
     first, *others = (rj.LanguageModel(model)._reader for model in (*models, models[0]))
     for reader in (first, *others[:-1]):
-        assert cache._find(reader._prefixes(None, ids)) is None
-        cache._keep(reader._prefixes(None, ids), Entry(3, reader._empty, np.zeros(256, np.float32)))
-    assert cache._find(others[-1]._prefixes(None, ids)).length == 3
+        assert cache._find(reader.prefixes(None, ids)) is None
+        cache._keep(reader.prefixes(None, ids), Entry(3, reader.empty().state, np.zeros(256, np.float32)))
+    assert cache._find(others[-1].prefixes(None, ids)).length == 3

@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.engine.reading import Reader
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
-from tests.checks import assert_equal
+from tests.checks import assert_equal, tokens_in
 
 PASSAGES = int(os.environ.get("RWKV_JAX_LAMBADA_PASSAGES", "6"))  # The reference has 200.
 
@@ -118,16 +117,12 @@ def evaluate(harness, offline, tmp_path):
     return run
 
 
-def test_a_context_is_read_once_for_all_its_choices(evaluate, lm, tensors, monkeypatch):
-    read, prompt = [], Reader.prompt
-    monkeypatch.setattr(
-        Reader, "prompt", lambda self, ids, *rest: read.append(ids) or prompt(self, ids, *rest)
-    )
+def test_a_context_is_read_once_for_all_its_choices(evaluate, lm, tensors, steps):
     rows = [{"q": "Two and two:", "a": ["four", "5", "twenty-two"]}, {"q": "Größe?", "a": ["klein", "groß"]}]
     found = evaluate(
         lm, rows, output_type="multiple_choice", doc_to_text="q", doc_to_choice="a", doc_to_target=0
     )
-    assert [bytes(ids) for ids in read] == [f"\0{row['q']}".encode() for row in rows]
+    assert tokens_in(steps) == sum(len(" ".join([row["q"], *row["a"]]).encode()) for row in rows)
     assert_equal(
         found, [[scored(tensors, f"\0{r['q']}".encode(), f" {a}".encode()) for a in r["a"]] for r in rows]
     )

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.engine import reading
 from tests import oracle
-from tests.checks import assert_equal, random_ids
+from tests.checks import assert_equal, random_ids, tokens_in
 from tests.jobs.test_files import LANES, jsonl, read
 from tests.jobs.test_resume import TEXTS, stop_after
 
@@ -44,12 +43,10 @@ def test_a_state_without_logits_reads_the_start_token(lm, tensors):
     assert_equal(scores.token_logprobs, [wanted(tensors, b"xa", b"b")])
 
 
-def test_choices_are_scored_with_one_reading_of_each_context(lm, tensors, monkeypatch):
-    counts, run = [], reading.read_step
-    monkeypatch.setattr(reading, "read_step", lambda *a: counts.append(a[3].sum()) or run(*a))
+def test_choices_are_scored_with_one_reading_of_each_context(lm, tensors, steps):
     contexts, choices = ["The sky is", "", "Grass"], [[" blue", " green", ""], ["a"], [" grows", "!"]]
     results = lm.score_choices(contexts, choices)
-    assert sum(counts) == sum(len(context) + 1 for context in contexts)
+    assert tokens_in(steps) == len("".join(contexts)) + sum(len("".join(own)) for own in choices)
     for context, own, scores in zip(contexts, choices, results, strict=True):
         assert_equal(scores.token_logprobs, [wanted(tensors, context.encode(), c.encode()) for c in own])
     shared = lm.score_choices(" is", [" blue", " green", ""], after=lm.read("The sky"))

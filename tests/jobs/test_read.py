@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.engine import reading
+from rwkv_jax.engine.worker import Worker
 from rwkv_jax.jobs.reading import corpus
-from tests.checks import assert_equal, numbers, random_ids
+from tests.checks import assert_equal, numbers, random_ids, tokens_in
 from tests.jobs.test_files import jsonl
 from tests.snapshots.samples import FROZEN, files_in
 
@@ -35,7 +35,7 @@ def source(tmp_path):
 
 def stop_after(steps, command, *arguments, **options):
     """Run a job that saves at every chance, and fails at the step after `steps`."""
-    run, left = reading.read_step, iter(range(steps))
+    run, left = Worker._read, iter(range(steps))
 
     def step(*arguments):
         if next(left, None) is None:
@@ -44,7 +44,7 @@ def stop_after(steps, command, *arguments, **options):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
         patch.setattr(corpus, "SAVE_EVERY_SECONDS", 0)
-        patch.setattr(reading, "read_step", step)
+        patch.setattr(Worker, "_read", step)
         command(*arguments, **options)
 
 
@@ -112,15 +112,13 @@ def test_a_state_that_is_not_finite_is_a_failed_row(command, lm):
 
 
 @pytest.mark.parametrize("every", [None, 700])
-def test_a_job_resumes_inside_a_document(command, lm, monkeypatch, every):
+def test_a_job_resumes_inside_a_document(command, lm, steps, every):
     job = *JOB, *([f"--every={every}"] if every else [])
-    counts, run = [], reading.read_step
-    monkeypatch.setattr(reading, "read_step", lambda *a: counts.append(a[3].sum()) or run(*a))
-    for steps in (2, 1):
-        stop_after(steps, command, *job)
-    assert len(TEXTS[0]) + 1 < sum(counts) < len(TEXTS[1])
+    for count in (2, 1):
+        stop_after(count, command, *job)
+    assert len(TEXTS[0]) + 1 < tokens_in(steps) < len(TEXTS[1])
     assert "3,306 tokens" in command(*job, "--mode=rnn").stderr
-    assert sum(counts) == 3306 + len(TEXTS)  # Each token once, and each document's start token.
+    assert tokens_in(steps) == 3306 + len(TEXTS)  # Each token once, and each document's start token.
     assert_whole(lm, every)
     before = files_in(Path("store"))
     assert "nothing was done" in command(*job).stderr

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.engine.worker import Worker
 from rwkv_jax.jobs.scoring import job, journal, outputs
-from rwkv_jax.tasks.score import scorer
 from tests.checks import assert_equal
 from tests.jobs.test_files import LANES, jsonl, read
 
@@ -36,7 +36,7 @@ def inputs(tmp_path):
 
 def stop_after(steps, lm, *arguments, **options):
     """Run a job that saves after every step, and fails at the one after `steps`."""
-    run, left = scorer.score_step, iter(range(steps))
+    run, left = Worker._read, iter(range(steps))
 
     def step(*arguments):
         if next(left, None) is None:
@@ -45,7 +45,7 @@ def stop_after(steps, lm, *arguments, **options):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
         patch.setattr(job, "SAVE_EVERY_SECONDS", 0)
-        patch.setattr(scorer, "score_step", step)
+        patch.setattr(Worker, "_read", step)
         lm.score_files(*arguments, **LANES | options)
 
 
@@ -182,8 +182,8 @@ def test_resuming_keeps_a_file_that_came_since(tmp_path, lm, inputs, name, other
 
 
 def test_a_file_that_comes_while_the_job_runs_is_kept(tmp_path, lm, inputs, monkeypatch):
-    out, run = tmp_path / "s.csv", scorer.score_step
-    monkeypatch.setattr(scorer, "score_step", lambda *arguments: out.write_text("mine") and run(*arguments))
+    out, run = tmp_path / "s.csv", Worker._read
+    monkeypatch.setattr(Worker, "_read", lambda *arguments: out.write_text("mine") and run(*arguments))
     with pytest.raises(rj.RWKVError, match="written by something else"):
         lm.score_files(inputs, out, **LANES)
     assert out.read_text() == "mine"

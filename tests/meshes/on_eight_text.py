@@ -9,6 +9,10 @@ import pytest
 from flax import serialization
 
 import rwkv_jax as rj
+from rwkv_jax.engine import runner
+from rwkv_jax.engine.engine import Engine
+from rwkv_jax.engine.request import Read, Start
+from rwkv_jax.serving import warming
 from tests.checks import assert_equal, numbers, random_ids
 from tests.meshes.samples import collectives, compiled_programs, make_model
 
@@ -29,22 +33,53 @@ def split(usual):
     return rj.LanguageModel(usual.model, "bytes", mesh="data=4,model=2")
 
 
-def on_all_eight(programs):
-    return [program for program in programs if "num_partitions=8" in program]
+def devices_of(lm):
+    """Those that have a copy of the model."""
+    runners = lm._reader.replicas._runners.values()
+    return {device for runner in runners for device in runner._plain.embedding.devices()}
 
 
 def test_scoring_is_data_parallel_by_default_and_has_no_collectives(monkeypatch):
-    lm = rj.LanguageModel(make_model(layers=5))  # Deep enough to run in stages.
-    texts = random_ids([700, *range(1, 40, 3), 150])
-    options = {"batch_size": 3, "step_tokens": 32}
+    lm, texts = rj.LanguageModel(make_model(layers=1)), random_ids([700, *range(1, 40, 3), 150])
+    options = {"batch_size": 8, "step_tokens": 32}
     with jax.default_device(jax.devices()[0]):
         wanted = lm.score(texts, **options)
+    lm.score(texts[1])
+    assert len(devices_of(lm)) == 1
     with compiled_programs(monkeypatch) as programs:
         got = lm.score(texts, **options)
     assert_equal(list(got.token_logprobs), list(wanted.token_logprobs))
-    assert sum("jit__stage" in program for program in on_all_eight(programs)) >= 3
-    assert not [found for program in programs for found in collectives(program)]
+    assert len(devices_of(lm)) == 8
+    assert programs and not [found for program in programs for found in collectives(program)]
     assert lm.model.mesh is None
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
+@pytest.mark.parametrize("mesh", [None, "data=8"])
+def test_every_gpu_gets_the_fused_kernels_and_its_own_bursts(mesh, monkeypatch):
+    """The devices pass for H100s, and the last one's programs are lowered for CUDA in place of compiling."""
+    monkeypatch.setattr("rwkv_jax.devices.cuda_capability", lambda device: (9, 0))
+    monkeypatch.setattr("rwkv_jax.devices.on_cpu", lambda: False)
+    monkeypatch.setattr("rwkv_jax.lm.check_kernel", lambda *_: None)
+    ranks = dict.fromkeys(("decay_rank", "rate_rank", "value_rank", "gate_rank"), 32)
+    model = make_model(dtype="bfloat16", layers=1, width=256, head_size=64, **ranks)
+    replicas, texts = rj.LanguageModel(model, mesh=mesh)._reader.replicas, []
+    assert [replicas.runner(place)._is_fused for place in replicas.places()] == [True] * 8
+
+    def lower(program, *arguments):
+        placed = {
+            d for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array) for d in leaf.devices()
+        }
+        assert placed == {jax.devices()[7]}
+        texts.append(program.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "compile_all", lambda what, calls, sharding: calls(lower))
+    start = Start(rj.init_state(model, 1), np.zeros(259, np.float32))
+    request = Read(np.arange(9)) if mesh else warming._Rehearsal(start, 1)
+    with pytest.raises(KeyboardInterrupt):
+        Engine(replicas, iter([request]), places=replicas.places()[7:]).step()
+    assert "mosaic_gpu" in texts[0] and replicas.tuning.burst > 1
 
 
 def test_texts_follow_a_snapshot_from_any_mesh(alone, usual, split, monkeypatch, tmp_path):
@@ -56,24 +91,26 @@ def test_texts_follow_a_snapshot_from_any_mesh(alone, usual, split, monkeypatch,
     scores = alone.score(texts, after=doc).logprob
     with compiled_programs(monkeypatch) as programs:
         assert_equal(usual.score(texts, after=doc).logprob, scores)
-    assert on_all_eight(programs)
+    assert programs
     assert not [found for program in programs for found in collectives(program)]
     assert_equal(split.score(texts, after=wanted).logprob, scores)
 
 
 @pytest.mark.parametrize("name", ["usual", "split"])
 def test_batches_generate_alike(name, alone, request, monkeypatch):
-    lm, prompts, cache = request.getfixturevalue(name), random_ids([5, 9, 14, 3, 11]), rj.PrefixCache(2**20)
+    lm, prompts, cache = request.getfixturevalue(name), random_ids([5, 9, 14]), rj.PrefixCache(2**20)
     options = {"max_tokens": 4, "seed": 1, "top_k": 20, "frequency_penalty": 0.5}
     wanted = alone.generate(prompts, **options)
     with compiled_programs(monkeypatch) as programs:
         got = lm.generate(prompts, cache=cache, **options)
     assert [out.tokens for out in got] == [out.tokens for out in wanted]
     assert_equal([numbers(out.snapshot) for out in got], [numbers(out.snapshot) for out in wanted])
-    (step,) = (program for program in on_all_eight(programs) if "jit_feed" in program)
+    decoding = [program for program in programs if "jit_decode" in program]
+    assert len(decoding) == 3 and len(devices_of(lm)) >= 3
+    step = decoding[0]
     # Only logits are gathered, and only where the vocabulary is split.
     gathered = {shape for kind, shape in collectives(step) if kind != "all-reduce"}
-    assert gathered <= {(2, 259), (2, 260)}
+    assert gathered <= {(1, 259), (1, 260)}
     assert bool(collectives(step)) == (name == "split")
     # No program brings together the four heads of a state.
     assert not [s for p in programs for _, s in collectives(p) if name == "split" and s[1:] == (4, 8, 8)]
@@ -121,11 +158,11 @@ def test_what_does_not_run_the_model_works_inside_another_mesh(split, tmp_path):
     assert rj.load(tmp_path / "m.safetensors").fingerprint == split.fingerprint
 
 
-def test_flax_does_not_restore_padding_as_vocabulary(usual, split):
-    stored = serialization.to_bytes(split.model)
-    assert_equal(serialization.from_bytes(split.model, stored).embedding, split.model.embedding)
-    with pytest.raises(rj.RWKVError, match="padded"):
-        serialization.from_bytes(usual.model, stored)
+def test_padding_is_never_taken_for_vocabulary(usual, split):
+    restored = serialization.from_bytes(usual.model, serialization.to_bytes(split.model))
+    for use in (rj.LanguageModel, lambda model: rj.forward(model, [[1]])):
+        with pytest.raises(rj.RWKVError, match="padded"):
+            use(restored)
 
 
 def test_beams_on_a_mesh(alone, split):

@@ -1,17 +1,21 @@
 """The fused kernels against the plain model in float32, which other tests hold to the oracle."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.engine.step import layers_in_mode
+from rwkv_jax.engine import runner
 from rwkv_jax.model import fusing
-from rwkv_jax.model.forward import run_layers
+from rwkv_jax.model.forward import run_block
 from rwkv_jax.model.init import random_model
-from rwkv_jax.model.projections import Dense, LoRA
+from rwkv_jax.model.projections import Dense
 from rwkv_jax.model.quantizing import quantize_matrix
+from rwkv_jax.model.rwkv7 import ChannelMix
+from rwkv_jax.ops.segments import Segments
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7 import parts
 from tests.checks import assert_identical, relative_error
@@ -36,34 +40,85 @@ def quantized(kind, dense):
     return quantize_matrix(kind, np.asarray(dense.weight, np.float32), "0" * 32)
 
 
-def compare_block(model, layer, span, shape):
-    """The second layer, from a random state. Returns the states before and after."""
-    x, first_v = normal(0, *shape, 256), normal(1, *shape, 256)
-    empty = rj.init_state(model, shape[0]).layers[1:]
-    state = jax.tree.map(lambda leaf: normal(leaf.size, *leaf.shape).astype(jnp.float32), empty)
-    fused = fusing.fused_blocks().for_steps(layer) if shape[1] == 1 else layer
-    y, _, after = jax.jit(layers_in_mode, static_argnums=5)((fused,), x, first_v, state, span, fusing.FUSED)
-    wanted, _, exact = run_layers((layer,), x.astype(jnp.float32), first_v, state, span, "rnn")
-    valid = np.ones(shape, bool) if span.valid is None else span.valid
-    assert relative_error(y[valid], wanted[valid]) < ROUNDING
-    for got, leaf in zip(jax.tree.leaves(after), jax.tree.leaves(exact), strict=True):
-        assert relative_error(got, leaf) < ROUNDING
-    return state, after
+def adapted(model):
+    model = rj.add_lora(model, jax.random.key(1), rank=8, alpha=16)
+    weights = rj.get_lora(model).items()
+    return rj.set_lora(
+        model, {name: normal(len(name), *x.shape, dtype=jnp.float32) / 16 for name, x in weights}
+    )
+
+
+def random_state(model, rows):
+    empty = rj.init_state(model, rows).layers[1]
+    return jax.tree.map(lambda leaf: normal(leaf.size, *leaf.shape).astype(jnp.float32), empty)
+
+
+def run_fused(layer, *arguments):
+    blocks = fusing.fused_blocks()
+    return jax.jit(blocks.run_block)(blocks.prepare(layer), *arguments)
+
+
+def assert_rounded(got, wanted):
+    for leaf, exact in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        assert relative_error(leaf, exact) < ROUNDING
+
+
+def compare_step(model, layer, fed):
+    x, first_v, state = (
+        normal(0, len(fed), 1, 256),
+        normal(1, len(fed), 1, 256),
+        random_state(model, len(fed)),
+    )
+    span = Span(fed[:, None], None)
+    y, _, after = run_fused(layer, x, first_v, state, span)
+    wanted, _, exact = run_block(layer, x.astype(jnp.float32), first_v, state, span, "rnn")
+    assert_rounded((y[fed], after), (wanted[fed], exact))
+    assert_identical(*(jax.tree.map(lambda leaf: leaf[~fed], each) for each in (state, after)))
+
+
+def compare_segments(model, layer, size, lanes, columns):
+    """Each segment against the plain block on it alone. All other tokens are NaN."""
+    x, first_v, pool = (
+        np.full((1, size, 256), np.nan, jnp.bfloat16),
+        normal(1, 1, size, 256),
+        random_state(model, 5),
+    )
+    table, marks = np.zeros((4, size // 8), np.int32), np.full((2, 1, size), -1, np.int32)
+    table[:, : len(columns)] = np.array(columns).T
+    for offset, length, source, target in columns:
+        x[0, offset : offset + length] = normal(offset, length, 256)
+        marks[0, 0, offset], marks[1, 0, offset + length - 1] = source, target
+    y, _, after = run_fused(layer, x, first_v, pool, Segments(table, *marks, (lanes, 64)))
+
+    def slot(state, index):
+        return jax.tree.map(lambda leaf: leaf[index][None], state)
+
+    for offset, length, source, target in columns:
+        own = np.s_[:, offset : offset + length]
+        given = x[own].astype(np.float32), first_v[own], slot(pool, source), Span(None, None)
+        wanted, _, exact = run_block(layer, *given, "rnn")
+        assert_rounded(y[own], wanted)
+        if target >= 0:
+            assert_rounded(slot(after, target), exact)
+    for index in set(range(5)) - {column[3] for column in columns}:
+        assert_identical(slot(after, index), slot(pool, index))
 
 
 def test_a_step_is_the_plain_one_and_leaves_resting_rows_alone(wide):
     layer = wide.layers[1]
     att = layer.att.replace(key=quantized("int8", layer.att.key), value=quantized("nf4", layer.att.value))
-    fed = np.array([[True], [False], [True]])
-    before, after = compare_block(wide, layer.replace(att=att), Span(fed, None), (3, 1))
-    assert_identical(*(jax.tree.map(lambda leaf: leaf[1], state) for state in (before, after)))
+    compare_step(wide, layer.replace(att=att), np.array([True, False, True]))
 
 
-def test_a_sequence_in_parts_with_documents_and_padding_is_the_plain_one(wide, monkeypatch):
+def test_segments_with_an_adapter_are_the_plain_block_on_each_alone(wide):
+    columns = [(16, 75, 1, 1), (0, 11, 2, 3), (112, 9, 2, -1), (96, 1, 0, 4)]
+    compare_segments(wide, adapted(wide).layers[1], 128, 3, columns)
+
+
+def test_a_lone_segment_in_parts_is_the_plain_one(wide, monkeypatch):
     monkeypatch.setattr(parts, "_FEWEST", 2)
     monkeypatch.setattr(parts, "_SHORTEST", 128)
-    at = np.arange(256)[None]
-    compare_block(wide, wide.layers[1], Span(at < 230, np.isin(at, [150, 160])), (1, 256))
+    compare_segments(wide, wide.layers[1], 256, 1, [(0, 230, 1, 2)])
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "int8", "nf4"])
@@ -88,7 +143,8 @@ def test_large_products_are_finished_as_in_numpy():
     matmul = fusing.fused_blocks().matmul
     x, weights = normal(0, 512, 192), normal(1, 512, 192) / 8
     exact = np.asarray(x, np.float64) @ np.asarray(weights, np.float64).T
-    got = jax.jit(matmul.product_then, static_argnums=2)(x, weights, jnp.abs)
+    terms = [(x[:, :128], weights[:, :128]), (x[:, 128:], weights[:, 128:])]
+    got = jax.jit(matmul.product_then, static_argnums=1)(terms, jnp.abs)
     assert relative_error(got, np.abs(exact)) < 2**-8
     targets = np.where(np.arange(512) % 2, exact.argmax(1), np.arange(512)).astype(np.int32)
     logprobs, chosen, best = jax.jit(matmul.summarise_logits)(x, weights, targets)
@@ -99,8 +155,8 @@ def test_large_products_are_finished_as_in_numpy():
 
 def test_reading_and_generating_take_the_fused_kernels(wide, monkeypatch):
     blocks, lengths = fusing.fused_blocks(), []
-    run = blocks.run_layers
-    monkeypatch.setattr(blocks, "run_layers", lambda *a: lengths.append(a[1].shape[1]) or run(*a))
+    run = blocks.run_block
+    monkeypatch.setattr(blocks, "run_block", lambda *a: lengths.append(a[1].shape[1]) or run(*a))
     prompt = np.random.default_rng(0).integers(256, size=70).tolist()
     out = rj.LanguageModel(wide).generate(prompt, max_tokens=2, seed=0, end_ids=[])
     assert {length == 1 for length in lengths} == {False, True}
@@ -110,16 +166,24 @@ def test_reading_and_generating_take_the_fused_kernels(wide, monkeypatch):
 
 
 def test_kernels_that_fail_to_compile_warn_once_and_leave_the_plain_blocks(wide, monkeypatch):
-    monkeypatch.setattr(fusing, "_faults", {})
-    with pytest.warns(UserWarning, match="failed to compile: ZeroDivisionError"):
-        assert fusing.step_mode(wide, "auto", 1, lambda mode: 1 / 0) is None
-    assert fusing.step_mode(wide, "auto", 1, pytest.fail) is None
+    monkeypatch.setattr(runner, "faults", {})
+    monkeypatch.setattr(fusing.fused_blocks(), "run_block", lambda *_: 1 / 0)
+    lm = rj.LanguageModel(wide.replace(layers=wide.layers[:1], config=dataclasses.replace(CONFIG, layers=1)))
+    with pytest.warns(
+        UserWarning, match="failed to compile, so reading is slower: ZeroDivisionError"
+    ) as said:
+        first, again = (lm.score([1, 2, 3]).logprob for _ in range(2))
+    assert len(said) == 1 and first == again
+    assert relative_error(first, rj.LanguageModel(lm.model, mode="rnn").score([1, 2, 3]).logprob) < ROUNDING
 
 
-def test_only_a_plain_bfloat16_model_in_a_kernel_mode_is_fused(wide):
-    assert fusing.step_mode(wide, "auto", 64, id) == fusing.FUSED
-    adapted = wide.replace(head=LoRA(wide.head, normal(0, 2, 256), normal(1, 256, 2), 1.0))
-    for model, mode, length in [(wide, "rnn", 1), (wide, "auto", 3), (adapted, "auto", 1)]:
-        assert fusing.step_mode(model, mode, length, pytest.fail) is None
-    assert "default device" in fusing.fusing_obstacle(jax.device_get(wide))
+def test_only_what_the_kernels_implement_is_fused(wide):
+    class Gelu(ChannelMix):
+        pass
+
+    layer = wide.layers[1]
+    assert fusing.fusing_obstacle(wide) is fusing.fusing_obstacle(adapted(wide)) is None
     assert "bfloat16" in fusing.fusing_obstacle(wide.replace(dtype=np.dtype("float32")))
+    for part in ({"ffn": Gelu(**vars(layer.ffn))}, {"att": layer.att.replace(residual=None)}):
+        changed = wide.replace(layers=(wide.layers[0], layer.replace(**part)))
+        assert "parts of its own" in fusing.fusing_obstacle(changed)

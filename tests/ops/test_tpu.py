@@ -13,8 +13,8 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax import devices
-from rwkv_jax.engine import step
-from rwkv_jax.engine.shapes import step_shape
+from rwkv_jax.engine import programs
+from rwkv_jax.ops.segments import Segments
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import make_optimizer, schedule
 from rwkv_jax.training.settings import OptimizerTable
@@ -103,23 +103,23 @@ def abstract(size, layers, **dtypes):
     if not os.environ.get("RWKV_JAX_FULL_DEPTH"):
         config = dataclasses.replace(config, layers=layers)
     model = jax.eval_shape(lambda: rj.init_model(config, jax.random.key(0), dtype="bfloat16", **dtypes))
-    shape = step_shape(model)
+    shape = 8, 4096
     return model, jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, bool)
 
 
 @pytest.mark.parametrize("size", ["0.1b", "1.5b", "7.2b"])
 def test_the_scorer_lowers_at_the_released_shapes(tpu, size):
-    (model, ids, flags), stages = abstract(size, 5), {}
-
-    def stage(program, *arguments):
-        traced = program.trace(*arguments)
-        stages[traced.jaxpr] = traced
-        return traced.out_info
-
-    state = jax.eval_shape(lambda model: rj.init_state(model, ids.shape[0]), model)
-    (logprobs, _), _ = step._chain(stage, model, state, ids, ids, step.Span(None, flags), "auto")
-    assert logprobs.shape == ids.shape
-    assert [kernels(lowered(traced)) for traced in stages.values()] == [{"wkv7"}, {"wkv7"}, set()]
+    model, tokens = abstract(size, 2)[0], jax.ShapeDtypeStruct((1, 16384), jnp.int32)
+    segments = Segments(jax.ShapeDtypeStruct((4, 16384), jnp.int32), tokens, tokens, (8, 1024))
+    ends, states = (
+        model.replace(layers=()),
+        jax.eval_shape(lambda model: rj.init_state(model, 16), model).layers,
+    )
+    first = programs.first_layer.trace(ends, tokens, model.layers[0], states[0], segments, "auto")
+    x, shared, _ = first.out_info
+    later = programs.later_layer.trace(x, shared, model.layers[1], states[1], segments, "auto")
+    scores = programs.score.trace(ends, x, jax.ShapeDtypeStruct((2, 16384), jnp.int32), False, "auto")
+    assert [kernels(lowered(traced)) for traced in (first, later, scores)] == [{"wkv7"}, {"wkv7"}, set()]
 
 
 @pytest.mark.parametrize("size", ["0.1b", "1.5b", "7.2b"])

@@ -27,7 +27,7 @@ def launch(lm, tmp_path_factory):
         )
         service = Service(model, config)
         with in_background(service) as url, httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
-            yield SimpleNamespace(url=url, http=http, service=service, engine=service.engine)
+            yield SimpleNamespace(url=url, http=http, service=service, dispatcher=service.dispatcher)
 
     return launch
 

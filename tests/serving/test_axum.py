@@ -215,9 +215,9 @@ def test_a_timeout_or_a_lost_client_changes_nothing(server, ws, open_socket, unt
         assert "timeout" in ws.error("infer", request | {"timeout": 1})
         with open_socket(server.url) as other:
             other.send("infer", request)
-            until(lambda: server.engine.waiting == 1)
+            until(lambda: server.dispatcher.waiting == 1)
             assert ws("echo", {"not": ["blocked"]}) == {"not": ["blocked"]}
-        until(lambda: server.engine.waiting == 0)
+        until(lambda: server.dispatcher.waiting == 0)
     assert server.service.states.get("s").n_tokens == 0
     assert ws("infer", request)["prompt_tokens"] == 1
 

@@ -87,7 +87,7 @@ def test_chatting_and_stopping_from_the_keyboard(page, server, lm, until):
     expect(page.locator("#log p").nth(3)).to_contain_text("<b>x</b>yyy")
     page.keyboard.press("Escape")
     expect(page.get_by_role("status")).to_have_text("Stopped")
-    until(lambda: server.engine.slots_used == 0)
+    until(lambda: server.dispatcher.slots_used == 0)
     expect(page.locator("img, b")).to_have_count(0)
 
     rewrite(top_p=2)

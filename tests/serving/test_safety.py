@@ -66,7 +66,7 @@ def test_an_origin_can_be_allowed(launch, open_socket):
 def test_each_limit_holds(launch, open_socket, lm, until):
     limits = {"max_body_mb": 0.01, "max_prompt_tokens": 100, "max_queue": 2, "max_pipelines": 1}
     with (
-        launch(host_states_mb=1.5 * lm._reader.state_bytes / 2**20, **limits) as server,
+        launch(host_states_mb=1.5 * lm._reader.replicas.state_bytes / 2**20, **limits) as server,
         open_socket(server.url) as ws,
     ):
 
@@ -98,7 +98,7 @@ def test_each_limit_holds(launch, open_socket, lm, until):
             response = server.http.post("/v1/completions", json={})
             assert (response.status_code, response.headers["retry-after"]) == (429, "1")
             assert "queue is full" in ws.error("infer", {"states": ["a"], "tokens": "a", "pipeline": "p"})
-        until(lambda: server.engine.slots_used == 0)
+        until(lambda: server.dispatcher.slots_used == 0)
         assert status("completions") == 200
 
 
@@ -131,7 +131,7 @@ def test_a_prompt_far_past_the_limit_is_not_tokenised_whole(server, ws, monkeypa
 
 def test_a_lack_of_memory_names_the_settings_and_the_server_goes_on(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(server.engine.chunks, "advance", too_much)
+        patch.setattr(server.dispatcher.chunks, "advance", too_much)
         response = server.http.post("/v1/completions", json={"prompt": "never seen before"})
     assert (response.status_code, response.json()["error"]["code"]) == (503, "out_of_memory")
     assert "model.max_concurrency" in response.json()["error"]["message"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.model.forward import embed, run_layers
+from rwkv_jax.model.forward import embed, run_block
 from rwkv_jax.ops.span import Span
 from tests.checks import assert_equal, random_ids
 
@@ -21,7 +21,7 @@ def test_vectors_are_the_pooled_hidden_states(lm):
 def test_an_earlier_layer_gives_its_own_output(lm):
     (text,), model = random_ids([15]), lm.model
     x, state = embed(model, np.array([[0, *text]])), rj.init_state(model, 1)
-    x = run_layers(model.layers[:1], x, None, state.layers[:1], Span(None, None), "rnn")[0]
+    x = run_block(model.layers[0], x, None, state.layers[0], Span(None, None), "rnn")[0]
     assert_equal(lm.embed(text, layer=-2), x[:, -1])
 
 

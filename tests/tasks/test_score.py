@@ -1,4 +1,4 @@
-"""`lm.score`, and the lanes behind it."""
+"""`lm.score`, and the steps behind it."""
 
 import json
 
@@ -16,19 +16,6 @@ from tests.checks import assert_equal, random_ids
 
 TEXTS = ["Hello", "", "naïve café 你好", "x", "the quick brown fox " * 6]
 LANES = {"batch_size": 3, "step_tokens": 16}
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """The shape of every step that is run."""
-    shapes, run = [], scorer.score_step
-
-    def noting(model, state, tokens, *rest):
-        shapes.append(tokens.shape)
-        return run(model, state, tokens, *rest)
-
-    monkeypatch.setattr(scorer, "score_step", noting)
-    return shapes
 
 
 @pytest.mark.parametrize("mode", ["rnn", "parallel"])
@@ -70,7 +57,7 @@ def test_any_packing_equals_the_oracle(tensors, lm, sizes):
     assert_equal(lm.score(texts, contexts=contexts, **LANES).token_logprobs, wanted)
 
 
-def test_a_deep_model_runs_a_layer_at_a_time_to_the_same_result():
+def test_a_deep_model_gives_the_pure_functions_result():
     model = random_model(
         rj.Config(layers=6, width=32, vocab_size=256, head_size=16), jax.random.key(0), dtype="float32"
     )
@@ -182,7 +169,7 @@ def test_a_long_document_leaves_no_lanes_idle(lm, steps, lengths):
 def test_a_handful_of_shapes_serve_every_length(lm, steps):
     for length in (1, 2, 50, 64, 65, 300, 700, 1500, 2100, 5000, 9000):
         lm.score([[1] * length] * (1 + length % 3))
-    assert len(set(steps)) <= 5
+    assert len({step.size for step in steps}) <= 5
 
 
 def test_few_results_wait_behind_a_long_document(lm, monkeypatch):

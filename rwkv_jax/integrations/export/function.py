@@ -25,8 +25,8 @@ def check_exportable(config: Config) -> None:
 
 def flat_forward(model: Model, tokens: Int[Array, "B T"], *leaves: Array) -> tuple[Array, ...]:
     """`forward` on plain arrays, less its checks, which need sizes. Only mode "rnn" takes any length."""
-    before = state_from_leaves(model, leaves).layers
-    x, _, after = run_layers(model.layers, embed(model, tokens), None, before, Span(None, None), "rnn")
+    before = state_from_leaves(model, leaves)
+    x, after = run_layers(model, embed(model, tokens), before, Span(None, None), "rnn")
     return head(model, model.last_norm(x)), *jax.tree.leaves(after)
 
 

@@ -8,20 +8,19 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rwkv_jax.data.prefetch import prefetch
 from rwkv_jax.data.rows import Fields, Row, read_rows
 from rwkv_jax.data.sources import Source
 from rwkv_jax.data.writers import as_json, as_text
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.engine.prefix_cache import Entry
-from rwkv_jax.engine.reading import Prompt, Reached, Reader
 from rwkv_jax.errors import TokenizerError, UsageError
 from rwkv_jax.jobs.reading.journal import Journal, Progress
 from rwkv_jax.model.texts import NO_IDS
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.snapshots.store import SnapshotStore
+from rwkv_jax.tasks.prompts import Prompt, Reader
+from rwkv_jax.tasks.read import Reached, read_lazily
 from rwkv_jax.tasks.score.documents import NOT_FINITE
 
 SAVE_EVERY_SECONDS = 10.0
@@ -95,7 +94,7 @@ class Corpus:
                     document.error = self._fault(at, key, document, owners, store)
                 if at.due and not document.error:
                     owners[key] = document.metadata
-                    yield key, self.reader.snapshot(at, metadata=document.metadata)
+                    yield key, self.reader.snapshot(at.prompt, at.read, at.start, metadata=document.metadata)
                     progress.states += 1
                 bar.show((progress.n_tokens + own) / total, progress.n_tokens + own - before)
                 if at.finished:
@@ -105,7 +104,9 @@ class Corpus:
                         progress.failed += 1
                         errors.append(document.metadata | {"error": document.error})
                 progress.begun = (
-                    None if at.finished or at.logits is None else Entry(at.read, at.state, at.logits)
+                    None
+                    if at.finished or at.start.logits is None
+                    else Entry(at.read, at.start.state, at.start.logits)
                 )
                 # A failure is not saved until its row ends, so no save may come between.
                 if time.monotonic() >= due and (at.finished or not document.error):
@@ -114,7 +115,7 @@ class Corpus:
 
         ahead = prefetch(self._documents(progress.rows, progress.begun), _weigh, _READ_BATCH)
         with contextlib.closing(ahead) as documents, TokenBar("Reading", done=min(before / total, 1)) as bar:
-            reached = self.reader.stream(prompts(), self.every)
+            reached = read_lazily(self.reader, prompts(), self.every, each_step=True)
             while not progress.finished:
                 errors: list[dict[str, Any]] = []
                 store.update(stretch())
@@ -124,7 +125,7 @@ class Corpus:
         self, at: Reached, key: str, document: _Document, owners: dict[str, Any], store: SnapshotStore
     ) -> str | None:
         """Why this state cannot be stored. `owners` has the metadata of keys that may not be on disk yet."""
-        if at.logits is not None and not np.isfinite(np.asarray(at.logits)).all():
+        if not at.is_finite:
             return NOT_FINITE
         for name in {key, document.key} if self.id_keys else ():
             owner = owners.get(name) or store._metadata(name)

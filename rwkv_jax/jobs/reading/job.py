@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from rwkv_jax.data.rows import Fields, check_fields, spool_checked
 from rwkv_jax.data.sources import find_sources
-from rwkv_jax.engine.reading import Reader
 from rwkv_jax.errors import JobError, UsageError
 from rwkv_jax.jobs.reading.corpus import Corpus, Size
 from rwkv_jax.jobs.reading.journal import FORMAT, VERSION, Journal, Progress
@@ -28,6 +27,7 @@ from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import init_state
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.snapshots.store import SnapshotStore
+from rwkv_jax.tasks.prompts import Reader
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,6 +23,7 @@ from rwkv_jax.jobs.errors import explaining_writes
 from rwkv_jax.jobs.scoring.outputs import replace_durably
 from rwkv_jax.jobs.scoring.record import START_AGAIN, Record, parse_record
 from rwkv_jax.model.model import Model
+from rwkv_jax.model.stacked import unstacked
 from rwkv_jax.model.state import state_from_leaves
 
 FORMAT, VERSION = "rwkv-jax read job", 1
@@ -107,7 +108,7 @@ class Journal:
             progress.errors_size = file.tell()
         scalars = dict(vars(progress))
         begun = scalars.pop("begun")
-        leaves = jax.device_get(jax.tree.leaves((begun.state, begun.logits))) if begun else []
+        leaves = jax.device_get(jax.tree.leaves((unstacked(begun.state), begun.logits))) if begun else []
         metadata = {"progress": json.dumps(scalars | {"read": begun.length if begun else 0})}
         write_safetensors(self._progress, {str(n): leaf for n, leaf in enumerate(leaves)}, metadata)
 

@@ -75,6 +75,7 @@ class Corpus:
     encoder: Encoder
     scorer: Scorer
     selection: Selection | None = None  # By default, every row.
+    is_resumable: bool = False  # Whether the progress has the documents that are under way.
 
     def score(self, progress: Progress, write: Callable[[Rows, Progress], None], interval: float) -> Progress:
         """Go on from `progress`, passing new rows and the progress to `write` every `interval` seconds."""
@@ -124,7 +125,8 @@ class Corpus:
                     else encode_row(self.encoder, row.text, row.context)
                 )
                 document.origin = _Origin(key, row.id, row.kept, share)
-                document.tally = progress.tallies.get(key, document.tally)
+                if key in progress.tallies:
+                    document.resume(progress.tallies[key])
                 yield document
 
     def _advance(self, progress: Progress, written: list[Document]) -> Progress:
@@ -137,11 +139,8 @@ class Corpus:
         # After a resume, there may be saved tallies that the scorer has yet to reach.
         reached = self.scorer.pending[-1].origin.key if self.scorer.pending else progress.last
         tallies = {key: tally for key, tally in progress.tallies.items() if key > reached}
-        for document in self.scorer.pending:
-            tally = document.tally
-            # A state is large, and not worth saving for less than a step's work.
-            if tally.read and (tally.place is None or tally.read >= self.scorer.shape.length):
-                tallies[document.origin.key] = tally.copy()
+        if self.is_resumable:
+            tallies |= {document.origin.key: tally for document, tally in self.scorer.checkpoint().items()}
         return dataclasses.replace(progress, tallies=tallies)
 
     def _row(self, document: Document) -> list[Any]:

@@ -189,6 +189,7 @@ class Job:
                 progress = journal.begin(record)
             output.stored_types = dict(zip(("id", *fields.keep), shared_types(sources, fields), strict=True))
             corpus = self._corpus(named_as(sources, record), encoder, scorer)
+            corpus.is_resumable = True
             totals = corpus.score(progress, journal.commit, SAVE_EVERY_SECONDS).totals
             journal.finish(finished_record(record, dataclasses.asdict(totals), scorer.mode))
             return progress.totals, totals, scorer.mode

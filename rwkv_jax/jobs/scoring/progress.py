@@ -12,7 +12,7 @@ from rwkv_jax.checkpoints.containers import open_container, write_safetensors
 from rwkv_jax.jobs.scoring.summary import Totals
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import state_from_leaves
-from rwkv_jax.tasks.score.documents import Place, Tally
+from rwkv_jax.tasks.score.documents import Tally
 
 # An input file's position in the job, and a row's in the file.
 RowKey = tuple[int, int]
@@ -42,10 +42,8 @@ def save_progress(progress: Progress, path: Path) -> None:
         ),
     }
     for index, tally in enumerate(tallies):
-        if tally.place is not None:
-            # Sliced on the host: work on the device would wait behind the steps already sent.
-            for number, leaf in enumerate(jax.device_get(jax.tree.leaves(tally.place.batch))):
-                tensors[f"state.{index}.{number}"] = leaf[tally.place.lane][None]
+        for number, leaf in enumerate(jax.device_get(jax.tree.leaves(tally.state))):
+            tensors[f"state.{index}.{number}"] = leaf
     scalars = {
         "totals": dataclasses.asdict(progress.totals),
         "last": progress.last,
@@ -66,7 +64,7 @@ def load_progress(path: Path, model: Model) -> Progress:
         tallies[file, row] = Tally(
             **{name: tensors[name][index].item() for name in ("read", "logprob", "greedy")},
             token_logprobs=[pieces[index]],
-            place=Place(state_from_leaves(model, leaves), 0) if leaves else None,
+            state=state_from_leaves(model, leaves) if leaves else None,
         )
     scalars = json.loads(container.metadata["progress"])
     return Progress(

@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from rwkv_jax.ops.fused.launch import BF16, F32, in_turn, kernel
+from rwkv_jax.ops.fused.launch import BF16, F32, in_turn, kernel, load
 from rwkv_jax.ops.fused.matvec import Product
 from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref
@@ -58,6 +58,8 @@ def _tile(job: Product, rows: pl.Slice, columns: pl.Slice, out: Ref) -> None:
 
         pl.loop(0, stages)(fetch)
         tile = pl.run_scoped(accumulate, plgpu.ACC((height, width), F32))
+        if job.onto is not None:
+            tile += load(job.onto.at[rows, columns], tiles.TILE).astype(F32)
         tiles.send(job.then(tile) if job.then else tile, through, out.at[rows, columns], wait=False)
         plgpu.wait_smem_to_gmem(0)
 

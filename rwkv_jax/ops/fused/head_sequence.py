@@ -14,57 +14,101 @@ from jaxtyping import Array, Float
 from rwkv_jax.ops.fused import heads
 from rwkv_jax.ops.fused.heads import Channels, N, Projected
 from rwkv_jax.ops.fused.launch import F32, kernel, load
-from rwkv_jax.ops.span import Span
+from rwkv_jax.ops.segments import BAND, Segments, set_slots
 from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
-from rwkv_jax.ops.wkv7.hopper import Scratch, advance, scratch_for, walk
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, publish, window
-from rwkv_jax.ops.wkv7.inputs import CHUNK, Matrix, document_begins
+from rwkv_jax.ops.wkv7.hopper import Scratch, advance, scratch_for
+from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, publish
+from rwkv_jax.ops.wkv7.inputs import CHUNK, Matrix
 from rwkv_jax.ops.wkv7.parts import Goal, count_parts, in_parts
 
-_BANDS = CHUNK // 8  # Half of a wide tile is contiguous only eight rows at a time.
+_BANDS = CHUNK // BAND  # Half of a wide tile is contiguous only a band of rows at a time.
+# The state does not depend on r or the gate, and its scale not on the values.
+_UNUSED = {"outputs": [], "shift": ["r", "gate"], "scale": ["r", "gate", "v", "residual", "first_v"]}
 
 
 def head_sequence(
-    x: Projected, weights: Channels, epsilon: float, state: Matrix, span: Span
-) -> tuple[Float[Array, "B T D"], Matrix]:
-    """What the output projection reads, and the last state. T is a whole number of chunks."""
-    batch, length, width = x.r.shape
-    parts = count_parts(batch * width // N, length)
-    parts = 1 if length % (parts * CHUNK) else parts
-    span = span._replace(starts=jnp.zeros((batch, length), bool) if span.starts is None else span.starts)
-    x, span = jax.tree.map(lambda t: t.reshape(batch * parts, -1, *t.shape[2:]), (x, span))
-    begins = document_begins(span.starts)
+    x: Projected, weights: Channels, epsilon: float, pool: Matrix, segments: Segments
+) -> tuple[Float[Array, "T D"], Matrix]:
+    """What the output projection reads, and the pool of states.
 
-    def run(goal: Goal, state: Matrix) -> list[Array]:
-        # The state does not depend on r or the gate, and its scale not on the values.
-        unused = {"outputs": [], "shift": ["r", "gate"], "scale": ["r", "gate", "v", "residual", "first_v"]}
-        used = x._replace(**dict.fromkeys(unused[goal]))
+    Each head has a program for each row of the tile, and those take the segments in turn. A tile of one row
+    is for a lone segment, which is cut into parts that run side by side.
+    """
+    (size, width), lanes = x.r.shape, segments.tile[0]
+
+    def run(table: Array, lanes: int, goal: Goal, states: Matrix) -> list[Array]:
+        used = x._replace(**dict.fromkeys(_UNUSED[goal]))
         copies = len(jax.tree.leaves(used._replace(gate=None, first_v=None))) + _BANDS * (
             used.first_v is not None
         )
-        scratch = [*scratch_for(copies), plgpu.Barrier()]
-        body = functools.update_wrapper(functools.partial(_wkv7_fused, goal, epsilon), _wkv7_fused)
-        outputs = [state, x.r] if goal == "outputs" else [state]
-        grid = {"sequence": len(state), "head": width // N}
-        return kernel(body, outputs, grid, scratch)(used, weights, begins, span.lengths, state)
+        body = functools.update_wrapper(functools.partial(_wkv7_fused, goal, epsilon, lanes), _wkv7_fused)
+        held, count = jax.new_ref(states), (table[1] > 0).sum(keepdims=True, dtype=jnp.int32)
+        outputs = [x.r] if goal == "outputs" else []
+        launch = kernel(
+            body, outputs, {"lane": lanes, "head": width // N}, [*scratch_for(copies), plgpu.Barrier()]
+        )
+        made = launch(used, weights, table, count, jnp.full(CHUNK, -1, jnp.int32), held)
+        return [jax.freeze(held), *made]
 
-    state, (y,) = in_parts(run, state, parts)
-    return y.reshape(batch, length, width), state
+    if lanes > 1 or (parts := count_parts(width // N, size)) == 1 or size % (parts * CHUNK):
+        pool, y = run(segments.table, lanes, "outputs", pool)
+        return y, pool
+    _, length, source, target = segments.table[:, :1]
+    own, each = jnp.arange(parts, dtype=jnp.int32), size // parts
+    table = jnp.stack([own * each, jnp.clip(length - own * each, 0, each), own, own])
+    state, (y,) = in_parts(functools.partial(run, table, parts), pool[source], parts)
+    return y, set_slots(pool, target, state)
 
 
 def _wkv7_fused(
     goal: Goal,
     epsilon: float,
+    lanes: int,
+    x: Projected,
+    weights: Channels,
+    table: Ref,
+    count: Ref,
+    begins: Ref,
+    pool: Ref,
+    outputs: list[Ref],
+    *scratch: Ref,
+) -> None:
+    lane, head = lax.axis_index("lane"), lax.axis_index("head")
+
+    @pl.loop(0, lax.div(count[0] - lane + lanes - 1, lanes))
+    def each_segment(turn: Array) -> None:
+        offset, length, source, target = (table[row, turn * lanes + lane] for row in range(4))
+        state = load(pool.at[source, head], tiles.TILE)
+        state = _walk(goal, epsilon, x, weights, begins, outputs, offset, length, state, *scratch)
+
+        @pl.when(target >= 0)
+        def keep() -> None:
+            pool[target, head] = state
+
+        plgpu.commit_smem()  # The next segment's copies must not overtake this one's reads.
+
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _walk(
+    goal: Goal,
+    epsilon: float,
     x: Projected,
     weights: Channels,
     begins: Ref,
-    lengths: Ref | None,
-    state_in: Ref,
     outputs: list[Ref],
+    offset: Array,
+    length: Array,
+    state: Array,
     *rest: Ref,
-) -> None:
+) -> Array:
+    """One head's state after one segment. Its last chunk reads on into the next, and masks that out."""
     scratch, gated = Scratch(*rest[:-1]), rest[-1]
-    sequence, chunks = lax.axis_index("sequence"), begins.shape[1]
+    chunks, first_band = lax.div(length + CHUNK - 1, CHUNK), lax.div(offset, BAND)
+
+    def window(ref: Ref, chunk: Array | int, band: Array | int = 0, rows: int = CHUNK) -> Ref:
+        first = (first_band + chunk * _BANDS + band) * BAND
+        return ref.at[pl.ds(first, rows), pl.ds(lax.axis_index("head") * N, N)]
 
     def places(chunk: Array | int) -> Projected:
         """The recurrence's inputs are made where their sources arrive.
@@ -83,13 +127,13 @@ def _wkv7_fused(
 
     def fetch_late(chunk: Array | int) -> None:
         fetch(chunk, "decay")
-        for band in (pl.ds(8 * index, 8) for index in range(0 if x.first_v is None else _BANDS)):
-            source, target = window(x.first_v, chunk), places(chunk).first_v
-            plgpu.copy_gmem_to_smem(source.at[band], target.at[band], scratch.arrived)
+        for band in range(0 if x.first_v is None else _BANDS):
+            target = places(chunk).first_v.at[pl.ds(band * BAND, BAND)]
+            plgpu.copy_gmem_to_smem(window(x.first_v, chunk, band, BAND), target, scratch.arrived)
 
     def fetch_early(chunk: Array | int) -> None:
         fetch(chunk, "r", "k", "v", "rate", "residual")
-        plgpu.copy_gmem_to_smem(begins.at[sequence, chunk], scratch.begins, scratch.arrived)
+        plgpu.copy_gmem_to_smem(begins, scratch.begins, scratch.arrived)
 
     def read(ref: Ref) -> Array:
         if len(ref.shape) == 1:
@@ -104,12 +148,12 @@ def _wkv7_fused(
         zero = jnp.minimum(scratch.begins[CHUNK - 1] + 1, 0)  # It keeps the weights' loads in the loop.
         own = jax.tree.map(lambda t: t.at[pl.ds((lax.axis_index("head") + zero) * N, N)], weights)
         here, (r, log_w, k, v, a, b) = places(chunk), scratch.inputs(chunk)
+        left = length - chunk * CHUNK
 
         def put(*writes: tuple[Ref, Array]) -> None:
-            if lengths is not None:  # In padding nothing decays, and nothing is written or erased.
-                valid = across(tiles.row_numbers()) < lengths[sequence] - chunk * CHUNK
-                writes = tuple((ref, jnp.where(valid, tile, 0)) for ref, tile in writes)
-            publish(*writes)
+            # Past the end nothing decays, and nothing is written or erased.
+            valid = across(tiles.row_numbers()) < left
+            publish(*((ref, jnp.where(valid, tile, 0)) for ref, tile in writes))
 
         fetch(chunk, "gate", barrier=gated)
         put((log_w, heads.log_decay(here, own, read)))
@@ -122,16 +166,27 @@ def _wkv7_fused(
         def scaled() -> None:
             pl.when(chunk + 1 < chunks)(lambda: fetch_early(chunk + 1))
 
-        def solved() -> Callable[[Array], Array]:
+        def solved() -> Callable[[Array, Ref], None]:
             if x.gate is not None:
                 plgpu.barrier_wait(gated)
                 gate = tiles.read(here.gate)
                 plgpu.commit_smem()  # The copy below must not overtake that read.
             pl.when(chunk + 1 < chunks)(lambda: fetch_late(chunk + 1))
-            return lambda y: (heads.normed(y, own, read, total, epsilon) + across(bonus) * read(v)) * gate
 
-        return advance(scratch, chunk, s, goal, outputs[1:], scaled, solved)
+            def send(y: Array, through: Ref) -> None:
+                y = heads.normed(y, own, read, total, epsilon) + across(bonus) * read(v)
+                publish((through, y * gate))
+                pl.when(left >= CHUNK)(lambda: plgpu.copy_smem_to_gmem(through, window(outputs[0], chunk)))
+
+                @pl.loop(0, jnp.where(left >= CHUNK, 0, lax.div(left + BAND - 1, BAND)))
+                def only_its_own(band: Array) -> None:
+                    part = through.at[pl.ds(band * BAND, BAND)]
+                    plgpu.copy_smem_to_gmem(part, window(outputs[0], chunk, band, BAND))
+
+            return send
+
+        return advance(scratch, chunk, s, goal, scaled, solved)
 
     fetch_early(0)
     fetch_late(0)
-    walk(step, chunks, state_in, outputs[0])
+    return lax.fori_loop(0, chunks, step, state)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused import heads
 from rwkv_jax.ops.fused.heads import Channels, N, Projected
-from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, kernel, load, rounded, spread
+from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, kernel, load, rounded, spread, store
 from rwkv_jax.ops.fused.matrices import copy_whole
 from rwkv_jax.ops.fused.matvec import Product
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref
@@ -27,23 +27,23 @@ def head_step(
     weights: Channels,
     epsilon: float,
     state: Matrix,
-    fed: Int[Array, "B 1"],
+    targets: Int[Array, "B 1"],
 ) -> tuple[Float[Array, "B D"], Matrix]:
-    """What the output projection reads, and the state, which stays as it was where `fed` is 0.
+    """What the output projection reads, and the state, which stays as it was where the target is `NO_SLOT`.
 
     An entry of `x` may be a `Product` with an array [D, rank], of which each head does its own part.
     """
     batch, count = state.shape[:2]
 
-    def wkv7_step(x: Projected, weights: Channels, fed: Ref, state: Ref, *rest: Any) -> None:
-        _step(lax.axis_index("row"), lax.axis_index("head"), x, weights, epsilon, fed, state, *rest)
+    def wkv7_step(x: Projected, weights: Channels, targets: Ref, state: Ref, *rest: Any) -> None:
+        _step(lax.axis_index("row"), lax.axis_index("head"), x, weights, epsilon, targets, state, *rest)
 
     pending = [job for job in x if isinstance(job, Product)]
     scratch: list[Any] = [[plgpu.SMEM((N, job.matrix.shape[1]), BF16) for job in pending]]
     if pending:
         scratch += [plgpu.Barrier(num_arrivals=len(pending)), plgpu.SMEM((2, N), BF16)]
     held = jax.new_ref(state)
-    y = kernel(wkv7_step, x.r, {"row": batch, "head": count}, scratch)(x, weights, fed, held)
+    y = kernel(wkv7_step, x.r, {"row": batch, "head": count}, scratch)(x, weights, targets, held)
     return y, jax.freeze(held)
 
 
@@ -53,7 +53,7 @@ def _step(
     x: Projected,
     weights: Channels,
     epsilon: float,
-    fed: Ref,
+    targets: Ref,
     state: Ref,
     out: Ref,
     *scratch: Any,
@@ -79,7 +79,7 @@ def _step(
         *(t if t is None else fetched(name, t.at[own]) for name, t in weights._asdict().items())
     )
     # Waiting for the copies makes the threads meet, so all that can be asked of memory is asked before that.
-    s, is_fed = load(state.at[row, head], _STATE), fed[row, 0] > 0
+    s, is_fed = load(state.at[row, head], _STATE), targets[row, 0] >= 0
     given = {name: t for name, t in x._asdict().items() if t is not None and name not in pending}
     x = x._replace(**{name: fetched(name, t.at[row, own]) for name, t in given.items()})
     if pending:
@@ -90,7 +90,7 @@ def _step(
     decay = jnp.exp(heads.log_decay(x, weights, read))
     s = s * down(decay) + across((s * down(a)).sum(1)) * down(b) + across(v) * down(k)
     y = heads.normed(rounded((s * down(r)).sum(1)), weights, read, jnp.sum, epsilon)
-    out[row, own] = ((y + (r * k * read(weights.bonus)).sum() * v) * gate).astype(BF16)
+    store(out.at[row, own], ((y + (r * k * read(weights.bonus)).sum() * v) * gate).astype(BF16))
 
     @pl.when(is_fed)
     def keep() -> None:

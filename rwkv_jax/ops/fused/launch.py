@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+from rwkv_jax.ops.wkv7.modes import interpreting
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 
@@ -73,6 +74,14 @@ def by_rows(lanes: int, vector: int) -> Layout:
 
 def load(ref: Ref, layout: Layout) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Ref, value: Array) -> None:
+    """Write to global memory, even where a thread has less than four bytes, which newer JAX refuses."""
+    if hasattr(plgpu, "store") and not interpreting():
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def spread(x: Array, axes: tuple[int, ...], shape: tuple[int, ...], layout: Layout) -> Array:

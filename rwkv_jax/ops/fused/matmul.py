@@ -4,6 +4,8 @@ A program stays on its multiprocessor and takes one tile of 128 x 256 after anot
 half each, while a third keeps a ring of operands filled.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,13 +29,16 @@ _PAIR = 2  # Programs that share each copy of the weights.
 
 Tokens = Float[Array, "M In"]
 Weights = Float[Array, "Out In"]
+Term = tuple[Tokens, Weights]
 
 
 def fits(tokens: int, weights: Weights) -> bool:
     return not (tokens % (ROWS * _PAIR) or weights.shape[0] % COLUMNS or weights.shape[1] % DEPTH)
 
 
-def product_then(x: Tokens, weights: Weights, then: Callable[[Array], Array]) -> Float[Array, "M Out"]:
+def product_then(terms: Sequence[Term], then: Callable[[Array], Array]) -> Float[Array, "M Out"]:
+    """`then` of the sum of the terms' products."""
+
     def finish(tile: Array, rows: pl.Slice, column: Array, out: Ref, staging: Ref) -> None:
         for part in range(COLUMNS // 64):
             through = staging.at[lax.axis_index("role"), part % 2]
@@ -41,8 +46,8 @@ def product_then(x: Tokens, weights: Weights, then: Callable[[Array], Array]) ->
             target = out.at[rows, pl.ds(column * COLUMNS + part * 64, 64)]
             tiles.send(then(tile[:, part * 64 : part * 64 + 64]), through, target, wait=False)
 
-    out = jax.ShapeDtypeStruct((len(x), len(weights)), BF16)
-    return _tiled(finish, x, weights, (), out, [tiles.shared_tiles(2, 2, 64, 64)])
+    out = jax.ShapeDtypeStruct((len(terms[0][0]), len(terms[0][1])), BF16)
+    return _tiled(finish, terms, (), out, [tiles.shared_tiles(2, 2, 64, 64)])
 
 
 def summarise_logits(x: Tokens, weights: Weights, targets: Int[Array, " M"]) -> tuple[Array, Array, Array]:
@@ -57,20 +62,21 @@ def summarise_logits(x: Tokens, weights: Weights, targets: Int[Array, " M"]) -> 
             out[column, rows] = value
 
     outs = [jax.ShapeDtypeStruct((len(weights) // COLUMNS, len(x)), F32)] * 3
-    chosen, tops, totals = _tiled(finish, x, weights, (targets,), outs, [])
+    chosen, tops, totals = _tiled(finish, [(x, weights)], (targets,), outs, [])
     chosen, best = chosen.sum(0), tops.max(0)
     return chosen - best - jnp.log((totals * jnp.exp(tops - best)).sum(0)), chosen, best
 
 
 def _tiled(
-    finish: Callable[..., None], x: Tokens, weights: Weights, more: tuple, out: Any, scratch: list[Any]
+    finish: Callable[..., None], terms: Sequence[Term], more: tuple, out: Any, scratch: list[Any]
 ) -> Any:
-    down, across, steps = len(x) // (ROWS * _PAIR), len(weights) // COLUMNS, x.shape[1] // DEPTH
+    down, across = len(terms[0][0]) // (ROWS * _PAIR), len(terms[0][1]) // COLUMNS
+    *firsts, steps = itertools.accumulate((x.shape[1] // DEPTH for x, _ in terms), initial=0)
     band = math.gcd(down, _BAND // _PAIR)
     pairs = min(getattr(devices.default_device(), "core_count", 4) // _PAIR, down * across)
 
     def matmul(
-        x: Ref, weights: Ref, more: tuple, out: Any, left: Ref, right: Ref, full: Ref, free: Ref, *own: Ref
+        terms: Sequence[Term], more: tuple, out: Any, left: Ref, right: Ref, full: Ref, free: Ref, *own: Ref
     ) -> None:
         role, pair = lax.axis_index("role"), lax.axis_index("pair")
         turns = lax.div(down * across - pair + pairs - 1, pairs)
@@ -89,14 +95,16 @@ def _tiled(
             def each_tile(turn: Array) -> None:
                 row, column = place(turn)
 
-                @pl.loop(0, steps)
-                def each_step(step: Array) -> None:
-                    count, depth = turn * steps + step, pl.ds(step * DEPTH, DEPTH)
+                def fetch(x: Ref, weights: Ref, first: int, step: Array) -> None:
+                    count, depth = turn * steps + first + step, pl.ds(step * DEPTH, DEPTH)
                     slot = lax.rem(count, _STAGES)
                     pl.when(count >= _STAGES)(lambda: plgpu.barrier_wait(free.at[slot]))
                     plgpu.copy_gmem_to_smem(x.at[pl.ds(row, ROWS), depth], left.at[slot], full.at[slot])
                     source = weights.at[pl.ds(column * COLUMNS, COLUMNS), depth]
                     plgpu.copy_gmem_to_smem(source, right.at[slot], full.at[slot], collective_axes="twin")
+
+                for (x, weights), first in zip(terms, firsts, strict=True):
+                    pl.loop(0, x.shape[1] // DEPTH)(functools.partial(fetch, x, weights, first))
 
             # Its twin may still signal to this program, which must not have ended by then.
             pl.loop(0, jnp.minimum(turns * steps, _STAGES))(lambda slot: plgpu.barrier_wait(free.at[slot]))
@@ -137,4 +145,4 @@ def _tiled(
         plgpu.ClusterBarrier(collective_axes=("twin",), num_arrivals=2, num_barriers=_STAGES),
     ]
     mesh = {"cluster": (_PAIR,), "cluster_names": ("twin",), "num_threads": 3, "thread_name": "role"}
-    return kernel(matmul, out, {"pair": pairs}, [*ring, *scratch], **mesh)(x, weights, more)
+    return kernel(matmul, out, {"pair": pairs}, [*ring, *scratch], **mesh)(terms, more)

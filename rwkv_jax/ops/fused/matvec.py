@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from rwkv_jax.ops.fused.launch import BF16, flat, in_turn, kernel, load, rounded
+from rwkv_jax.ops.fused.launch import BF16, flat, in_turn, kernel, load, rounded, store
 from rwkv_jax.ops.fused.matrices import copy_whole
 from rwkv_jax.ops.fused.mixes import Shifted, Vector, blended, keep_newest
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref
@@ -24,7 +24,7 @@ class Blend(NamedTuple):
 
 
 class Product(struct.PyTreeNode):
-    """`onto + then(matrix x)` for each token."""
+    """`then(onto + matrix x)` for each token."""
 
     matrix: Any
     x: Any  # [B, In], or a `Blend`.
@@ -38,11 +38,11 @@ def products(jobs: Sequence[Product]) -> list[Float[Array, "B Out"]]:
 
 
 def product_and_shift(
-    job: Product, source: Shifted, marks: Int[Array, "B 1"]
+    job: Product, source: Shifted, targets: Int[Array, "B 1"]
 ) -> tuple[Float[Array, "B Out"], Float[Array, "B D"]]:
     """It also replaces `source.last`, which the launch that blended with it could not do in place."""
     newest = jax.new_ref(source.last)
-    (result,) = _launch([job], (source.replace(last=None), marks, newest))
+    (result,) = _launch([job], (source.replace(last=None), targets, newest))
     return result, jax.freeze(newest)
 
 
@@ -62,8 +62,8 @@ def _launch(jobs: Sequence[Product], shift: tuple | None) -> list[Array]:
     return kernel(matvec, outs, {"program": sum(counts)})(list(jobs), shift)
 
 
-def _shift(row: Array, source: Shifted, marks: Ref, newest: Ref) -> None:
-    keep_newest(source.normed(source.token(row)), marks[row, 0], newest.at[row])
+def _shift(row: Array, source: Shifted, targets: Ref, newest: Ref) -> None:
+    keep_newest(source.normed(source.token(row)), targets[row, 0], newest)
 
 
 def _share(job: Product, program: Array, out: Ref) -> None:
@@ -82,8 +82,8 @@ def _share(job: Product, program: Array, out: Ref) -> None:
             staged[...] = _token(job.x, row, flat(matrix.inputs))
             pl.when(row == 0)(lambda: plgpu.barrier_wait(arrived))
             total = factor * matrix.times(staged, held)
-            total = total if job.then is None else job.then(total)
-            out[row, own] = (total if onto is None else rounded(total) + onto).astype(job.dtype)
+            total = total if onto is None else rounded(total) + onto
+            store(out.at[row, own], (job.then(total) if job.then else total).astype(job.dtype))
 
     buffers = [plgpu.SMEM(part.shape, part.dtype) for part in parts]
     pl.run_scoped(

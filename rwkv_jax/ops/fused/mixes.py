@@ -11,30 +11,20 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused.launch import BF16, F32, flat, kernel, load, rounded
-from rwkv_jax.ops.span import Span
+from rwkv_jax.ops.segments import BAND
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref
 
 Stream = Float[Array, "B T D"]
 Vector = Float[Array, " D"]
 
-_TOKENS = 16  # For each program, which also norms the one before them.
-_START, _NEWEST = 1, 2
-
-
-def marks_of(span: Span, batch: int, length: int) -> Int[Array, "B T"]:
-    """Which tokens start a document, and which is the last of its row."""
-    lengths = jnp.full(batch, length) if span.lengths is None else span.lengths
-    marks = _NEWEST * (jnp.arange(length) == lengths[:, None] - 1)
-    return (marks if span.starts is None else marks + _START * span.starts).astype(jnp.int32)
-
 
 class Shifted(struct.PyTreeNode):
-    """Tokens that are yet to be normed, and the normed token before each row's first."""
+    """Tokens that are yet to be normed, and the last normed token that each slot has read."""
 
     x: Stream
     weight: Vector
     bias: Vector
-    last: Float[Array, "B D"] | None
+    last: Float[Array, "slots D"] | None
     epsilon: float = struct.field(pytree_node=False)
 
     def normed(self, token: Array) -> Array:
@@ -46,52 +36,56 @@ class Shifted(struct.PyTreeNode):
     def token(self, row: Array, at: Array | int = 0) -> Array:
         return load(self.x.at[row, at], flat(self.x.shape[-1]))
 
-    def previous(self, row: Array) -> Array:
+    def previous(self, slot: Array) -> Array:
         assert self.last is not None
-        return rounded(load(self.last.at[row], flat(self.x.shape[-1])))
+        return rounded(load(self.last.at[slot], flat(self.x.shape[-1])))
 
 
 def blended(now: Array, previous: Array, share: Array) -> Array:
     return (now + (previous - now) * share.astype(F32)).astype(BF16)
 
 
-def keep_newest(now: Array, mark: Array, newest: Ref) -> None:
-    @pl.when(mark >= _NEWEST)
+def keep_newest(now: Array, slot: Array, newest: Ref) -> None:
+    @pl.when(slot >= 0)
     def keep() -> None:
-        newest[...] = now
+        newest[slot] = now
 
 
 def mixes(
-    source: Shifted, shares: Sequence[Vector], marks: Int[Array, "B T"]
-) -> tuple[list[Stream], Float[Array, "B D"]]:
-    """The normed tokens, each moved toward its predecessor by each share; and the next `last`."""
+    source: Shifted, shares: Sequence[Vector], sources: Int[Array, "B T"], targets: Int[Array, "B T"]
+) -> tuple[list[Stream], Float[Array, "slots D"]]:
+    """The normed tokens, each moved toward its predecessor by each share; and the next `last`.
+
+    `sources` and `targets` are as in `Segments`. A program takes one band, so only its first token can
+    begin a segment.
+    """
     batch, length, width = source.x.shape
-    tokens = math.gcd(length, _TOKENS)
+    tokens = math.gcd(length, BAND)
 
     def norm_and_shift(
-        source: Shifted, shares: list[Ref], marks: Ref, newest: Ref, blends: list[Ref]
+        source: Shifted, shares: list[Ref], sources: Ref, targets: Ref, newest: Ref, blends: list[Ref]
     ) -> None:
         row, first = lax.axis_index("row"), lax.axis_index("part") * tokens
 
         def step(at: Array, previous: Array, token: Array) -> tuple[Array, Array]:
-            following, mark = source.token(row, jnp.minimum(at + 1, length - 1)), marks[row, at]
+            following, slot = source.token(row, jnp.minimum(at + 1, length - 1)), targets[row, at]
             amounts = [load(share, flat(width)) for share in shares]
-            now, previous = source.normed(token), jnp.where(mark & _START > 0, 0, previous)
+            now = source.normed(token)
             for amount, blend in zip(amounts, blends, strict=True):
                 blend[row, at] = blended(now, previous, amount)
-            keep_newest(now, mark, newest.at[row])
+            keep_newest(now, slot, newest)
             return now, following
 
         token = source.token(row, first)
         if source.last is None:
             previous = source.replace(last=newest).previous(row)
         else:
-            before = source.normed(source.token(row, jnp.maximum(first - 1, 0)))
-            previous = jnp.where(first == 0, source.previous(row), before)
+            slot, before = sources[row, first], source.token(row, jnp.maximum(first - 1, 0))
+            previous = jnp.where(slot >= 0, source.previous(jnp.maximum(slot, 0)), source.normed(before))
         lax.fori_loop(0, tokens, lambda index, carry: step(first + index, *carry), (previous, token))
 
     newest = jax.new_ref(source.last)
-    if length == tokens:  # With one program a row, nothing else reads `last`, and it is replaced in place.
+    if length == 1:  # Each row then has its own slot, which nothing else reads, so it is replaced in place.
         source = source.replace(last=None)
     run = kernel(norm_and_shift, [source.x] * len(shares), {"row": batch, "part": length // tokens})
-    return run(source, list(shares), marks, newest), jax.freeze(newest)
+    return run(source, list(shares), sources, targets, newest), jax.freeze(newest)

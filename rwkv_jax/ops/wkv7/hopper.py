@@ -75,7 +75,7 @@ def wkv7_hopper(
 def _wkv7_kernel(goal: Goal, *refs: Ref) -> None:
     inputs = refs[: len(Inputs._fields)]
     begins, state_in, state_out, *outputs = refs[len(inputs) : -len(Scratch._fields)]
-    scratch = Scratch(*refs[-len(Scratch._fields) :])
+    scratch, kept = Scratch(*refs[-len(Scratch._fields) :]), Kept(*outputs[1:]) if outputs[1:] else None
 
     def fetch(chunk: Array | int) -> None:
         for source, target in zip(inputs, scratch.inputs(chunk), strict=True):
@@ -86,8 +86,11 @@ def _wkv7_kernel(goal: Goal, *refs: Ref) -> None:
         def scaled() -> None:
             pl.when(chunk + 1 < begins.shape[1])(lambda: fetch(chunk + 1))
 
+        def send(y: Array, through: Ref) -> None:
+            tiles.send(y, through, window(outputs[0], chunk), wait=bool(kept))
+
         plgpu.barrier_wait(scratch.arrived)
-        return advance(scratch, chunk, s, goal, outputs, scaled)
+        return advance(scratch, chunk, s, goal, scaled, lambda: send, kept)
 
     fetch(0)
     walk(step, begins.shape[1], state_in, state_out)
@@ -105,17 +108,16 @@ def advance(
     chunk: Array,
     s: Array,
     goal: Goal,
-    outputs: list[Ref],
     scaled: Callable[[], None],
-    solved: Callable[[], Callable[[Array], Array]] = lambda: lambda y: y,
+    solved: Callable[[], Callable[[Array, Ref], None]],
+    kept: Kept | None = None,
 ) -> Array:
-    """The state after a chunk whose inputs have arrived. `outputs` are y, and then what is kept.
+    """The state after a chunk whose inputs have arrived.
 
     `scaled` is called when the early inputs are free. `solved` is called when registers are, and gives a
-    function from y to what is written in its place.
+    function that sends y out through a tile of shared memory.
     """
     r_in, log_w, k_in, v, a_in, b_in = scratch.inputs(chunk)
-    kept = Kept(*outputs[1:]) if outputs[1:] else None
     begin = plgpu.load(scratch.begins, layout=tiles.BY_ROW, optimized=False)
     last_begin = scratch.begins[CHUNK - 1]
     # A zero that the compiler cannot see through. Without it, addresses and masks are hoisted out of
@@ -127,7 +129,7 @@ def advance(
     # Fold the decay since each document's beginning into the vectors.
     lower = tiles.columns_between(begin, row + zero + 1)
     g = product((lower, log_w))
-    r = (read(r_in) * jnp.exp(g)).astype(BF16) if outputs else None
+    r = (read(r_in) * jnp.exp(g)).astype(BF16) if goal == "outputs" else None
     a = (read(a_in) * jnp.exp(g - read(log_w))).astype(BF16)
     undo = jnp.exp(-g)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last chunk's y is leaving from `s_shared`.
@@ -144,13 +146,12 @@ def advance(
 
     ab, ak, from_state = meet_keys(a, tiles.columns_between(begin, row + zero))
     u = tiles.solve(ab, from_state if goal == "scale" else product((ak, v), onto=from_state), system)
-    finish = solved()
+    send = solved()
     if r is not None:
         rb, rk, from_state = meet_keys(r, lower)
         if kept:
             tiles.send(read(u), s_shared, window(kept.u, chunk))
-        y = finish(product((rb, u), (rk, v), onto=from_state))
-        tiles.send(y, s_shared, window(outputs[0], chunk), wait=bool(kept))
+        send(product((rb, u), (rk, v), onto=from_state), s_shared)
 
     @pl.when(last_begin > 0)
     def only_the_last_document_writes() -> None:

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
-from rwkv_jax.engine.reading import Prompt
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.ids import check_ids
 from rwkv_jax.model.texts import NO_IDS, Ids, as_ids
 from rwkv_jax.serving.axum import messages as m
 from rwkv_jax.serving.axum.components import NORMALIZERS, SAMPLERS, TERMINALS, TRANSFORMERS
 from rwkv_jax.serving.axum.pipeline import Inference, Pipeline
-from rwkv_jax.serving.engine.jobs import Reading
+from rwkv_jax.serving.jobs import Snapshotting
 from rwkv_jax.serving.names import Key, Name, keys
 from rwkv_jax.serving.refusals import Full, Missing, Taken, TooLarge
 from rwkv_jax.serving.service import Service, off_loop
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.snapshots.store import SnapshotStore
+from rwkv_jax.tasks.prompts import Prompt
 
 _USUAL_TIMEOUT_MS, _MOST_PROBABILITIES = 20_000, 2**23
 # The store has a folder of its own, so that axum's dumps may stay where they are.
@@ -94,12 +94,14 @@ class Commands:
 
     async def update_state(self, data: m.UpdateState) -> list[list[float]]:
         service = self._service
-        service.engine.check_room()
+        service.dispatcher.check_room()
         if len(data.states) * len(data.probs_dist or []) > _MOST_PROBABILITIES:
             raise TooLarge(f"This asks for more than {_MOST_PROBABILITIES:,} probabilities, the limit.")
         wanted = check_ids(np.array(data.probs_dist or []), service.vocab_size)
         prompts = await off_loop(self._prompts, data.states, data.tokens, data.probs_dist is not None)
-        (snapshots,) = await service.results([Reading(service.reader, prompts, service.engine.slots)])
+        (snapshots,) = await service.results(
+            [Snapshotting(service.reader, prompts, service.dispatcher.slots)]
+        )
         await off_loop(self._replace, data.states, snapshots)
         if data.probs_dist is None:
             return []
@@ -155,7 +157,7 @@ class Commands:
 
     async def infer(self, data: m.Infer) -> dict[str, Any]:
         service, original = self._service, self._pipeline(data.pipeline)
-        service.engine.check_room()
+        service.dispatcher.check_room()
         if (count := len(original.transformers)) != len(data.states):
             raise UsageError(f"The pipeline is for {count} states, and there are {len(data.states)}.")
 

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Float
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
+from rwkv_jax.engine.sampler import Rules, truncate
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.ids import check_ids
 from rwkv_jax.serving.axum.parses import Parses
 from rwkv_jax.serving.refusals import explain
-from rwkv_jax.tasks.generate.sampling import Rules, truncate
 from rwkv_jax.text import Tokenizer
 
 Scores = Float[np.ndarray, " V"]

@@ -2,19 +2,25 @@
 
 import dataclasses
 import secrets
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwkv_jax.engine.reading import Prompt, Reader
+from rwkv_jax.engine.batch import Batch, Orders
+from rwkv_jax.engine.engine import Engine
+from rwkv_jax.engine.prefix_cache import PrefixCache
+from rwkv_jax.engine.request import Decode, Start
+from rwkv_jax.engine.sampler import PLAIN
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.capacity import outgrown
 from rwkv_jax.serving.axum.components import Data, Guidance, Sampler, Scores, Terminal, Transformer
-from rwkv_jax.serving.engine.chunks import Passage
-from rwkv_jax.serving.engine.jobs import Decoding, moved_to, rows_at
-from rwkv_jax.serving.engine.lanes import Lanes, Orders, Rows
-from rwkv_jax.serving.refusals import NotFinite, Overflowed
+from rwkv_jax.serving.jobs import Job, check_requests, own_tokens
+from rwkv_jax.serving.refusals import NotFinite
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.generate.seeds import sampler_state
+from rwkv_jax.tasks.prompts import Prompt, Reader
+from rwkv_jax.tasks.read import Reading
 
 MOST_TRANSFORMERS = 64
 
@@ -91,7 +97,27 @@ class Inferred(NamedTuple):
     snapshots: list[Snapshot]  # They have not read the last token.
 
 
-class Inference(Decoding):
+class _Guided(Decode):
+    """A row for each state. `choose` takes all their logits, and gives the token that all read, or None."""
+
+    is_watched = True
+
+    def __init__(self, starts: Sequence[Start], choose: Callable[[list[Scores]], int | None]) -> None:
+        super().__init__(starts[0], PLAIN, sampler_state((0,), 0, None))
+        self.width, self.others, self._choose = len(starts), starts[1:], choose
+        self.ends: list[Start] = []
+
+    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+        if (token := self._choose(list(map(batch.logits, rows)))) is None:
+            self.finished = True
+        else:
+            orders.given[rows], orders.tokens[rows] = token, 1
+
+    def on_end(self, take: Callable[[int], Start]) -> None:
+        self.ends = list(map(take, range(self.width)))
+
+
+class Inference(Job):
     """One token is chosen on the host from all the states' logits, and given to every state."""
 
     def __init__(
@@ -102,32 +128,42 @@ class Inference(Decoding):
         max_tokens: int,
         reset: bool | Choice | None,
     ) -> None:
-        super().__init__(reader, list(map(Passage, prompts)), len(prompts))
+        super().__init__(own_tokens(prompts), len(prompts))
+        self._reader, self._prompts, self._reason = reader, prompts, ""
         self._pipeline, self._max_tokens, self._reset = pipeline, max_tokens, reset
         self._tokens: list[int] = []
         self._bytes = bytearray()
 
-    def start(self, blank: Rows) -> list[Rows]:
-        return [rows_at(passage.at, blank) for passage in self.passages]
+    def begin(self, engine: Engine, cache: PrefixCache | None) -> None:
+        self.requests = [Reading(self._reader, prompt, keep=True, cache=cache) for prompt in self._prompts]
+        for reading in self.requests:
+            engine.submit(reading)
 
-    def plan(self, lanes: Lanes, rows: list[int], orders: Orders) -> None:
-        logits, overflowed = zip(*map(lanes.logits, rows), strict=True)
-        if any(overflowed):
-            raise Overflowed
+    def advance(self, engine: Engine) -> None:
+        check_requests(self.requests)
+        requests: Any = self.requests
+        if not all(request.finished for request in requests):
+            return
+        if not isinstance(requests[0], _Guided):
+            self.requests = [_Guided([reading.reached[-1].start for reading in requests], self._choose)]
+            return engine.submit(self.requests[0])
+        snapshots = [
+            self._reader.snapshot(prompt, len(prompt.ids), end, self._tokens[:-1], _sampler=None)
+            for prompt, end in zip(self._prompts, requests[0].ends, strict=True)
+        ]
+        self.result = Inferred(self._bytes.decode(errors="replace"), self._tokens, self._reason, snapshots)
+
+    def _choose(self, logits: list[Scores]) -> int | None:
+        if len(self._tokens) > min(prompt.room for prompt in self._prompts):
+            raise outgrown(self._reader.model.config)
         if not all(np.isfinite(row).all() for row in logits):
             raise NotFinite
         self._tokens.append(token := self._pipeline.choose(logits))
-        if not (reason := self._end_reason(token)):
-            orders.given[rows] = token
-            return
-        ends = [
-            moved_to(passage.at, lanes.take(row)) for passage, row in zip(self.passages, rows, strict=True)
-        ]
-        snapshots = [self.reader.snapshot(end, self._tokens[:-1], _sampler=None) for end in ends]
-        self.result = Inferred(self._bytes.decode(errors="replace"), self._tokens, reason, snapshots)
+        self._reason = self._end_reason(token) or ""
+        return None if self._reason else token
 
     def _end_reason(self, token: int) -> str | None:
-        pipeline, tokenizer = self._pipeline, self.reader.tokenizer
+        pipeline, tokenizer = self._pipeline, self._reader.tokenizer
         assert tokenizer is not None
         if token not in tokenizer.end_ids:
             self._bytes += tokenizer.token_bytes(token)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rwkv_jax.serving.engine.sampling import Token
+from rwkv_jax.serving.jobs import Token
 from rwkv_jax.serving.openai.texts import piece_reader, token_name
 from rwkv_jax.text import Tokenizer
 

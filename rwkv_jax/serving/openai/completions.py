@@ -6,11 +6,8 @@ import uuid
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from rwkv_jax.engine.reading import Prompt
-from rwkv_jax.serving.engine.analysis import Scoring
-from rwkv_jax.serving.engine.chunks import Passage
-from rwkv_jax.serving.engine.jobs import Done
-from rwkv_jax.serving.engine.sampling import Sampling, Token
+from rwkv_jax.model.texts import NO_IDS
+from rwkv_jax.serving.jobs import Done, Reads, Sampling, SharedPrompt, Token, own_tokens
 from rwkv_jax.serving.names import keys
 from rwkv_jax.serving.openai.choices import ChatChoice, Choice, TextChoice
 from rwkv_jax.serving.openai.schemas import (
@@ -27,6 +24,9 @@ from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.generate.chat import next_turn
 from rwkv_jax.tasks.generate.seeds import row_seeds
 from rwkv_jax.tasks.generate.settings import row_settings
+from rwkv_jax.tasks.prompts import Prompt
+from rwkv_jax.tasks.read import shared_openings
+from rwkv_jax.tasks.score.documents import Document, Encoder, Origin, Text
 
 _AS_IN_GENERATE = {
     "temperature", "top_p", "top_k", "typical_p", "presence_penalty", "frequency_penalty", "penalty_decay",
@@ -36,7 +36,7 @@ _AS_IN_GENERATE = {
 
 async def reply(service: Service, body: Completion | Chat) -> AsyncGenerator[dict[str, Any], None]:
     """The chunks of a stream, or else the one whole reply."""
-    service.engine.check_room()
+    service.dispatcher.check_room()
     # One that only reads a state needs its turn just to look it up.
     async with service.locks.hold(keys("state", body.state, body.save_state) if body.save_state else []):
         async with service.locks.hold([] if body.save_state else keys("state", body.state)):
@@ -50,7 +50,7 @@ async def reply(service: Service, body: Completion | Chat) -> AsyncGenerator[dic
             async for index, event in events:
                 choice = plan.choices[index]
                 if not isinstance(event, Done):
-                    choice.add(event.text, [event.token] if event.token else [])
+                    choice.add(event.text, event.tokens)
                 else:
                     made += len(event.result.tokens)
                     choice.finish_reason = "length" if event.result.finish_reason == "length" else "stop"
@@ -60,7 +60,7 @@ async def reply(service: Service, body: Completion | Chat) -> AsyncGenerator[dic
                         )
                 if body.stream:
                     yield head | {"choices": [choice.take(streaming=True)]}
-    read = sum(len(prompt.ids) - prompt.opening for prompt in plan.prompts)
+    read = own_tokens(plan.prompts)
     usage = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
     if not body.stream:
         choices = await off_loop(lambda: [choice.take(streaming=False) for choice in plan.choices])
@@ -112,15 +112,16 @@ class _Plan:
         self.jobs: list[Sampling] = []
         self.choices: list[Choice] = []
         self._echoes: list[str] = []
-        keeping: Any = {"top": self._top, "keep_state": bool(body.save_state), "cache": service.engine.cache}
-        for text, prompt, seed in zip(texts, self.prompts, row_seeds(body.seed, len(texts)), strict=True):
-            passage = Passage(prompt)
+        keeping: Any = {"top": self._top, "keep_state": bool(body.save_state)}
+        each = row_seeds(body.seed, len(texts)), shared_openings(self.prompts, service.dispatcher.cache)
+        for text, prompt, seed, opening in zip(texts, self.prompts, *each, strict=True):
+            shared = SharedPrompt(prompt, body.n, opening)
             if not isinstance(text, str):  # Not `decode`, which may add or drop what offsets do not count.
                 text = b"".join(map(tokenizer.token_bytes, text)).decode(errors="replace")
             self._echoes.append(text)
             for sample in range(body.n):
                 index = len(self.jobs)
-                self.jobs.append(Sampling(service.reader, passage, settings, seed, sample=sample, **keeping))
+                self.jobs.append(Sampling(service.reader, shared, settings, seed, index=sample, **keeping))
                 if isinstance(body, Chat):
                     self.choices.append(ChatChoice(index, tokenizer, body.logprobs, turn.clean))
                 else:
@@ -132,7 +133,7 @@ class _Plan:
         body, limits = self._body, self._service.limits
         echoed = 0
         if isinstance(body, Completion) and body.echo:
-            echoed = body.n * sum(len(prompt.ids) - prompt.opening for prompt in self.prompts)
+            echoed = body.n * own_tokens(self.prompts)
         if echoed > limits.max_prompt_tokens:
             raise TooLarge(
                 f"This would echo {echoed:,} tokens, and the limit is {limits.max_prompt_tokens:,}. "
@@ -165,16 +166,27 @@ class _Plan:
             return
         scored: list[list[Token]] = [[]] * len(self.prompts)
         if body.logprobs is not None:
-            jobs = [Scoring(service.reader, p, service.analysis_length, self._top) for p in self.prompts]
-            scored = list(map(_with_first, self.prompts, await service.results(jobs)))
+            # The prompts have their start tokens already.
+            encoder = Encoder(
+                service.tokenizer, service.lm.model.config, False, alternatives=max(self._top, 1)
+            )
+            origin = await off_loop(Origin.of, self.prompts[0].after)
+            texts = [Text(prompt.ids, 0) for prompt in self.prompts]
+            documents = await off_loop(encoder.documents, texts, NO_IDS, origin)
+            await service.results([Reads(documents, own_tokens(self.prompts))])
+            scored = [_tokens(*pair, self._top) for pair in zip(self.prompts, documents, strict=True)]
         for choice in self.choices:
             choice.add(self._echoes[choice.index // body.n], scored[choice.index // body.n])
 
 
-def _with_first(prompt: Prompt, scored: list[Token]) -> list[Token]:
+def _tokens(prompt: Prompt, document: Document, top: int) -> list[Token]:
     """With nothing before it, the first token is listed but has no score."""
-    is_missing = len(scored) < len(prompt.ids) - prompt.opening
-    return [Token(int(prompt.ids[0]), None, []), *scored] if is_missing else scored
+    logprobs, ids = (part[:, :top].tolist() for part in document.alternatives)
+    tops = [list(zip(*row, strict=True)) for row in zip(ids, logprobs, strict=True)]
+    own = prompt.ids[prompt.opening :].tolist()
+    unscored = len(own) - document.n_tokens
+    scored = map(Token, own[unscored:], document.token_logprobs.tolist(), tops)
+    return [*(Token(id_, None, []) for id_ in own[:unscored]), *scored]
 
 
 def _max_tokens(body: Completion | Chat, limit: int) -> int:

@@ -2,30 +2,24 @@
 
 import base64
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rwkv_jax.serving.engine.analysis import Embedding, Scoring
-from rwkv_jax.serving.engine.jobs import Job
-from rwkv_jax.serving.engine.sampling import Token
+from rwkv_jax.serving.jobs import Job, Reads, own_tokens
 from rwkv_jax.serving.names import keys
 from rwkv_jax.serving.openai.schemas import MOST_TEXTS, Embeddings, Score
 from rwkv_jax.serving.openai.texts import listed, piece_reader, prompts_of
 from rwkv_jax.serving.refusals import Refusal
 from rwkv_jax.serving.service import Service, off_loop
-from rwkv_jax.tasks.embed import check_embedding
-from rwkv_jax.tasks.score.documents import Encoder, Text
+from rwkv_jax.tasks.embed import check_embedding, embedding
+from rwkv_jax.tasks.score.documents import Document, Encoder, Origin, Text
 from rwkv_jax.tasks.score.scores import bits_per_byte, perplexity
 from rwkv_jax.text import Tokenizer
 
-# These texts are read one at a time, so more slots would only keep other users waiting.
-_AT_ONCE = 4
-
 
 async def embeddings(service: Service, body: Embeddings) -> dict[str, Any]:
-    service.engine.check_room()
+    service.dispatcher.check_room()
     model = service.lm.model
     depth = check_embedding(model, body.layer, body.pool)
     if body.dimensions not in (None, model.config.width):
@@ -33,42 +27,43 @@ async def embeddings(service: Service, body: Embeddings) -> dict[str, Any]:
             f"`dimensions` is {body.dimensions}, and this model's vectors have {model.config.width}."
         )
     prompts = await off_loop(prompts_of, service, listed("input", body.input, MOST_TEXTS), None, True)
-    jobs = [Embedding(service.reader, p, service.analysis_length, depth, body.pool) for p in prompts]
+    job = Reads([embedding(service.reader, p, depth, body.pool) for p in prompts], own_tokens(prompts))
     data = []
-    for index, vector in enumerate(await _in_turn(service, jobs)):
+    for index, request in enumerate((await service.results([job]))[0]):
+        vector = request.vector
         if body.normalize:
             vector = vector / (np.linalg.norm(vector) or 1)
         packed = base64.b64encode(vector.astype("<f4").tobytes()).decode()
         shown = packed if body.encoding_format == "base64" else vector.tolist()
         data.append({"object": "embedding", "index": index, "embedding": shown})
-    return _listing(service, data, jobs)
+    return _listing(service, data, job)
 
 
 async def score(service: Service, body: Score) -> dict[str, Any]:
-    service.engine.check_room()
+    service.dispatcher.check_room()
     async with service.locks.hold(keys("state", body.state)):
         after = await service.find(body.state)
 
-    def prepare() -> tuple[list[Text], list[Scoring]]:
-        encoder = Encoder(service.tokenizer, service.lm.model.config)
+    def prepare() -> tuple[list[Text], list[Document], int]:
+        encoder = Encoder(service.tokenizer, service.lm.model.config, body.start_token)
         given = listed("input", body.input, MOST_TEXTS)
         service.check_size([body.context, *given])
         context, texts = encoder.ids(body.context), list(map(encoder.text, given))
         service.check_length([ids for text in texts for ids in (context, text.ids)])
-        joined = [np.concatenate([context, text.ids]) for text in texts]
-        prompts = prompts_of(service, joined, after, body.start_token)
-        return texts, [Scoring(service.reader, prompt, service.analysis_length, 1) for prompt in prompts]
+        origin = Origin.of(after or service.reader.snapshots.origin(None))
+        tokens = sum(len(context) + len(text.ids) for text in texts)
+        return texts, encoder.documents(texts, context, origin), tokens
 
-    texts, jobs = await off_loop(prepare)
-    rows = enumerate(zip(texts, await _in_turn(service, jobs), strict=True))
+    texts, documents, tokens = await off_loop(prepare)
+    await service.results([job := Reads(documents, tokens)])
+    rows = enumerate(zip(texts, documents, strict=True))
     data = await off_loop(lambda: [{"index": i} | _scores(service.tokenizer, *row) for i, row in rows])
-    return _listing(service, data, jobs)
+    return _listing(service, data, job)
 
 
-def _scores(tokenizer: Tokenizer, text: Text, scored: list[Token]) -> dict[str, Any]:
-    scored = scored[max(len(scored) - len(text.ids), 0) :]
-    logprobs = [token.logprob for token in scored if token.logprob is not None]
-    total, count, piece = math.fsum(logprobs), len(scored), piece_reader(tokenizer)
+def _scores(tokenizer: Tokenizer, text: Text, document: Document) -> dict[str, Any]:
+    logprobs = document.token_logprobs.tolist()
+    total, count, piece = math.fsum(logprobs), document.n_tokens, piece_reader(tokenizer)
     rates = {
         "perplexity": perplexity(total, count),
         "bits_per_byte": bits_per_byte(total, count, text.n_bytes),
@@ -80,18 +75,11 @@ def _scores(tokenizer: Tokenizer, text: Text, scored: list[Token]) -> dict[str, 
         "n_tokens": count,
         "n_bytes": text.n_bytes,
         **{name: rate if math.isfinite(rate) else None for name, rate in rates.items()},
-        "greedy": all(t.id == t.top[0][0] or t.logprob == t.top[0][1] for t in scored),
+        "greedy": document.tally.greedy,
         "tokens": [{"id": id_, "text": piece(id_), "logprob": logprob} for id_, logprob in each],
     }
 
 
-async def _in_turn(service: Service, jobs: Sequence[Job]) -> list[Any]:
-    results, size = [], min(_AT_ONCE, service.engine.slots)
-    for first in range(0, len(jobs), size):
-        results += await service.results(jobs[first : first + size])
-    return results
-
-
-def _listing(service: Service, data: list[Any], jobs: Sequence[Job]) -> dict[str, Any]:
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(job.prompt_tokens for job in jobs))
+def _listing(service: Service, data: list[Any], job: Job) -> dict[str, Any]:
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), job.prompt_tokens)
     return {"object": "list", "model": service.name, "data": data, "usage": usage}

@@ -3,14 +3,14 @@
 import uuid
 from typing import Any
 
-from rwkv_jax.engine.reading import Prompt
-from rwkv_jax.serving.engine.jobs import Reading
+from rwkv_jax.serving.jobs import Snapshotting
 from rwkv_jax.serving.names import keys
 from rwkv_jax.serving.openai.schemas import NewState
 from rwkv_jax.serving.openai.texts import prompts_of
 from rwkv_jax.serving.refusals import Refusal
 from rwkv_jax.serving.service import Service, off_loop
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.prompts import Prompt
 
 
 def describe(name: str, snapshot: Snapshot) -> dict[str, Any]:
@@ -21,12 +21,12 @@ def describe(name: str, snapshot: Snapshot) -> dict[str, Any]:
 async def create(service: Service, body: NewState) -> dict[str, Any]:
     if body.text is not None and body.messages is not None:
         raise Refusal("Give `text` or `messages`, not both.")
-    service.engine.check_room()
+    service.dispatcher.check_room()
     name = body.id or _new_name()
     async with service.locks.hold(keys("state", name, body.state)):
         service.states.check_room(name, replace=False)
         prompts = await off_loop(_prompts, service, body, await service.find(body.state))
-        ((snapshot,),) = await service.results([Reading(service.reader, prompts, 1)])
+        ((snapshot,),) = await service.results([Snapshotting(service.reader, prompts, 1)])
         await off_loop(service.states.put, name, snapshot)
     return describe(name, snapshot)
 

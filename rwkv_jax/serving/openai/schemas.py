@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from rwkv_jax.serving.engine.lanes import TOP
+from rwkv_jax.engine.request import MOST_ALTERNATIVES
 from rwkv_jax.serving.names import Name
 
 MOST_CHOICES, MOST_TEXTS, MOST_GRAMMAR_CHARACTERS = 256, 2048, 2**18
 
 Texts = str | list[str] | list[int] | list[list[int]]
 Stop = Annotated[str, Field(max_length=256)]
-Top = Annotated[int, Field(ge=0, le=TOP)]
+Top = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 After = Annotated[Name | None, Field(description="The id of a named state to go on from.")]
 
 

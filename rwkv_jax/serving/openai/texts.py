@@ -4,11 +4,11 @@ import codecs
 from collections.abc import Callable
 from typing import Any
 
-from rwkv_jax.engine.reading import Prompt
 from rwkv_jax.model.texts import naming, one_or_many
 from rwkv_jax.serving.refusals import Refusal, TooLarge
 from rwkv_jax.serving.service import Service
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.prompts import Prompt
 from rwkv_jax.text import Tokenizer
 
 

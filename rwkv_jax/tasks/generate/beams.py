@@ -1,59 +1,93 @@
 """Beam search. A sequence's score is the sum of its log-probabilities, with any bias and penalties."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from rwkv_jax.display.progress import TokenBar
-from rwkv_jax.engine.reading import Reader
-from rwkv_jax.engine.rows import copy_rows
-from rwkv_jax.model.capacity import check_overflow
-from rwkv_jax.tasks.generate.batch import Batch, Keeping
+from rwkv_jax.engine.batch import Batch, Orders
+from rwkv_jax.engine.programs import rules_of
+from rwkv_jax.engine.request import Decode, Start
+from rwkv_jax.engine.sampler import Draw, PerRow, Rules, Scores, Settings, count, steer
+from rwkv_jax.model.capacity import outgrown
 from rwkv_jax.tasks.generate.results import Draft, Generation
-from rwkv_jax.tasks.generate.sampling import Draw, PerRow, Rules, Scores, count, steer
+from rwkv_jax.tasks.generate.samples import Keeping, first_draft
+from rwkv_jax.tasks.generate.seeds import Seed
+from rwkv_jax.tasks.read import Reading
 
 
-def search(reader: Reader, root: Draft, width: int, n: int, keeping: Keeping) -> list[Generation]:
-    """The `n` best sequences found, best first."""
-    with TokenBar("Searching") as bar:
-        return _search(reader, root, width, n, keeping, bar)
+class Search(Decode):
+    """Its results are the `n` best sequences found, best first. It has all `size` rows of its batch."""
 
+    is_watched = True
 
-def _search(
-    reader: Reader, root: Draft, width: int, n: int, keeping: Keeping, bar: TokenBar
-) -> list[Generation]:
-    batch = Batch(reader, [root] * width, keeping)
-    if root.reason:
-        return [batch.result(root, 0)]
-    settings = root.settings
-    # Otherwise scores only fall, and a beam that is behind the finished sequences stays behind.
-    may_rise = max(0, *settings.bias.values(), -settings.presence_penalty, -settings.frequency_penalty) > 0
-    live, totals = {0: root}, np.where(np.arange(batch.size), -np.inf, 0).astype(np.float32)
-    best: list[tuple[float, Generation]] = []
-    while live and (may_rise or len(best) < n or totals.max() > best[-1][0]):
-        candidates, parents, draw, batch.counts = _expand(batch.logits, batch.rules, batch.counts, totals)
-        state = copy_rows(batch.state, parents, batch.state)
-        batch.state, batch.logits = batch.feed(state, batch.logits[parents], draw.tokens, draw.fed)
-        check_overflow(reader.model.config, batch.state)
-        length = 1 + len(next(iter(live.values())).tokens)
-        bar.show(length / settings.max_tokens, length)
-        earlier, live, totals = live, {}, np.full(batch.size, -np.inf, np.float32)
-        rows = zip(*(part.tolist()[:width] for part in (candidates, parents, *draw)), strict=True)
-        for row, (total, parent, token, logprob, fed) in enumerate(rows):
+    def __init__(
+        self,
+        reading: Reading,
+        settings: Settings,
+        seed: Seed | None,
+        keeping: Keeping,
+        beams: int,
+        n: int,
+        size: int,
+    ) -> None:
+        self.draft = first_draft(keeping.reader, reading.prompt, settings, seed, 0)
+        super().__init__(reading, settings, self.draft.sampler)
+        self.width, self._keeping, self._beams, self._n = size, keeping, beams, n
+        self._live, self._totals = {0: self.draft}, np.where(np.arange(size), -np.inf, 0).astype(np.float32)
+        self._ended: list[tuple[float, Draft, int]] = []  # Their rows have yet to read their last tokens.
+        self._best: list[tuple[float, Generation]] = []
+        self._origin: Start | None = None
+        # Otherwise scores only fall, and a beam that is behind the finished sequences stays behind.
+        self._may_rise = (
+            max(0, *settings.bias.values(), -settings.presence_penalty, -settings.frequency_penalty) > 0
+        )
+
+    @property
+    def results(self) -> list[Generation]:
+        return [result for _, result in self._best]
+
+    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+        origin = self._origin = self._origin or batch.take(0)
+        while self._ended:
+            total, draft, row = self._ended.pop(0)
+            if len(self._best) < self._n or total > self._best[-1][0]:
+                found = total, self._keeping.result(draft, functools.partial(batch.take, row))
+                self._best = sorted([*self._best, found], key=lambda pair: -pair[0])[: self._n]
+        is_open = self._may_rise or len(self._best) < self._n or self._totals.max() > self._best[-1][0]
+        if self._live and is_open and not self.draft.reason:
+            return self._extend(batch, orders)
+        self.finished = True
+        if not self._best:
+            if not self.draft.reason:  # No beam's logits were finite.
+                self.draft.add(0, np.nan)
+            self.is_finite, self._best = (
+                self.draft.is_finite,
+                [(0, self._keeping.result(self.draft, lambda: origin))],
+            )
+
+    def _extend(self, batch: Batch, orders: Orders) -> None:
+        tables = batch.rows.tables
+        rules = rules_of(tables, orders)
+        totals, parents, draw, counts = _expand(batch.rows.logits, rules, tables.counts, self._totals)
+        batch.reorder(parents, counts)
+        earlier, self._live, self._totals = self._live, {}, np.full(self.width, -np.inf, np.float32)
+        columns = (part.tolist()[: self._beams] for part in (totals, parents, *draw))
+        for row, (total, parent, token, logprob, fed) in enumerate(zip(*columns, strict=True)):
             if total == -np.inf:
                 break
             draft = earlier[parent].copy()
-            draft.add(token, logprob, fed)
-            if not draft.reason:
-                live[row], totals[row] = draft, total
-            elif len(best) < n or total > best[-1][0]:
-                best = sorted([*best, (total, batch.result(draft, row))], key=lambda pair: -pair[0])[:n]
-    if not best:  # Every beam's logits were not finite.
-        root.add(0, np.nan, fed=False)
-        return Batch(reader, [root], keeping).results()
-    return [result for _, result in best]
+            draft.add(token, logprob)
+            if len(draft.tokens) > draft.prompt.room:
+                raise outgrown(self._keeping.reader.model.config)
+            orders.given[row], orders.tokens[row] = token, fed
+            if draft.reason:
+                self._ended.append((total, draft, row))
+            else:
+                self._live[row], self._totals[row] = draft, total
 
 
 @jax.jit

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from rwkv_jax.engine.reading import Reader
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.texts import is_iterable
-from rwkv_jax.tasks.generate.request import Request
+from rwkv_jax.tasks.generate.call import Call
 from rwkv_jax.tasks.generate.results import Generation
 from rwkv_jax.tasks.generate.settings import with_stops
-from rwkv_jax.tasks.generate.streams import Stream, cleaned
+from rwkv_jax.tasks.generate.streams import cleaned
+from rwkv_jax.tasks.prompts import Reader
 from rwkv_jax.text.chat import Template, choose_template
 
 
@@ -51,10 +51,10 @@ def chat(
     ]
     prompts, cleaners = [turn.prompt for turn in turns], [turn.clean for turn in turns]
     stop = with_stops(options["stop"], turns[0].stops)
-    request = Request(reader, prompts, {**options, "after": origins, "stop": stop})
+    call = Call(reader, prompts, {**options, "after": origins, "stop": stop})
     if stream:
-        return Stream(request.single(), cleaners[0])
-    results = list(map(_clean_all, request.run(), cleaners))
+        return call.stream(cleaners[0])
+    results = list(map(_clean_all, call.run(), cleaners))
     return results if is_many else results[0]
 
 

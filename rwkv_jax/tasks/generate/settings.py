@@ -1,6 +1,5 @@
 """Generation's options, checked and spread over the rows before any work is done."""
 
-import dataclasses
 import functools
 import math
 import numbers
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rwkv_jax.engine.sampler import Settings
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.ids import check_ids
 from rwkv_jax.model.texts import is_iterable
@@ -26,25 +26,6 @@ _RANGES = {
     "presence_penalty": (-_LARGEST, _LARGEST),
     "frequency_penalty": (-_LARGEST, _LARGEST),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """One row's. `temperature` is a function of the step, and a banned token has a bias of -inf."""
-
-    max_tokens: int
-    temperature: Callable[[int], float]
-    top_k: int
-    top_p: float
-    typical_p: float
-    presence_penalty: float
-    frequency_penalty: float
-    penalty_decay: float
-    bias: Mapping[int, float]
-    end_ids: tuple[int, ...]
-    stop_ids: frozenset[int]
-    stop_strings: tuple[str, ...]
-    grammar: Grammar | None = None
 
 
 def row_settings(

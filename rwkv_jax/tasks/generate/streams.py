@@ -3,49 +3,90 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
+from rwkv_jax.engine.engine import Engine
+from rwkv_jax.engine.prefix_cache import Entry
+from rwkv_jax.engine.request import Start
 from rwkv_jax.memory import explaining_memory
-from rwkv_jax.tasks.generate.batch import Batch
-from rwkv_jax.tasks.generate.results import Generation
+from rwkv_jax.tasks.generate.results import Draft, Generation
+from rwkv_jax.tasks.generate.samples import Keeping, Sample
+from rwkv_jax.tasks.prompts import warn_of_failures
+from rwkv_jax.tasks.read import Reading, read_all
 
 
 class Stream(Iterator[str]):
     """Yields pieces that join to the whole text. `result` is None until it has ended or is closed."""
 
-    def __init__(self, batch: Batch, clean: Callable[[str], str] | None = None) -> None:
+    def __init__(
+        self, reading: Reading, sample: Sample, keeping: Keeping, clean: Callable[[str], str] | None
+    ) -> None:
         """`clean` turns the text so far into what is shown. More text must only ever add to that."""
         self.result: Generation | None = None
-        self._batch: Batch | None = batch
-        self._draft, self._clean = batch.drafts[0], clean
-        self._pieces = self._shown = 0
+        self._reading, self._sample, self._keeping, self._clean = reading, sample, keeping, clean
+        replicas = keeping.reader.replicas
+        self._engine: Engine | None = Engine(replicas, iter([sample]), places=replicas.places()[:1])
+        self._taken = self._shown = 0
 
     @explaining_memory("generating")
     def __next__(self) -> str:
-        while not (piece := self._fresh()):
-            if self._batch is None or self._draft.reason:
+        while self._engine is not None:
+            if self._taken < len(self._sample.draft.pieces):
+                if piece := self._next_piece():
+                    return piece
+            elif self._sample.finished:
                 self.close()
-                raise StopIteration
-            # An interrupt during a step leaves the state half made, so the stream ends with no result.
-            batch, self._batch = self._batch, None
-            batch.advance()
-            self._batch = batch
-        return piece
+            else:
+                # An interrupt during a step leaves the state half made, so the stream ends with no result.
+                engine, self._engine = self._engine, None
+                engine.step()
+                if self._sample.error:
+                    raise self._sample.error
+                self._engine = engine
+        raise StopIteration
 
+    @explaining_memory("generating")
     def close(self) -> None:
         """Stop early. `result` then holds what was made, with the reason "stop"."""
-        batch, self._batch = self._batch, None
-        if batch is not None:
-            if not self._draft.reason:
-                self._draft.finish("stop")
-            self.result = cleaned(batch.results()[0], self._clean)
+        (engine, self._engine), sample = (self._engine, None), self._sample
+        if engine is None:
+            return
+        if sample.finished and self._taken >= len(sample.draft.tokens):
+            warn_of_failures([sample.is_finite])
+            (result,) = sample.results
+        else:
+            result = self._cut_short(engine)
+        self.result = cleaned(result, self._clean)
+        del self._reading, self._sample, self._keeping
 
-    def _fresh(self) -> str:
-        pieces, seen = self._draft.pieces, self._pieces
-        self._pieces = len(pieces)
-        if self._clean is None or seen == len(pieces):
-            return "".join(pieces[seen:])
-        text, shown = self._clean("".join(pieces)), self._shown
+    def _next_piece(self) -> str:
+        pieces, self._taken = self._sample.draft.pieces, self._taken + 1
+        if self._clean is None or not pieces[self._taken - 1]:
+            return pieces[self._taken - 1]
+        text, shown = self._clean("".join(pieces[: self._taken])), self._shown
         self._shown = len(text)
         return text[shown:]
+
+    def _cut_short(self, engine: Engine) -> Generation:
+        """The device runs ahead, so the tokens that were given out are read again after the prompt."""
+        ahead, reader, self._sample.cancelled = self._sample.draft, self._keeping.reader, True
+        draft = Draft(ahead.prompt, ahead.settings, ahead.sampler, reader.tokenizer)
+        for token, logprob in zip(ahead.tokens[: self._taken], ahead.logprobs, strict=False):
+            draft.add(token, logprob)
+        if not draft.reason:
+            draft.finish("stop")
+
+        def state() -> Start:
+            while not self._reading.reached:
+                engine.step()
+            _, prompt, read, start, *_ = self._reading.reached[0]
+            ids = np.concatenate([prompt.ids, np.array(draft.tokens, np.int32)])
+            (end,) = read_all(
+                reader, [prompt._replace(ids=ids, begun=Entry(read, start.state, start.logits))]
+            )
+            return end.start
+
+        return self._keeping.result(draft, state)
 
 
 def cleaned(result: Generation, clean: Callable[[str], str] | None) -> Generation:

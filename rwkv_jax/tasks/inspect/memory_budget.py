@@ -1,25 +1,18 @@
 """Refusing a trace that would not fit, before any of it is computed."""
 
-import contextlib
-import math
 import numbers
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from rwkv_jax import devices
 from rwkv_jax.display.words import byte_size
 from rwkv_jax.errors import UsageError
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def check_room(sizes: dict[str, int], working: int, max_bytes: Any) -> None:
     """`sizes` has the bytes of each value that is kept, and `working` those that the pass itself needs."""
     if max_bytes is None:
         # Half, since a value is copied once on its way out.
-        limit, source = _free_bytes() / 2, "half of the free memory"
+        limit, source = min(devices.free_bytes(), devices.free_host_bytes()) / 2, "half of the free memory"
     elif isinstance(max_bytes, numbers.Real) and not isinstance(max_bytes, bool) and float(max_bytes) > 0:
         limit, source = float(max_bytes), "`max_bytes`"
     else:
@@ -31,12 +24,3 @@ def check_room(sizes: dict[str, int], working: int, max_bytes: Any) -> None:
             f"but {source} is {byte_size(limit)}. Ask for fewer names or positions, trace the end of the "
             "text after a state that has read the rest, or raise `max_bytes`."
         )
-
-
-def _free_bytes() -> float:
-    limits = [psutil.virtual_memory().available]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()) - psutil.Process().memory_info().rss)
-    device = devices.default_device().memory_stats() or {}
-    return max(min(*limits, device.get("bytes_limit", math.inf) - device.get("bytes_in_use", 0)), 0)

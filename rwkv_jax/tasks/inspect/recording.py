@@ -34,7 +34,7 @@ class _Recorder(Hooks):
 
     def recur(self, run: Recurrence, tokens: Tokens, state: Any, span: Span, mode: str) -> tuple[Array, Any]:
         if STATE not in self.wanted and not self.changes(STATE):
-            return run(tokens, state, span, mode)
+            return super().recur(run, tokens, state, span, mode)
         count = len(self.at)
         slots = jnp.full(tokens[0].shape[1], count).at[self.at].set(jnp.arange(count), mode="drop")
 

@@ -9,20 +9,21 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from rwkv_jax.display.progress import TokenBar
-from rwkv_jax.engine.reading import Prompt, Reached, Reader
+from rwkv_jax.engine.request import Start
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.forward import head
 from rwkv_jax.model.hooks import STATE
 from rwkv_jax.model.logprobs import judge_targets
 from rwkv_jax.model.patching import Patch
-from rwkv_jax.model.state import State
+from rwkv_jax.model.state import State, init_state
 from rwkv_jax.model.texts import NO_IDS, one_or_many
 from rwkv_jax.ops.span import Span
 from rwkv_jax.tasks.inspect.lens import Lens, read_lens
 from rwkv_jax.tasks.inspect.patches import whole_text_hooks
 from rwkv_jax.tasks.inspect.results import Trace
 from rwkv_jax.tasks.inspect.tracing import Names, Pass, check_positions, find_names, last_norm
-from rwkv_jax.tasks.score.documents import Encoder, Start
+from rwkv_jax.tasks.prompts import Prompt, Reader
+from rwkv_jax.tasks.score.documents import Encoder, Origin
 from rwkv_jax.tasks.score.passages import Passage, Passages
 from rwkv_jax.tasks.score.scores import Scores, with_passages
 from rwkv_jax.text.labels import token_labels
@@ -54,7 +55,7 @@ def trace_text(
     size = min(max(1 << (length - 1).bit_length(), _SHORTEST), -(-length // _LONGEST_STEP) * _LONGEST_STEP)
     ids = np.pad(prompt.ids, (0, size - length), "edge")[None]
     span, positions = Span(jnp.asarray(np.arange(size)[None] < length), None), check_positions(at, length)
-    state = reader._empty if prompt.after is None else prompt.after.state
+    state = init_state(model, 1) if prompt.after is None else prompt.after.state
     plan = Pass(model, jnp.asarray(ids), state, span, positions, find_names(model, names), reader.mode)
     plan.check_room(max_bytes)
 
@@ -66,7 +67,7 @@ def trace_text(
             states.append(jax.block_until_ready(step.state))
             bar.show(len(states) / len(model.layers), 0)
     hidden = last_norm(model.replace(layers=()), step.stream)
-    end = Reached(0, prompt, length, State(tuple(states)), head(model, hidden[0, length - 1]), True)
+    end = Start(State(tuple(states)), head(model, hidden[0, length - 1]))
     return Trace(
         _values=values,
         _heads=model.config.heads,
@@ -74,7 +75,7 @@ def trace_text(
         tokens=labels(reader, prompt),
         at=np.asarray(positions),
         scores=_scores(reader, prompt, ids, hidden, is_patched=bool(hooks)),
-        snapshot=reader.snapshot(end),
+        snapshot=reader.snapshot(prompt, length, end),
     )
 
 
@@ -103,7 +104,8 @@ def _scores(
         prompt.after,
         Encoder(reader.tokenizer, reader.model.config).text(prompt.ids[prompt.opening :]),
     )
-    if after is not None and (first := Start(after.state, after.logits).logprobs) is not None:
+    if after is not None and after.logits is not None:
+        first = Origin(after.state, after.logits).logprobs
         logprobs = np.insert(logprobs, 0, first[text.ids[0]])
         greedy = np.insert(greedy, 0, first[text.ids[0]] == first.max())
     totals = logprobs.sum(dtype=np.float64), len(logprobs), text.n_bytes, greedy.all()

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.block import Stream
-from rwkv_jax.model.forward import check_hidden, check_inputs, embed, head, run_layers
+from rwkv_jax.model.forward import check_hidden, check_inputs, embed, head, layer_spans, run_block
 from rwkv_jax.model.hooks import STATE, Hooks
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.patching import hook_points, matching
@@ -78,13 +78,16 @@ class Pass(NamedTuple):
 
     def run(self, patches: Mapping[int, Hooks] | None = None) -> Iterator[Step]:
         """A step for each layer. A layer with `patches` is not compiled as a whole, so new ones are cheap."""
-        x, shared, span = _embed(self.model.replace(layers=()), self.ids), None, self.span
-        for index, (layer, before) in enumerate(zip(self.model.layers, self.state.layers, strict=True)):
+        x, shared = _embed(self.model.replace(layers=()), self.ids), None
+        layers = zip(self.model.layers, self.state.layers, layer_spans(self.model, self.span), strict=True)
+        for index, (layer, before, span) in enumerate(layers):
             prefix, extra = f"layers.{index}.", (patches or {}).get(index, NO_PATCHES)
             points = [name.removeprefix(prefix) for name in self.names if name.startswith(prefix)]
             derived = inputs_needed(layer) if any(point in DERIVED for point in points) else ()
             if derived and (layer.hooks.changes(STATE) or extra.changes(STATE)):
                 raise UsageError(f"The state of layer {index} is patched, so it implies no attention matrix.")
+            if derived and span.restart is not None:
+                raise UsageError("With a merged state, attention is implied only without `starts`.")
             wanted = tuple(point for point in layer.points if point in (*points, *derived))
             arguments = layer, x, shared, before, span, self.at, wanted, self.mode
             if extra.functions:
@@ -92,7 +95,7 @@ class Pass(NamedTuple):
             elif wanted:
                 x, made, after, values = compiled_record(*arguments)
             else:
-                (x, made, (after,)), values = run_layers((layer,), x, shared, (before,), span, self.mode), {}
+                (x, made, after), values = run_block(layer, x, shared, before, span, self.mode), {}
             if derived:
                 given = {point: values[point] for point in derived}
                 values |= implied(layer.replace(hooks=NO_PATCHES), given, shared, before, span)

@@ -1,16 +1,20 @@
-"""A text on its way through the scorer."""
+"""A text to score, as a request that adds up its own results."""
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from rwkv_jax.engine.request import Alternatives, Read, Start
 from rwkv_jax.model.capacity import check_room
 from rwkv_jax.model.config import Config, special_ids
+from rwkv_jax.model.stacked import unstacked
 from rwkv_jax.model.state import State
 from rwkv_jax.model.texts import NO_IDS, Ids, as_ids
+from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.text import Tokenizer
 
 NOT_FINITE = "the model's result is not finite"
@@ -21,84 +25,115 @@ class Text(NamedTuple):
     n_bytes: int
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Start:
-    """A state that documents follow, and the logits of their first token if it has any."""
+class Origin(Start):
+    """A state that documents follow. Its logits, if it has any, score their first tokens."""
 
-    state: State
-    logits: Any
+    @staticmethod
+    def of(snapshot: Snapshot | None) -> "Origin | None":
+        return Origin(snapshot.state, snapshot.logits) if snapshot else None
 
     @functools.cached_property
-    def logprobs(self) -> Float[np.ndarray, " V"] | None:
-        if self.logits is None:
-            return None
+    def logprobs(self) -> Float[np.ndarray, " V"]:
         logits = np.array(self.logits, np.float64)
         with np.errstate(invalid="ignore"):
             logits -= logits.max()
         return logits - np.log(np.exp(logits).sum())
 
+    @functools.cached_property
+    def best(self) -> float:
+        return self.logprobs.max()
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """Where a document's state is: one lane of a batch."""
-
-    batch: State
-    lane: int
+    @functools.cached_property
+    def ranking(self) -> Alternatives:
+        ids = np.argsort(-self.logprobs, kind="stable")[None].astype(np.int32)
+        return Alternatives(self.logprobs[ids].astype(np.float32), ids)
 
 
 @dataclasses.dataclass
 class Tally:
-    """What is known of a document after `read` of its positions."""
+    """A document's sums. One that is saved also has how far it had been `read`, and the state there."""
 
     read: int = 0
     logprob: float = 0.0
     greedy: bool = True
     token_logprobs: list[np.ndarray] = dataclasses.field(default_factory=list)
-    place: Place | None = None
-
-    def copy(self) -> "Tally":
-        return dataclasses.replace(self, token_logprobs=list(self.token_logprobs))
+    alternatives: list[Alternatives] = dataclasses.field(default_factory=list)
+    state: State | None = None
 
 
-@dataclasses.dataclass(eq=False)
-class Document:
-    """Position i reads `ids[i]` and predicts `ids[i + 1]`. The last `n_tokens` positions are scored."""
+class Document(Read):
+    """It reads `length` ids, and has the scores of `n_tokens`."""
 
-    ids: Ids = dataclasses.field(default_factory=lambda: NO_IDS)
-    length: int = 0
-    n_tokens: int = 0
-    n_bytes: int = 0
-    error: str | None = None
-    origin: Any = None  # The caller's own note of where it came from.
-    first: Tally | None = None  # Its tally before any position is read, until it is finished.
-    tally: Tally = dataclasses.field(default_factory=Tally)
+    def __init__(
+        self,
+        ids: Ids = NO_IDS,
+        after: Start | Read | None = None,
+        *,
+        n_tokens: int = 0,
+        n_bytes: int = 0,
+        error: str | None = None,
+        keeps_tokens: bool = True,
+        alternatives: int = 0,
+    ) -> None:
+        """Each of `ids` but the last is read, and predicts the next."""
+        targets = ids[max(len(ids) - n_tokens, 1) :]
+        super().__init__(ids[:-1], after if len(ids) > 1 else None, targets=targets, top=alternatives > 0)
+        self.length, self.n_tokens, self.n_bytes, self.error = len(self.ids), n_tokens, n_bytes, error
+        self.tally, self._keeps_tokens, self._alternatives = Tally(), keeps_tokens, alternatives
+        self.origin: Any = None  # The caller's own note of where it came from.
 
     @property
     def finished(self) -> bool:
-        return self.error is not None or self.tally.read == self.length
+        return self.error is not None or self.read == self.length
 
     @property
-    def follows_a_state(self) -> bool:
-        return self.first is not None and self.first.place is not None
-
-    @property
-    def token_logprobs(self) -> np.ndarray:
+    def token_logprobs(self) -> Float[np.ndarray, " T"]:
         return np.concatenate([np.zeros(0, np.float32), *self.tally.token_logprobs])
+
+    @property
+    def alternatives(self) -> Alternatives:
+        parts = self.tally.alternatives or [
+            Alternatives(*(np.zeros((0, 0), t) for t in (np.float32, np.int32)))
+        ]
+        return Alternatives(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def on_scores(self, logprobs: np.ndarray, greedy: np.ndarray, top: Alternatives | None) -> None:
+        if not self.is_finite:
+            self.error, self.cancelled = NOT_FINITE, True
+            return
+        tally = self.tally
+        tally.logprob += float(logprobs.sum(dtype=np.float64))
+        tally.greedy = tally.greedy and bool(greedy.all())
+        if self._keeps_tokens:
+            tally.token_logprobs.append(logprobs.astype(np.float32))
+        if top is not None:
+            tally.alternatives.append(Alternatives(*(part[:, : self._alternatives].copy() for part in top)))
+        if self.finished:  # It may wait long behind an earlier one.
+            self.ids = self.targets = NO_IDS
+
+    def saved(self, start: Start | None) -> Tally:
+        """A copy of its tally, with the state that it has reached."""
+        lists: Any = {name: list(getattr(self.tally, name)) for name in ("token_logprobs", "alternatives")}
+        return dataclasses.replace(
+            self.tally, read=self.read, state=unstacked(start.state) if start else None, **lists
+        )
+
+    def resume(self, saved: Tally) -> None:
+        self.tally, self.sent, self.read = dataclasses.replace(saved, state=None), saved.read, saved.read
+        self.after = None if saved.state is None else Start(saved.state)
 
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """NamedLocks a text and its context, each a string or ids, into a document."""
+    """Turns a text and its context, each a string or ids, into a document."""
 
     tokenizer: Tokenizer | None
     config: Config
     start_token: bool = True
     max_tokens: int | None = None
-    start: Start | None = None  # What all the documents of a job follow.
-
-    @property
-    def start_id(self) -> int:
-        return special_ids(self.config, self.tokenizer)[0]
+    start: Origin | None = None  # What all the documents of a job follow.
+    token_logprobs: bool = True
+    alternatives: int = 0  # The likeliest tokens to keep at each position.
 
     def ids(self, text: Any) -> Ids:
         return as_ids(text, self.tokenizer, self.config.vocab_size)
@@ -110,22 +145,45 @@ class Encoder:
             return Text(own, len(text.encode()))
         return Text(own, 0 if self.tokenizer is None else self.tokenizer.count_bytes(own))
 
-    def document(self, text: Text, context: Ids = NO_IDS, start: Start | None = None) -> Document:
-        predicted = None if start is None else start.logprobs
-        opening = [self.start_id] if self.start_token and predicted is None else []
-        ids = np.concatenate([np.array(opening, np.int32), context, text.ids])
+    def document(self, text: Text, context: Ids = NO_IDS, start: Origin | None = None) -> Document:
+        return self.documents([text], context, start)[0]
+
+    def documents(self, texts: Sequence[Text], context: Ids, start: Origin | None) -> list[Document]:
+        """Texts after one context, which is read once."""
+        is_predicted = start is not None and start.logits is not None
+        if self.start_token and not is_predicted:
+            context = np.concatenate([self._opening, context])
+        longest = max((len(text.ids) for text in texts), default=0)
+        if longest:
+            check_room(self.config, unstacked(start.state) if start else None, len(context) + longest - 1)
+        after: Start | Read | None = start
+        if len(texts) > 1 and len(context) > 1:
+            # Each text reads the context's last token itself, and so needs no logits from it.
+            after, context = Read(context[:-1], start), context[-1:]
+        first = start if is_predicted and not len(context) else None
+        return [self._document(text, context, after, first) for text in texts]
+
+    def _document(
+        self, text: Text, context: Ids, after: Start | Read | None, first: Origin | None
+    ) -> Document:
         # With nothing before it, the first token is scored by the snapshot's logits, or else not at all.
-        n_tokens = len(text.ids) - (len(ids) == len(text.ids) and predicted is None)
+        n_tokens = len(text.ids) - (not len(context) and first is None)
         if n_tokens <= 0:
             return Document(n_bytes=text.n_bytes)
-        check_room(self.config, None if start is None else start.state, len(ids) - 1)
-        first = Tally(place=None if start is None else Place(start.state, 0))
-        if predicted is not None and len(ids) == n_tokens:
-            logprob = predicted[ids[0]]
-            if not np.isfinite(logprob):
-                return Document(n_tokens=n_tokens, n_bytes=text.n_bytes, error=NOT_FINITE)
-            first.logprob, first.greedy = float(logprob), bool(logprob == predicted.max())
-            first.token_logprobs.append(np.array([logprob], np.float32))
-        if len(ids) == 1:
-            return Document(n_tokens=1, n_bytes=text.n_bytes, tally=dataclasses.replace(first, place=None))
-        return Document(ids, len(ids) - 1, n_tokens, text.n_bytes, first=first, tally=first.copy())
+        document = Document(
+            np.concatenate([context, text.ids]) if len(context) else text.ids,
+            after,
+            n_tokens=n_tokens,
+            n_bytes=text.n_bytes,
+            keeps_tokens=self.token_logprobs,
+            alternatives=self.alternatives,
+        )
+        if first is not None:
+            logprob = first.logprobs[text.ids[:1]]
+            document.is_finite = bool(np.isfinite(logprob[0]))
+            document.on_scores(logprob, logprob == first.best, first.ranking if self.alternatives else None)
+        return document
+
+    @functools.cached_property
+    def _opening(self) -> Ids:
+        return np.array([special_ids(self.config, self.tokenizer)[0]], np.int32)

@@ -1,14 +1,16 @@
 """Scoring texts that are held in memory. Everything is checked before anything reaches the device."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import functools
+import itertools
+from typing import Any, NamedTuple
 
 from rwkv_jax.display.progress import TokenBar
-from rwkv_jax.engine.reading import Reader
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.texts import NO_IDS, Ids, is_iterable, naming, one_or_many
 from rwkv_jax.snapshots.factory import SnapshotFactory
-from rwkv_jax.tasks.score.documents import Document, Encoder, Start, Text
+from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.prompts import warn_of_failures
+from rwkv_jax.tasks.score.documents import Document, Encoder, Origin, Text
 from rwkv_jax.tasks.score.passages import Passage, Passages
 from rwkv_jax.tasks.score.scorer import Scorer
 from rwkv_jax.tasks.score.scores import Scores, scores_of, with_passages
@@ -19,46 +21,57 @@ def score_texts(
 ) -> Scores:
     texts = _encoded(encoder, one_or_many("texts", texts)[0])
     count = len(texts)
-    rows = list(zip(texts, _contexts(encoder, contexts, count), snapshots.origins(after, count), strict=True))
-    documents, start = [], None
-    for index, (text, context, origin) in enumerate(rows):
-        if origin is not None and (start is None or start.state is not origin.state):
-            start = Start(origin.state, origin.logits)
-        with naming("Text", index):
-            documents.append(encoder.document(text, context, start if origin else None))
-    scores = scores_of(_score(scorer, documents, sum(document.length for document in documents)))
-    shown = Passages.of(snapshots.model, snapshots.tokenizer, encoder.start_token)
-    return with_passages(scores, shown.holding(Passage(text.ids, ids, origin) for text, ids, origin in rows))
+    rows = list(map(_Row, texts, _contexts(encoder, contexts, count), snapshots.origins(after, count)))
+    return _score(scorer, encoder, snapshots, [rows], "Text")[0]
 
 
 def score_choices(
-    scorer: Scorer, encoder: Encoder, reader: Reader, contexts: Any, choices: Any, after: Any
+    scorer: Scorer, encoder: Encoder, snapshots: SnapshotFactory, contexts: Any, choices: Any, after: Any
 ) -> Scores | list[Scores]:
     contexts, is_one = one_or_many("contexts", contexts)
-    groups = _choices(encoder, choices, len(contexts))
-    prompts = reader.prompts(contexts, after, encoder.start_token)
-
-    def documents() -> Iterator[Document]:
-        for at in reader.stream(prompts):
-            if at.due:
-                start = Start(at.state, at.logits)
-                yield from (encoder.document(text, NO_IDS, start) for text in groups[at.row])
-
-    scored = iter(_score(scorer, documents(), sum(len(text.ids) for group in groups for text in group)))
-    results = [scores_of([next(scored) for _ in group]) for group in groups]
-    shown = Passages.of(reader.model, reader.tokenizer, encoder.start_token)
-    for scores, group, (ids, opening, origin, _) in zip(results, groups, prompts, strict=True):
-        with_passages(scores, shown.holding(Passage(text.ids, ids[opening:], origin) for text in group))
+    each = (
+        _choices(encoder, choices, len(contexts)),
+        _ids(encoder, contexts),
+        snapshots.origins(after, len(contexts)),
+    )
+    groups = [[_Row(text, ids, origin) for text in texts] for texts, ids, origin in zip(*each, strict=True)]
+    results = _score(scorer, encoder, snapshots, groups, "Choice")
     return results[0] if is_one else results
 
 
-def _score(scorer: Scorer, documents: Iterable[Document], total: int) -> list[Document]:
-    scored = []
+class _Row(NamedTuple):
+    text: Text
+    context: Ids
+    after: Snapshot | None
+
+
+def _score(
+    scorer: Scorer, encoder: Encoder, snapshots: SnapshotFactory, groups: list[list[_Row]], noun: str
+) -> list[Scores]:
+    """Scores for each group. Rows that have the same context after the same snapshot share its reading."""
+    rows = list(itertools.chain(*groups))
+    alike: dict[tuple[bytes, Snapshot | None], list[int]] = {}
+    for index, row in enumerate(rows):
+        alike.setdefault((row.context.tobytes(), row.after), []).append(index)
+    origin, documents = functools.cache(Origin.of), dict[int, Document]()
+    for (_, after), indices in alike.items():
+        with naming(noun, max(indices, key=lambda index: len(rows[index].text.ids))):
+            made = encoder.documents([rows[i].text for i in indices], rows[indices[0]].context, origin(after))
+        documents.update(zip(indices, made, strict=True))
+    total = sum(len(context) // 4 for context, _ in alike) + sum(len(row.text.ids) for row in rows)
     with TokenBar("Scoring") as bar:
-        for complete in scorer.run(documents):
-            scored += complete
+        for _ in scorer.run(documents.values()):
             bar.show(scorer.read / max(total, 1), scorer.read)
-    return scored
+    scored = [documents[index] for index in range(len(rows))]
+    warn_of_failures([not document.error for document in scored])
+    shown, rest = Passages.of(snapshots.model, snapshots.tokenizer, encoder.start_token), iter(scored)
+    return [
+        with_passages(
+            scores_of(list(itertools.islice(rest, len(group)))),
+            shown.holding(Passage(row.text.ids, row.context, row.after) for row in group),
+        )
+        for group in groups
+    ]
 
 
 def _encoded(encoder: Encoder, texts: list[Any]) -> list[Text]:
@@ -75,6 +88,10 @@ def _contexts(encoder: Encoder, contexts: Any, count: int) -> list[Ids]:
         return [encoder.ids(contexts[0]) if contexts else NO_IDS] * count
     if len(contexts) != count:
         raise UsageError(f"There are {len(contexts)} contexts for {count} texts; give one, or one a text.")
+    return _ids(encoder, contexts)
+
+
+def _ids(encoder: Encoder, contexts: list[Any]) -> list[Ids]:
     encoded = []
     for index, context in enumerate(contexts):
         with naming("Text", index):

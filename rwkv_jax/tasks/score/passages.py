@@ -7,25 +7,22 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
 from rwkv_jax.display.markup import ScoredText
-from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.display.words import shortened
-from rwkv_jax.model.config import special_ids
-from rwkv_jax.model.forward import embed, head, run_layers
+from rwkv_jax.engine.engine import Engine, Replicas
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import init_state
 from rwkv_jax.model.texts import Ids
-from rwkv_jax.ops.span import Span
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.prompts import finish
+from rwkv_jax.tasks.score.documents import Encoder, Origin, Text
 from rwkv_jax.text import Tokenizer
 from rwkv_jax.text.labels import token_labels, whole_characters
 
 MOST_TEXTS, MOST_TOKENS = 8, 256
-_ALTERNATIVES, _STEP, _CONTEXT_SHOWN = 5, 64, 24
+_ALTERNATIVES, _CONTEXT_SHOWN = 5, 24
 
 
 class Passage(NamedTuple):
@@ -99,33 +96,13 @@ class Passages:
         """The likeliest tokens at each place up to the last that is shown. Scoring does not keep them."""
         if (model := self.model.get()) is None or not len(kept.ids):
             return []
-        if (start := kept.start.get() if kept.start else (init_state(model, 1), None)) is None:
+        if (start := kept.start.get() if kept.start else ()) is None:
             return []
-        (state, logits), ends = start, model.replace(layers=())
-        opening = [special_ids(model.config, self.tokenizer)[0]] * (self.start_token and logits is None)
-        ids = np.concatenate([np.array(opening, np.int32), kept.context, kept.ids])[:-1]
-        found, layers = [] if logits is None else [_likeliest(logits[None])], state.layers
-        with TokenBar("Finding alternatives") as bar:
-            for at in range(0, len(ids), _STEP):
-                count = min(_STEP, len(ids) - at)
-                x = _embed(ends, np.pad(ids[at : at + count], (0, _STEP - count), "edge")[None])
-                span = Span(jnp.asarray(np.arange(_STEP)[None] < count), None)
-                x, _, layers = run_layers(model.layers, x, None, layers, span, "auto")
-                if at + count > len(ids) - len(kept.ids):
-                    found.append(tuple(np.asarray(part)[:count] for part in _predict(ends, x)))
-                bar.show((at + count) / len(ids), at + count)
-        rows = [row for part in jax.device_get(found) for row in zip(*part, strict=True)][-len(kept.ids) :]
+        if not start and model.start is not None:
+            start = init_state(model, 1), None
+        encoder = Encoder(self.tokenizer, model.config, self.start_token, alternatives=_ALTERNATIVES)
+        document = encoder.document(Text(kept.ids, 0), kept.context, Origin(*start) if start else None)
+        engine = Engine(Replicas(model, "auto", self.tokenizer), iter([document]))
+        finish(engine, "Finding alternatives", document.length)
+        rows = zip(*document.alternatives, strict=True) if not document.error else ()
         return [list(zip(token_labels(self.tokenizer, top), p.tolist(), strict=True)) for p, top in rows]
-
-
-_embed = jax.jit(embed)
-
-
-@jax.jit
-def _likeliest(logits: Float[Array, "T V"]) -> tuple[Array, ...]:
-    return tuple(jax.lax.top_k(jax.nn.log_softmax(logits), min(_ALTERNATIVES, logits.shape[-1])))
-
-
-@jax.jit
-def _predict(ends: Model, x: Float[Array, "1 T D"]) -> tuple[Array, ...]:
-    return _likeliest(head(ends, ends.last_norm(x[0])))

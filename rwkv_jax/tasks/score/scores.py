@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -102,10 +101,6 @@ def with_passages(scores: Scores, passages: Passages) -> Scores:
 
 
 def scores_of(documents: Sequence[Document]) -> Scores:
-    if failed := [index for index, document in enumerate(documents) if document.error]:
-        warnings.warn(
-            f"The model's result is not finite for {len(failed)} texts, first {failed[0]}.", stacklevel=5
-        )
     return Scores(
         logprob=np.array([np.nan if d.error else d.tally.logprob for d in documents], float),
         n_tokens=np.array([d.n_tokens for d in documents], int),

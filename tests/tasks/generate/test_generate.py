@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.engine import reading
+from rwkv_jax.engine.worker import Worker
 from tests import oracle
-from tests.checks import assert_equal, assert_identical, numbers, random_ids
+from tests.checks import assert_equal, assert_identical, numbers, random_ids, tokens_in
 from tests.model.test_golden import golden
 from tests.snapshots.samples import finish, start
 
@@ -74,16 +74,13 @@ def test_a_row_does_not_depend_on_its_neighbours(lm):
         assert_equal(numbers(out.snapshot), numbers(alone.snapshot))
 
 
-def test_samples_differ_repeat_and_share_one_reading(lm, monkeypatch):
-    counts, run = [], reading.read_step
-    monkeypatch.setattr(reading, "read_step", lambda *a: counts.append(a[3].sum()) or run(*a))
-
+def test_samples_differ_repeat_and_share_one_reading(lm, steps):
     def sample(seed, **options):
         groups = lm.generate(["same", "same"], n=16, seed=seed, **FREE, **options)
         return [tuple(out.tokens) for group in groups for out in group]
 
     first = sample(1)
-    assert (len(set(first)), sum(counts)) == (32, 10)
+    assert (len(set(first)), tokens_in(steps)) == (32, 10)
     assert first == sample(1, batch_size=4) == sample(jax.random.key(1)) == sample(jax.random.PRNGKey(1))
     assert not set(first) & set(sample(2))
     assert sample(None) != sample(None)
@@ -187,7 +184,7 @@ def test_settings_and_lengths_do_not_recompile(lm, caplog):
 def test_a_row_that_is_not_finite_ends_alone(lm):
     good = lm.read("a")
     bad = lm.snapshot(jax.tree.map(lambda leaf: leaf * np.nan, good.state), logits=good.logits)
-    with pytest.warns(UserWarning, match="not finite for prompt 0"):
+    with pytest.warns(UserWarning, match="not finite for 1 texts, first 0"):
         results = lm.generate(["", ""], after=[bad, good], seed=[1, 1], **FREE)
     assert (len(results[0].tokens), results[0].finish_reason) == (1, "end")
     assert results[1].tokens == lm.generate("a", seed=1, **FREE).tokens
@@ -223,7 +220,7 @@ def test_a_row_that_is_not_finite_ends_alone(lm):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_impossible_settings_are_refused_before_any_work(lm, monkeypatch, options, message):
-    monkeypatch.setattr(reading, "read_step", None)
+    monkeypatch.setattr(Worker, "send", None)
     with pytest.raises(rj.RWKVError, match=message):
         lm.generate(["a", ""], **options)
 

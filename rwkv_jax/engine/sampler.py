@@ -1,7 +1,9 @@
 """From logits to tokens, on the device. Each setting is an array with an entry a row, so none recompiles."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from rwkv_jax import devices
 from rwkv_jax.snapshots.snapshot import SamplerState
-from rwkv_jax.tasks.generate.settings import Settings
+from rwkv_jax.text.grammar import Grammar
 
 Scores = Float[Array, "B V"]
 PerRow = Float[Array, " B"]
@@ -20,6 +22,33 @@ PerRow = Float[Array, " B"]
 _TINY = 1e-30
 _GREEDY_BELOW = 1e-20
 _GUESSES = 3  # With top_p at 0.9, all three miss for at most one token in 5,000.
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """One row's. `temperature` is a function of the step, and a banned token has a bias of -inf."""
+
+    max_tokens: int
+    temperature: Callable[[int], float]
+    top_k: int
+    top_p: float
+    typical_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    penalty_decay: float
+    bias: Mapping[int, float]
+    end_ids: tuple[int, ...]
+    stop_ids: frozenset[int]
+    stop_strings: tuple[str, ...]
+    grammar: Grammar | None = None
+
+    @functools.cached_property
+    def amounts(self) -> tuple[float, ...]:
+        """Those of its `Rules` that are floats, in order."""
+        return self.top_p, self.typical_p, self.presence_penalty, self.frequency_penalty, self.penalty_decay
+
+
+PLAIN = Settings(1, lambda step: 0, 0, 1, 1, 0, 0, 1, {}, (), frozenset(), ())
 
 
 class Rules(NamedTuple):
@@ -41,27 +70,6 @@ class Draw(NamedTuple):
     logprobs: PerRow  # The model's own.
     # Not in a finished row, nor for an end token, nor from logits that are not finite.
     fed: Bool[Array, " B"]
-
-
-def make_rules(
-    settings: Sequence[Settings], samplers: Sequence[SamplerState], vocab_size: int
-) -> tuple[Rules, Scores]:
-    """The rules, and how often each token has been generated."""
-    return jax.device_put(host_rules(settings, samplers, vocab_size))
-
-
-def host_rules(settings: Sequence[Settings], samplers: Sequence[SamplerState], vocab_size: int) -> Any:
-    """The same in NumPy arrays."""
-    shape = len(settings), vocab_size
-    bias, counts, ends = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape, bool)
-    for row, (setting, sampler) in enumerate(zip(settings, samplers, strict=True)):
-        bias[row, list(setting.bias)] = list(setting.bias.values())
-        counts[row, sampler.seen] = sampler.counts
-        ends[row, list(setting.end_ids)] = True
-    top_k = np.array([min(setting.top_k, vocab_size) for setting in settings], np.int32)
-    floats = [np.array([getattr(s, name) for s in settings], np.float32) for name in Rules._fields[1:6]]
-    keys = np.array([sampler.key for sampler in samplers], np.uint32)
-    return Rules._make([top_k, *floats, bias, ends, keys]), counts
 
 
 @jax.jit
@@ -129,6 +137,19 @@ def steer(scores: Scores, rules: Rules, counts: Scores) -> Scores:
 def count(counts: Scores, rules: Rules, tokens: Int[Array, " B"], fed: Bool[Array, " B"]) -> Scores:
     decayed = jnp.where(counts > 0, jnp.maximum(counts * rules.penalty_decay[:, None], _TINY), 0)
     return jnp.where(fed[:, None], decayed + (jnp.arange(counts.shape[1]) == tokens[:, None]), counts)
+
+
+def sampler_after(sampler: SamplerState, tokens: Sequence[int], draws: int, decay: float) -> SamplerState:
+    """A stream after more draws, of which `tokens` were read. This is `count` for each, on the host."""
+    seen = np.union1d(sampler.seen, np.array(tokens, np.int32)).astype(np.int32)
+    counts, places = np.zeros(len(seen), np.float32), seen.searchsorted(tokens)
+    counts[seen.searchsorted(sampler.seen)] = sampler.counts
+    if decay == 1:
+        np.add.at(counts, places, 1)
+    for place in () if decay == 1 else places:
+        counts = np.where(counts > 0, np.maximum(counts * np.float32(decay), np.float32(_TINY)), 0)
+        counts[place] += 1
+    return sampler._replace(step=sampler.step + draws, seen=seen, counts=counts)
 
 
 def truncate(scores: Scores, rules: Rules) -> Scores:

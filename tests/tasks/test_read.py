@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rwkv_jax as rj
-from rwkv_jax.engine import reading
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal, assert_identical, numbers, random_ids
@@ -115,13 +114,11 @@ def test_read_iter_takes_only_a_window_of_an_endless_source(lm):
     assert next(taken) <= 100 + 256
 
 
-def test_texts_share_steps_of_a_few_shapes(lm, monkeypatch):
-    shapes, run = [], reading.read_step
-    monkeypatch.setattr(reading, "read_step", lambda *a: shapes.append(a[2].shape) or run(*a))
+def test_texts_share_steps_of_a_few_sizes(lm, steps):
     lm.read(random_ids([10] * 64))
-    assert len(shapes) <= 4
+    assert len(steps) <= 4
     lm.read(random_ids(range(0, 1500, 37)))
-    assert len(set(shapes)) <= 5
+    assert len({step.size for step in steps}) <= 4
 
 
 def test_another_models_snapshot_is_refused_everywhere_by_name(lm, other_lm, tmp_path):

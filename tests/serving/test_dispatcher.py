@@ -10,15 +10,13 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.bench.clients import mixed_request
-from rwkv_jax.bench.serve import _compilations
+from rwkv_jax.bench.timing import compilations
+from rwkv_jax.engine.batch import Batch
 from rwkv_jax.lm import _complete
 from rwkv_jax.model.config import Hybrid
 from rwkv_jax.model.init import random_model
-from rwkv_jax.serving.engine.chunks import Passage
-from rwkv_jax.serving.engine.jobs import Done
-from rwkv_jax.serving.engine.lanes import Lanes
-from rwkv_jax.serving.engine.loop import Engine
-from rwkv_jax.serving.engine.sampling import Sampling
+from rwkv_jax.serving.dispatcher import Dispatcher
+from rwkv_jax.serving.jobs import Done, Sampling, SharedPrompt
 from rwkv_jax.serving.refusals import Broken, NotFinite, Overflowed, Stopping
 from rwkv_jax.tasks.generate.seeds import row_seeds
 from rwkv_jax.tasks.generate.settings import row_settings
@@ -29,13 +27,16 @@ class Bench:
     """An engine with no server, whose events are kept in the order in which they came."""
 
     def __init__(self, lm, slots=4):
-        self.lm, self.engine = lm, Engine(lm._reader, slots=slots, chunk=64, max_queue=100, cache=None)
+        self.lm, self.engine = (
+            lm,
+            Dispatcher(lm._reader.replicas, slots=slots, chunk=64, max_queue=100, cache=None),
+        )
         self.events, self._ends = [], queue.Queue()
 
     def job(self, prompt, after=None, seed=0, **options):
         (settings,) = row_settings(_complete(options), 1, 256, self.lm.tokenizer)
-        passage = Passage(self.lm._reader.prompt(prompt, after))
-        job = Sampling(self.lm._reader, passage, settings, row_seeds(seed, 1)[0])
+        shared = SharedPrompt(self.lm._reader.prompt(prompt, after))
+        job = Sampling(self.lm._reader, shared, settings, row_seeds(seed, 1)[0])
 
         def listen(event):
             self.events.append((job, event))
@@ -107,7 +108,7 @@ def test_a_long_prompt_does_not_stall_others(bench):
 
 def test_the_loop_outlives_a_failed_step_and_answers_everyone_when_closed(bench, monkeypatch, until):
     with monkeypatch.context() as patch:
-        patch.setattr(Lanes, "step", lambda *_: 1 / 0)
+        patch.setattr(Batch, "send", lambda *_: 1 / 0)
         assert isinstance(bench.run([bench.job("a")])[0].error, Broken)
     assert len(bench.run([bench.job("a", max_tokens=3, end_ids=[])])[0].result.tokens) == 3
     with ThreadPoolExecutor() as thread:
@@ -121,12 +122,12 @@ def test_the_loop_outlives_a_failed_step_and_answers_everyone_when_closed(bench,
 def test_a_client_that_leaves_frees_its_slots(server, until, stream):
     body = f'{{"max_tokens": 30000, "end_ids": [], "n": 6, "stream": {stream}}}'
     head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json"
-    before = server.engine.totals["cancelled"]
+    before = server.dispatcher.totals["cancelled"]
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
         connection.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
-        until(lambda: server.engine.slots_used == 4)
-    until(lambda: server.engine.totals["cancelled"] == before + 6)
-    assert server.engine.slots_used == 0
+        until(lambda: server.dispatcher.slots_used == 4)
+    until(lambda: server.dispatcher.totals["cancelled"] == before + 6)
+    assert server.dispatcher.slots_used == 0
 
 
 def test_a_prompt_that_was_seen_is_not_read_again(server):
@@ -134,9 +135,9 @@ def test_a_prompt_that_was_seen_is_not_read_again(server):
         body = {"prompt": prompt, "seed": 0}
         return server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
 
-    cold, reused = complete("Seen " * 30), server.engine.cache.tokens_reused
+    cold, reused = complete("Seen " * 30), server.dispatcher.cache.tokens_reused
     assert complete("Seen " * 30) == cold
-    assert server.engine.cache.tokens_reused - reused == 151
+    assert server.dispatcher.cache.tokens_reused - reused == 151
 
 
 def test_states_beyond_the_pool_move_to_the_host_and_back(server, lm):
@@ -156,7 +157,7 @@ def test_states_beyond_the_pool_move_to_the_host_and_back(server, lm):
 
 def test_nothing_compiles_after_the_warm_up(launch, open_socket):
     chance = random.Random(0)
-    with launch() as server, _compilations() as compiled, ThreadPoolExecutor(8) as threads:
+    with launch() as server, compilations() as compiled, ThreadPoolExecutor(8) as threads:
         requests = [("completions", mixed_request(chance, 256)[0]) for _ in range(24)]
         requests += [("completions", {"grammar": 'start: "ab"'}), ("embeddings", {"input": "a", "layer": 0})]
         for name in "abc":

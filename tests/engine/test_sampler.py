@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rwkv_jax as rj
-from rwkv_jax.tasks.generate import sampling
-from rwkv_jax.tasks.generate.sampling import Rules, truncate
+from rwkv_jax.engine import sampler as sampling
+from rwkv_jax.engine.sampler import Rules, truncate
 from tests import oracle
 
 DRAWS = 2048

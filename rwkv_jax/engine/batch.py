@@ -1,0 +1,172 @@
+"""The batch that is decoded. Requests take rows and leave them while it runs."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from rwkv_jax.engine import programs
+from rwkv_jax.engine.pool import Pool, choose_rows, repeat
+from rwkv_jax.engine.programs import Rows, Tables
+from rwkv_jax.engine.request import Alternatives, Decode, Drawn, Start
+from rwkv_jax.engine.runner import Runner
+from rwkv_jax.engine.sampler import PLAIN, Settings
+from rwkv_jax.engine.stops import last_bytes, stop_table
+
+
+class Orders(NamedTuple):
+    """What each row is to do in one burst: draw that many `tokens`, or read one that is `given`."""
+
+    tokens: Int[np.ndarray, " B"]
+    given: Int[np.ndarray, " B"]
+    resume: Bool[np.ndarray, " B"]  # Go on, though it halted.
+    step: UInt32[np.ndarray, " B"]  # The place of its first draw in its random stream.
+    temperature: Float[np.ndarray, "burst B"]
+    keys: UInt32[np.ndarray, "B 2"]
+    top_k: Int[np.ndarray, " B"]
+    amounts: Float[np.ndarray, "5 B"]
+
+
+class Burst(NamedTuple):
+    """One that has been sent."""
+
+    seats: list[tuple[Decode, list[int]]]
+    results: tuple[Array, Array, Array]
+    top: Any
+    is_watched: bool
+
+
+class Batch:
+    def __init__(self, runner: Runner, size: int) -> None:
+        self._runner, self.size = runner, size
+        self.rows: Rows = repeat(Rows(*runner.empty, self._tables(PLAIN)), size)
+        self.seats: dict[Decode, list[int]] = {}
+        self.free = list(range(size))[::-1]
+        # For the burst that is being ordered: its length, and what requests ask for beyond their orders.
+        self.burst, self.wants_top = 1, False
+        self.allowed: dict[int, Bool[np.ndarray, " V"]] = {}
+        self._everything = runner.place(self._all_tokens())
+
+    @property
+    def used(self) -> int:
+        return self.size - len(self.free)
+
+    def seat(self, requests: Sequence[tuple[Decode, list[int | Start]]], pool: Pool | None) -> None:
+        """Each request has, for each of its rows, a slot of `pool` or a state to start from."""
+        moves: dict[Start | None, list[tuple[int, int]]] = {}
+        alike: dict[Hashable, list[Decode]] = {}
+        for request, sources in requests:
+            self.seats[request] = [self.free.pop() for _ in sources]
+            for row, source in zip(self.seats[request], sources, strict=True):
+                start, slot = (source, 0) if isinstance(source, Start) else (None, source)
+                moves.setdefault(start, []).append((row, slot))
+            s, counted = request.settings, len(request.sampler.seen) and id(request.sampler)
+            key = tuple(s.bias.items()), s.end_ids, s.stop_ids, s.stop_strings, request.before, counted
+            alike.setdefault(key, []).append(request)
+        states, tables = Pool(*self.rows[:2]), self.rows.tables
+        for start, pairs in moves.items():
+            rows, slots = zip(*pairs, strict=True)
+            states = self._runner.copy(states, rows, self._runner.as_row(start) if start else pool, slots)
+        for group in alike.values():
+            chosen = np.isin(np.arange(self.size), [row for request in group for row in self.seats[request]])
+            tables = programs.set_tables(tables, chosen, self._tables(group[0].settings, group[0]))
+        self.rows = Rows(*states, tables)
+        for request, _ in requests:
+            self._settle(request)
+
+    def send(self) -> Burst | None:
+        """Start the next burst, if any row has something to do."""
+        is_watched, size = any(request.is_watched for request in self.seats), self.size
+        longest = self._runner.tuning.burst
+        self.burst, self.wants_top, self.allowed = 1 if is_watched else longest, False, {}
+        orders = Orders(
+            tokens=np.zeros(size, np.int32),
+            given=np.full(size, -1, np.int32),
+            resume=np.zeros(size, bool),
+            step=np.zeros(size, np.uint32),
+            temperature=np.zeros((longest, size), np.float32),
+            keys=np.zeros((size, 2), np.uint32),
+            top_k=np.zeros(size, np.int32),
+            amounts=np.array([PLAIN.amounts], np.float32).T.repeat(size, 1),
+        )
+        for request, rows in list(self.seats.items()):
+            for row in rows:
+                orders.keys[row], orders.amounts[:, row] = request.sampler.key, request.settings.amounts
+                orders.top_k[row] = min(request.settings.top_k, self._runner.vocab_size)
+            self._settle(request, request.order, rows, orders)
+        orders.tokens[self.free] = 0
+        if not orders.tokens.any():
+            return None
+        allowed = self._everything
+        if self.allowed:
+            allowed = self._all_tokens()
+            allowed[list(self.allowed)] = np.packbits(list(self.allowed.values()), 1)
+            allowed = self._runner.place(allowed)
+        top = programs.likeliest(self.rows.logits) if self.wants_top else None
+        self.rows, results = self._runner.decode(self.rows, orders, allowed)
+        for part in (*results, *(top or ())):
+            part.copy_to_host_async()
+        return Burst(list(self.seats.items()), results, top, is_watched or longest == 1)
+
+    def receive(self, burst: Burst) -> int:
+        """Pass a burst's tokens to their requests, and return how many there were."""
+        tokens, logprobs, halted = map(np.asarray, burst.results)
+        counts, top = (tokens >= 0).sum(1), burst.top and Alternatives(*map(np.asarray, burst.top))
+        drawn = Drawn(tokens.tolist(), logprobs.tolist(), counts.tolist(), halted.tolist(), top)
+        for request, rows in burst.seats:
+            if request in self.seats:
+                self._settle(request, request.follow, rows, drawn)
+        return int(counts.sum())
+
+    def take(self, row: int) -> Start:
+        return self._runner.export(self._runner.take(Pool(*self.rows[:2]), row))
+
+    def logits(self, row: int) -> Float[np.ndarray, " V"]:
+        return np.asarray(choose_rows(self.rows.logits, np.array([row], np.int32)))[0]
+
+    def reorder(self, parents: Int[Array, " B"], counts: Array) -> None:
+        """Give each row its parent's state and logits, and these counts."""
+        self.rows = Rows._make(
+            [*choose_rows(self.rows[:2], parents), self.rows.tables._replace(counts=counts)]
+        )
+
+    def resized(self, size: int) -> "Batch":
+        """Another with the same requests. No burst may be under way."""
+        batch = Batch(self._runner, size)
+        batch.seats = {request: [batch.free.pop() for _ in rows] for request, rows in self.seats.items()}
+        new, old = ([row for rows in each.seats.values() for row in rows] for each in (batch, self))
+        batch.rows = self._runner.copy(batch.rows, new, self.rows, old)
+        return batch
+
+    def _settle(self, request: Decode, method: Callable[..., None] | None = None, *arguments: Any) -> None:
+        """Call one of a request's methods, and free its rows if it has then ended in any way."""
+        rows = self.seats[request]
+        try:
+            if method is not None and not request.cancelled:
+                method(self, *arguments)
+            if request.finished:
+                request.on_end(lambda index: self.take(rows[index]))
+        except jax.errors.JaxRuntimeError:
+            raise
+        except Exception as error:
+            request.error, request.finished = error, True
+        if request.finished or request.cancelled:
+            self.free += self.seats.pop(request)[::-1]
+
+    def _tables(self, settings: Settings, request: Decode | None = None) -> Tables:
+        counts, bias = np.zeros((2, 1, self._runner.vocab_size), np.float32)
+        ends, stops = np.zeros((2, 1, self._runner.vocab_size), bool)
+        bias[0, list(settings.bias)] = list(settings.bias.values())
+        ends[0, list(settings.end_ids)] = stops[0, list(settings.stop_ids)] = True
+        if request is not None:
+            counts[0, request.sampler.seen] = request.sampler.counts
+        strings = (
+            stop_table(settings.stop_strings)[None],
+            last_bytes(request.before if request else b"")[None],
+        )
+        return self._runner.place(Tables(counts, bias, ends, stops, *strings, np.zeros(1, bool)))  # type: ignore[arg-type]
+
+    def _all_tokens(self) -> np.ndarray:
+        return np.full((self.size, -(-self._runner.vocab_size // 8)), 255, np.uint8)

@@ -1,0 +1,40 @@
+"""States in device arrays [slots, ...], which are changed in place, and moving rows between such arrays."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from rwkv_jax.model.stacked import StackedState
+from rwkv_jax.model.state import State
+from rwkv_jax.ops.segments import set_slots
+
+
+class Pool(NamedTuple):
+    state: State
+    logits: Float[Array, "slots V"]  # Of the next token, where they were asked for.
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def repeat(one: Any, count: int) -> Any:
+    # Copied even when there is only one, so that the result can be donated.
+    return jax.tree.map(lambda leaf: jnp.copy(jnp.repeat(leaf, count, axis=0)), one)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def copy_rows(target: Any, rows: Int[Array, " R"], source: Any, slots: Int[Array, " R"]) -> Any:
+    """`target`, with the `slots` of `source` in its `rows`. A row of `NO_SLOT` is left out."""
+    return jax.tree.map(lambda old, new: set_slots(old, rows, new[slots]), target, source)
+
+
+@jax.jit
+def choose_rows(source: Any, rows: Int[Array, " R"]) -> Any:
+    return jax.tree.map(lambda leaf: leaf[rows], source)
+
+
+@functools.partial(jax.jit, static_argnames="stacked")
+def take_row(pool: Pool, row: Int[Array, ""], stacked: bool) -> tuple[State | StackedState, Array]:
+    state = jax.tree.map(lambda leaf: jnp.copy(leaf[row][None]), pool.state)
+    return StackedState.of(state) if stacked else state, jnp.copy(pool.logits[row])

@@ -1,0 +1,216 @@
+"""What is compiled: the parts of a step that reads, and the loop that decodes.
+
+Reading runs a layer at a time, so a model of any depth compiles as a first layer and a later one.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
+
+from rwkv_jax import devices
+from rwkv_jax.engine.request import MOST_ALTERNATIVES
+from rwkv_jax.engine.sampler import Rules, Scores, sample
+from rwkv_jax.engine.stops import Spellings, may_stop
+from rwkv_jax.model.forward import embed, head, run_block
+from rwkv_jax.model.fusing import FUSED, fused_blocks
+from rwkv_jax.model.logprobs import judge_targets
+from rwkv_jax.model.model import Model
+from rwkv_jax.model.sharding import keep_rows_split
+from rwkv_jax.model.state import State
+from rwkv_jax.ops.matmul import matmul
+from rwkv_jax.ops.segments import Segments, set_slots
+from rwkv_jax.ops.span import Span
+
+Stream = Float[Array, "1 N D"]
+
+# Positions whose logits are held at once.
+_BLOCK_ON_CPU, _BLOCK_ON_ACCELERATOR = 256, 2048
+
+_jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
+
+
+def _block(layer: Any, x: Array, shared: Any, state: Any, span: Span | Segments, mode: str) -> Any:
+    if mode == FUSED:
+        return fused_blocks().run_block(layer, x, shared, state, span)
+    return run_block(layer, x, shared, state, span, mode)
+
+
+def _logits(ends: Model, hidden: Float[Array, "R D"], mode: str) -> Float[Array, "R V"]:
+    """On a mesh every device gets them all, so that sampling needs no communication."""
+    if mode == FUSED:
+        return fused_blocks().logits(ends.head, hidden)
+    return keep_rows_split(head(ends, hidden), ends.mesh)
+
+
+@functools.partial(_jit, static_argnames="mode", donate_argnames="state")
+def first_layer(ends: Model, tokens: Array, layer: Any, state: Any, segments: Segments, mode: str) -> Any:
+    """`ends` is the model without its layers. Returns the stream, what is handed on, and the state."""
+    return _block(layer, embed(ends, tokens), None, state, segments, mode)
+
+
+# A product adds to the stream in place, so one that is not donated would be copied first.
+@functools.partial(_jit, static_argnames="mode", donate_argnames=("x", "state"))
+def later_layer(x: Stream, shared: Any, layer: Any, state: Any, segments: Segments, mode: str) -> Any:
+    x, made, state = _block(layer, x, shared, state, segments, mode)
+    return x, made if shared is None else None, state
+
+
+@functools.partial(_jit, static_argnames=("top", "mode"))
+def score(ends: Model, x: Stream, wanted: Int[Array, "2 N"], top: bool, mode: str) -> tuple[Array, ...]:
+    """For each position and target in `wanted`, the log-probability and whether it is the likeliest.
+
+    With `top`, the alternatives follow. The positions that are not wanted come last, and are -1.
+    """
+
+    def judge(wanted: Array) -> tuple[Array, ...]:
+        hidden, targets = ends.last_norm(x[0, wanted[0]]), wanted[1]
+        if not top:
+            return judge_targets(ends, hidden, targets)[:2]
+        logits = _logits(ends, hidden, mode)
+        best, ids = likeliest(logits)
+        chosen = logits[jnp.arange(len(logits)), targets]
+        return chosen - jax.nn.logsumexp(logits, -1), chosen == logits.max(-1), best, ids
+
+    if mode == FUSED and not top:
+        hidden = ends.last_norm(x[:, wanted[0]])
+        if verdict := fused_blocks().summarise(ends.head, hidden, wanted[1]):
+            return verdict
+    size, block = wanted.shape[1], _BLOCK_ON_CPU if devices.on_cpu() else _BLOCK_ON_ACCELERATOR
+    if size <= block:
+        return judge(wanted)
+
+    def each_block(index: Array, results: Any) -> Any:
+        first = jnp.minimum(index * block, size - block)
+        found = judge(lax.dynamic_slice_in_dim(wanted, first, block, 1))
+        return jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 0), results, found
+        )
+
+    like = jax.eval_shape(judge, wanted[:, :block])
+    empty = jax.tree.map(lambda part: jnp.zeros((size, *part.shape[1:]), part.dtype), like)
+    return lax.fori_loop(0, -(-(wanted[0] >= 0).sum() // block), each_block, empty)
+
+
+@jax.jit
+def likeliest(logits: Float[Array, "B V"]) -> tuple[Float[Array, "B K"], Int[Array, "B K"]]:
+    best, ids = lax.top_k(logits, min(MOST_ALTERNATIVES, logits.shape[-1]))
+    return best - jax.nn.logsumexp(logits, -1, keepdims=True), ids
+
+
+@_jit
+def vectors_at(norm: Any, x: Stream, places: Int[Array, " slots"], normed: bool) -> Float[Array, "slots D"]:
+    return jnp.where(normed, norm(x[0, places]), x[0, places]).astype(jnp.float32)
+
+
+@_jit
+def sums_within(norm: Any, x: Stream, bounds: Int[Array, "2 slots"], normed: bool) -> Float[Array, "slots D"]:
+    """The sum of the vectors from each first bound up to the second."""
+    vectors, at = jnp.where(normed, norm(x[0]), x[0]).astype(jnp.float32), jnp.arange(x.shape[1])
+    is_within, is_finite = (
+        (at >= bounds[0, :, None]) & (at < bounds[1, :, None]),
+        jnp.isfinite(vectors).all(1),
+    )
+    # Zero times NaN would pass a neighbour's on.
+    sums = matmul(is_within.astype(jnp.float32), jnp.where(is_finite[:, None], vectors, 0))
+    return jnp.where((is_within & ~is_finite).any(1, keepdims=True), jnp.nan, sums)
+
+
+@functools.partial(_jit, static_argnames="mode", donate_argnames="logits")
+def predict(ends: Model, logits: Array, hidden: Array, slots: Int[Array, " R"], mode: str) -> Any:
+    """The pool's `logits`, with those of the `hidden` vectors of `slots`; and whether each is finite."""
+    new = _logits(ends, hidden[slots].astype(ends.dtype), mode)
+    return set_slots(logits, slots, new), jnp.isfinite(new).all(1)
+
+
+class Tables(NamedTuple):
+    """What a request brings to its row of the decoding batch, besides a state."""
+
+    counts: Scores
+    bias: Scores
+    ends: Bool[Array, "B V"]
+    stops: Bool[Array, "B V"]
+    stop_strings: UInt32[Array, "B DEPTH 256"]
+    recent: UInt8[Array, "B DEPTH"]
+    halted: Bool[Array, " B"]
+
+
+class Rows(NamedTuple):
+    state: State
+    logits: Scores
+    tables: Tables
+
+
+def rules_of(tables: Tables, orders: Any) -> Rules:
+    return Rules._make([orders.top_k, *orders.amounts, tables.bias, tables.ends, orders.keys])
+
+
+@functools.partial(jax.jit, donate_argnames="tables")
+def set_tables(tables: Tables, chosen: Bool[Array, " B"], one: Tables) -> Tables:
+    return jax.tree.map(
+        lambda old, new: jnp.where(jnp.expand_dims(chosen, range(1, old.ndim)), new, old), tables, one
+    )
+
+
+@functools.partial(_jit, static_argnames="mode", donate_argnames="rows")
+def decode(
+    model: Model,
+    rows: Rows,
+    orders: Any,
+    allowed: UInt8[Array, "B bytes"],
+    words: Spellings | None,
+    mode: str,
+) -> tuple[Rows, tuple[Array, Array, Array]]:
+    """Draw and read up to a burst of tokens in each row. A row that halts is left as it is.
+
+    Returns the rows, and then the tokens [B, burst], which are -1 where none was drawn, their
+    log-probabilities, and the rows that are halted. `allowed` has a bit for each token.
+    """
+    burst, size = orders.temperature.shape
+    fixed = rows.tables
+    rules = rules_of(fixed, orders)
+
+    def step(carry: Any) -> Any:
+        index, state, logits, counts, recent, halted, tokens, logprobs = carry
+        active, is_given = ~halted & (index < orders.tokens), orders.given >= 0
+        mask = jnp.unpackbits(allowed, 1, logits.shape[1]).astype(bool)
+        temperature, steps = orders.temperature[index], orders.step + index.astype(jnp.uint32)
+        draw, counts = sample(logits, rules, counts, temperature, steps, active & ~is_given, mask)
+        token, fed = jnp.where(is_given, orders.given, draw.tokens), draw.fed | (active & is_given)
+        is_last = ~draw.fed | fixed.stops[jnp.arange(size), token]
+        if words is not None:
+            found, after = may_stop(fixed.stop_strings, recent, words, token)
+            is_last, recent = is_last | found, jnp.where(fed[:, None], after, recent)
+
+        x, shared, layers = embed(model, token[:, None]), None, []
+        for layer, before in zip(model.layers, state.layers, strict=True):
+            x, shared, new = _block(layer, x, shared, before, Span(fed[:, None], None), mode)
+            layers.append(new)
+        logits = jnp.where(fed[:, None], _logits(model, model.last_norm(x[:, 0]), mode), logits)
+        halted |= active & is_last & ~is_given
+        tokens, logprobs = (
+            tokens.at[index].set(jnp.where(active, token, -1)),
+            logprobs.at[index].set(draw.logprobs),
+        )
+        return index + 1, State(tuple(layers)), logits, counts, recent, halted, tokens, logprobs
+
+    def goes_on(carry: Any) -> Array:
+        return (~carry[5] & (carry[0] < orders.tokens)).any()
+
+    drawn = jnp.full((burst, size), -1, jnp.int32), jnp.zeros((burst, size), jnp.float32)
+    first = (
+        jnp.int32(0),
+        rows.state,
+        rows.logits,
+        fixed.counts,
+        fixed.recent,
+        fixed.halted & ~orders.resume,
+        *drawn,
+    )
+    last = step(first) if burst == 1 else lax.while_loop(goes_on, step, first)
+    _, state, logits, counts, recent, halted, tokens, logprobs = last
+    tables = fixed._replace(counts=counts, recent=recent, halted=halted)
+    return Rows(state, logits, tables), (tokens.T, logprobs.T, jnp.copy(halted))

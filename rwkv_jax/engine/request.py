@@ -1,0 +1,149 @@
+"""What can be asked of the engine. A task subclasses a request, and is called with its results."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from rwkv_jax.engine.sampler import Settings
+from rwkv_jax.model.stacked import StackedState
+from rwkv_jax.model.state import State
+from rwkv_jax.model.texts import Ids
+from rwkv_jax.snapshots.snapshot import SamplerState
+
+if TYPE_CHECKING:
+    from rwkv_jax.engine.batch import Batch, Orders
+
+MOST_ALTERNATIVES = 20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Start:
+    """A state outside the engine, with a batch of one, and the logits of the next token if it has any."""
+
+    state: State | StackedState
+    logits: Any = None
+
+
+class Alternatives(NamedTuple):
+    """The likeliest tokens at each position, likeliest first."""
+
+    logprobs: Float[np.ndarray, "T K"]
+    ids: Int[np.ndarray, "T K"]
+
+
+class Pooling(NamedTuple):
+    """The mean of what `layers` layers make of the ids from `first` on."""
+
+    layers: int
+    first: int
+
+
+class Request:
+    """`after` is where its state comes from: a `Start`, the end of a `Read`, or None for the empty state.
+
+    One that follows a `Read` is made before that ends, unless that keeps its last state.
+    """
+
+    def __init__(self, after: "Start | Read | None") -> None:
+        while isinstance(after, Read) and (after.end or not len(after.ids)):
+            after = after.end or after.after
+        self.after: Start | Read | None = after
+        self.is_submitted = self.cancelled = False
+        self.is_finite = True  # False once any result of its own is not. Its neighbours are unharmed.
+        if isinstance(after, Read):
+            after.followers.append(self)
+            self.is_submitted = True  # It goes with the one that it follows.
+
+    @property
+    def rows(self) -> int:
+        """The rows of the decoding batch that it, and what follows it, need."""
+        raise NotImplementedError
+
+
+class Read(Request):
+    """Ids to read, and what to keep of them.
+
+    `targets` are scored at the last positions, and with `top` those keep their alternatives too. States are
+    kept after the numbers of ids in `keep_at`, which rise, and with `keep_each_step` wherever a step ends.
+    """
+
+    def __init__(
+        self,
+        ids: Ids,
+        after: "Start | Read | None" = None,
+        *,
+        targets: Ids | None = None,
+        top: bool = False,
+        pooling: Pooling | None = None,
+        keep_at: Sequence[int] | np.ndarray = (),
+        keep_each_step: bool = False,
+    ) -> None:
+        self.ids, self.targets, self.top, self.pooling = ids, targets, top, pooling
+        self.keep_at, self.keep_each_step = keep_at, keep_each_step
+        self.followers: list[Request] = []
+        self.sent = self.read = 0  # The ids that the device has been given, and those that it has answered.
+        self.paused = False
+        self.end: Start | None = None  # Its last state, if that is kept.
+        self.vector: Any = 0.0  # What `pooling` asks for.
+        super().__init__(after)
+
+    @property
+    def rows(self) -> int:
+        return sum(follower.rows for follower in self.followers)
+
+    @property
+    def finished(self) -> bool:
+        return self.read == len(self.ids)
+
+    def on_scores(
+        self, logprobs: Float[np.ndarray, " T"], greedy: Bool[np.ndarray, " T"], top: Alternatives | None
+    ) -> None:
+        """The next targets' log-probabilities, and whether each was the likeliest. They are views."""
+
+    def on_state(self, start: Start) -> None:
+        """The state after `self.read` ids."""
+
+
+class Decode(Request):
+    """A text that grows in `width` rows of the decoding batch. A failure in its methods is its own."""
+
+    width = 1
+    others: Sequence[Start] = ()  # What its last rows start from, if not from `after`.
+    # Whether the host must see each token before the next is drawn. Otherwise the device runs ahead.
+    is_watched = False
+
+    def __init__(
+        self, after: Start | Read, settings: Settings, sampler: SamplerState, before: bytes = b""
+    ) -> None:
+        """A stop string may begin in the text `before`."""
+        super().__init__(after)
+        self.settings, self.sampler, self.before = settings, sampler, before
+        self.finished = False
+        self.error: Exception | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.width
+
+    def order(self, batch: "Batch", rows: list[int], orders: "Orders") -> None:
+        """Say what its rows are to do next."""
+        raise NotImplementedError
+
+    def follow(self, batch: "Batch", rows: list[int], drawn: "Drawn") -> None:
+        """Take in what they did."""
+
+    def on_end(self, take: Callable[[int], Start]) -> None:
+        """It has finished. `take` gives the state of one of its rows, which are then free."""
+
+
+class Drawn(NamedTuple):
+    """For each row of the batch, the tokens of one burst with their log-probabilities."""
+
+    tokens: list[list[int]]
+    logprobs: list[list[float]]
+    counts: list[int]
+    halted: list[bool]  # At an end token, a stop token, or what may be a stop string.
+    top: Alternatives | None  # For the first token.

@@ -1,0 +1,219 @@
+"""One copy of a model on its device: the placed weights, the choice of kernels, and calls of the programs."""
+
+import functools
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from rwkv_jax import devices
+from rwkv_jax.engine import programs
+from rwkv_jax.engine.compiling import compile_all
+from rwkv_jax.engine.layout import Layout
+from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_row
+from rwkv_jax.engine.request import Start
+from rwkv_jax.engine.stops import spellings
+from rwkv_jax.engine.tuning import Tuning
+from rwkv_jax.model.forward import resolve_mode
+from rwkv_jax.model.fusing import FUSED, fused_blocks, fusing_obstacle
+from rwkv_jax.model.model import Model
+from rwkv_jax.model.placing import place_rows, replica, uncommitted
+from rwkv_jax.model.stacked import unstacked
+from rwkv_jax.model.state import State, init_state
+from rwkv_jax.ops.segments import BAND, NO_SLOT
+from rwkv_jax.ops.wkv7.inputs import CHUNK
+from rwkv_jax.text import Tokenizer
+
+GROUP = 16  # The slots that one call copies or predicts for.
+_FUSED_LANES, _LARGEST_TILE, _SCAN_TILE, _SHORTEST_IN_PARTS = 32, 8192, 16, 4096
+
+_kinds: dict[Any, int] = {}
+_compiled: set[Hashable] = set()
+faults: dict[Hashable, str] = {}  # Why the fused kernels failed, by the kind of model and of work.
+
+
+class _Spare(list[Pool]):
+    """At most one idle pool, which models of one shape share for as long as any of them lives."""
+
+
+_spares: weakref.WeakValueDictionary[Hashable, _Spare] = weakref.WeakValueDictionary()
+
+
+class Results(NamedTuple):
+    scores: tuple[Array, ...] | None
+    vectors: dict[int, Array]  # By number of layers.
+    hidden: Array | None
+
+
+def kind_of(model: Model) -> int:
+    """A number that is the same for models that differ only in the values of their weights."""
+    leaves, structure = jax.tree.flatten(model)
+    # A structure's hash leaves out its static fields, which only equality compares.
+    return _kinds.setdefault((structure, *((leaf.shape, leaf.dtype) for leaf in leaves)), len(_kinds))
+
+
+class Runner:
+    """`place` is the row of a mesh to copy the model to. With None, it runs where it is."""
+
+    def __init__(
+        self, model: Model, mode: str, tokenizer: Tokenizer | None, tuning: Tuning, place: np.ndarray | None
+    ) -> None:
+        self.tuning, self._tokenizer = tuning, tokenizer
+        self._plain = jax.device_put(model) if place is None else replica(model, place)
+        self._ends, self._mode = self._plain.replace(layers=(), start=None), resolve_mode(self._plain, mode)
+        self._is_fused = mode in ("auto", "pallas") and fusing_obstacle(self._plain) is None
+        self.align, self.depth = BAND if self._is_fused else 1, len(model.layers)
+        self.vocab_size, self._mesh, table = model.config.vocab_size, self._plain.mesh, self._plain.embedding
+        self._sharding = table.sharding if table.committed and len(table.devices()) == 1 else None
+        # What it makes is tied to devices that the user did not choose, so it must leave them.
+        self._is_remote = place is not None or len(table.devices()) > 1
+        where = self._mesh, self._sharding, devices.default_device()
+        self._kind = kind_of(self._plain), *where
+        self._spare = _spares.setdefault((model.config, tuning.slots, *where), _Spare())
+
+    def place(self, tree: Any) -> Any:
+        """Put on its devices arrays from anywhere."""
+        if self._mesh is not None:
+            return place_rows(tree, self._mesh)
+        return uncommitted(tree) if self._sharding is None else jax.device_put(tree, self._sharding)
+
+    @functools.cached_property
+    def empty(self) -> Pool:
+        """One row that has read nothing."""
+        state = jax.jit(init_state, static_argnums=1)(self._plain.replace(start=None), 1)
+        return self.place(Pool(state, np.zeros((1, self.vocab_size), np.float32)))  # type: ignore[arg-type]
+
+    def borrow_pool(self) -> Pool:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return repeat(self.empty, self.tuning.slots)
+
+    def return_pool(self, pool: Pool) -> None:
+        self._spare[:] = [pool]
+
+    def as_row(self, start: Start) -> Pool:
+        logits = self.empty.logits if start.logits is None else _as_row(self.place(start.logits))
+        return Pool(self.place(unstacked(start.state, in_place=True)), logits)
+
+    def copy(self, target: Any, rows: Sequence[int], source: Any, slots: Sequence[int]) -> Any:
+        """`target`, which is donated, with the `slots` of `source` in its `rows`."""
+        size = min(GROUP, len(target.logits)) if self.tuning.is_parallel else 1
+        for group in _groups(np.array([rows, slots], np.int32), size):
+            target = copy_rows(target, group[0], source, group[1])
+        return target
+
+    def take(self, pool: Pool, row: int) -> Start:
+        return Start(*take_row(pool, np.int32(row), self.tuning.is_parallel or self._is_remote))
+
+    def export(self, start: Start) -> Start:
+        """What `take` gave, for use outside. A stacked state moves only when it is used."""
+        return (
+            Start(start.state.replace(is_remote=True), uncommitted(start.logits))
+            if self._is_remote
+            else start
+        )
+
+    def tile(self, size: int, lengths: Sequence[int]) -> tuple[int, int]:
+        """The shape in which the recurrence takes segments of these lengths. Each compiles once."""
+        if self._is_fused:
+            is_lone = len(lengths) == 1 and size >= _SHORTEST_IN_PARTS and 2 * lengths[0] > size
+            return 1 if is_lone else min(max(_FUSED_LANES, self.tuning.lanes), max(size // BAND, 2)), CHUNK
+        if not self.tuning.is_parallel:
+            is_scan = self._mode == "rnn" and self._plain.config.hybrid is None
+            return 1, min(_SCAN_TILE if is_scan else 4 * CHUNK, size)
+        tokens, ranked = min(size, _LARGEST_TILE), sorted(lengths, reverse=True)
+        most = max(tokens // CHUNK, 1)
+        tiles = [(rows, -(-tokens // rows)) for rows in (min(self.tuning.lanes, most), 1, most)]
+        return min(tiles, key=lambda tile: sum(-(-length // tile[1]) for length in ranked[:: tile[0]]))
+
+    def read(self, pool: Pool, layout: Layout) -> tuple[Pool, Results]:
+        """The pool is donated. Ids are trusted."""
+        tokens, segments = self.place((layout.tokens, layout.segments))
+        is_mean = {count: bool((own[1] - own[0] > 1).any()) for count, own in layout.bounds.items()}
+
+        def run(call: Callable[..., Any], model: Model, mode: str) -> tuple[Pool, Results]:
+            ends, states, vectors = self._ends, list(pool.state.layers), {}
+            x, shared, states[0] = call(
+                programs.first_layer, ends, tokens, model.layers[0], states[0], segments, mode
+            )
+            for count, layer in enumerate(model.layers[: layout.depth], 1):
+                if count > 1:
+                    x, made, states[count - 1] = call(
+                        programs.later_layer, x, shared, layer, states[count - 1], segments, mode
+                    )
+                    shared = made if shared is None else shared
+                if (bounds := layout.bounds.get(count)) is not None:
+                    program, at = (
+                        (programs.sums_within, bounds) if is_mean[count] else (programs.vectors_at, bounds[0])
+                    )
+                    vectors[count] = call(program, ends.last_norm, x, at, count == self.depth)
+            scores = hidden = None
+            if layout.wanted is not None:
+                scores = call(programs.score, ends, x, layout.wanted, layout.top, mode)
+            if layout.places is not None:
+                hidden = call(programs.vectors_at, ends.last_norm, x, layout.places, True)
+            return Pool(State(tuple(states)), pool.logits), Results(scores, vectors, hidden)
+
+        shape = tokens.shape[1], segments.tile, layout.wanted is None, layout.top
+        return self._run("reading", f"a step of {tokens.shape[1]:,} tokens", shape, run)
+
+    def predict(self, pool: Pool, hidden: Array, slots: Sequence[int]) -> tuple[Pool, list[Array]]:
+        """The pool with the logits of `slots`, and for each group of them, which are finite."""
+        logits, flags = pool.logits, []
+        for (group,) in _groups(
+            np.array([slots], np.int32), GROUP if self.tuning.is_parallel or len(slots) > 2 else 1
+        ):
+            logits, is_finite = programs.predict(self._ends, logits, hidden, group, self._mode)
+            flags.append(is_finite)
+        return Pool(pool.state, logits), flags
+
+    def decode(self, rows: programs.Rows, orders: Any, allowed: Any) -> Any:
+        """The rows are donated."""
+
+        def run(call: Callable[..., Any], model: Model, mode: str) -> Any:
+            mode = mode if mode == FUSED else "rnn"
+            return call(programs.decode, model, rows, orders, allowed, self._spellings, mode)
+
+        return self._run("decoding", f"decoding for a batch of {len(rows.logits):,}", len(rows.logits), run)
+
+    @functools.cached_property
+    def _spellings(self) -> Any:
+        return self.place(spellings(self._tokenizer, self.vocab_size)) if self.tuning.burst > 1 else None
+
+    @functools.cached_property
+    def _fused(self) -> Model:
+        return self._plain.replace(layers=tuple(map(fused_blocks().prepare, self._plain.layers)))
+
+    def _run(self, work: str, what: str, shape: Hashable, run: Callable[..., Any]) -> Any:
+        """Call `run`, having compiled its programs. If the fused ones do not compile, the plain ones run."""
+        is_fused = self._is_fused and (self._kind, work) not in faults
+        model, mode = (self._fused, FUSED) if is_fused else (self._plain, self._mode)
+        if (key := (self._kind, self.tuning, work, shape, mode)) not in _compiled and self._mesh is None:
+            try:
+                compile_all(what, lambda call: run(call, model, mode), self._sharding)
+            except Exception as error:  # A compiler may raise anything.
+                if not is_fused:
+                    raise
+                fault = faults[self._kind, work] = f"{type(error).__name__}: {str(error).strip():.300}"
+                warnings.warn(
+                    f"The fused kernels failed to compile, so {work} is slower: {fault}", stacklevel=2
+                )
+                return self._run(work, what, shape, run)
+            _compiled.add(key)
+        return run(operator.call, model, mode)
+
+
+def _groups(columns: np.ndarray, size: int) -> list[np.ndarray]:
+    """`size` columns at a time, with the last filled up."""
+    padded = np.full((len(columns), columns.shape[1] + -columns.shape[1] % size), NO_SLOT, np.int32)
+    padded[:, : columns.shape[1]] = columns
+    return [padded[:, first : first + size] for first in range(0, padded.shape[1], size)]
+
+
+_as_row = jax.jit(lambda logits: logits[None])

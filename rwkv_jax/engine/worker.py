@@ -1,0 +1,190 @@
+"""One copy of the model at work: its scheduler, pool and decoding batch, and the steps that it has sent."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from rwkv_jax.engine.batch import Batch, Burst
+from rwkv_jax.engine.layout import lay_out, needs_logits
+from rwkv_jax.engine.pool import Pool, copy_rows
+from rwkv_jax.engine.request import Alternatives, Decode, Read, Request, Start
+from rwkv_jax.engine.runner import Results, Runner
+from rwkv_jax.engine.scheduler import Scheduler, Segment, Step
+from rwkv_jax.engine.tuning import Tuning
+
+# More followers than this start from a copy of the state, so that any worker can take them.
+_MOST_FOLLOWERS = 16
+
+
+class _SentStep(NamedTuple):
+    segments: list[Segment]
+    scores: list[slice]
+    results: Results
+    finite: list[Array]  # For the segments that have logits, in groups.
+    predicted: list[Read]
+    kept: dict[Read, Start]
+
+
+class Worker:
+    """`batch_sizes` are those that the batch moves between. If `is_interactive`, reading makes way for it."""
+
+    def __init__(
+        self, runner: Runner, tuning: Tuning, batch_sizes: Sequence[int], is_interactive: bool, is_alone: bool
+    ) -> None:
+        self._runner, self._tuning, self._batch_sizes = runner, tuning, batch_sizes
+        self._is_interactive, self._is_alone = is_interactive, is_alone
+        self._scheduler = Scheduler(tuning, runner.align, may_outgrow=not is_interactive)
+        self._pool: Pool | None = None
+        self._batch: Batch | None = None
+        self._unseated: deque[Decode] = deque()
+        self._sent: deque[_SentStep | Burst] = deque()
+        self._steps_since_burst = 0
+        self.tokens_read = self.tokens_drawn = self.bursts = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._sent or self._scheduler.running or self._unseated or self._seated)
+
+    @property
+    def rows(self) -> int:
+        """The rows of the batch that it has given out or promised."""
+        return self._seated + sum(request.rows for request in (*self._unseated, *self._scheduler.running))
+
+    @property
+    def _seated(self) -> int:
+        return self._batch.used if self._batch else 0
+
+    def add(self, request: Request) -> None:
+        (self._unseated if isinstance(request, Decode) else self._scheduler.running).append(request)  # type: ignore[arg-type]
+
+    def send(self, take: Callable[[], Request | None], give: Callable[[list[Request]], None]) -> int:
+        """Start a step, a burst or both, and return how many of all that it has sent are to be received.
+
+        `take` gives another request, and `give` takes those that any worker may run.
+        """
+
+        def take_read() -> Read | None:
+            while isinstance(request := take(), Decode):
+                self.add(request)
+            return request  # type: ignore[return-value]
+
+        if step := self._scheduler.next_step(take_read):
+            self._read(step, give)
+        self._seat()
+        if self._pool is not None and not self._scheduler.slots:
+            self._pool = self._runner.return_pool(self._pool)  # type: ignore[func-returns-value]
+        # A batch that fills before it starts takes fewer bursts.
+        self._steps_since_burst += 1
+        is_due = not step or (self._is_interactive and self._steps_since_burst >= self._tuning.burst)
+        if self._batch is not None and is_due and (burst := self._batch.send()):
+            self._sent.append(burst)
+            self._steps_since_burst, self.bursts = 0, self.bursts + 1
+            return len(self._sent) if burst.is_watched else max(len(self._sent) - 1 - bool(step), 0)
+        return max(len(self._sent) - bool(step), 0)
+
+    def receive(self, count: int | None = None) -> None:
+        """Wait for the oldest steps, or all, and pass their results to the requests."""
+        for _ in range(len(self._sent) if count is None else count):
+            if isinstance(sent := self._sent.popleft(), _SentStep):
+                self._deliver(sent)
+            elif self._batch is not None:
+                self.tokens_drawn += self._batch.receive(sent)
+
+    def state_of(self, request: Read) -> Start | None:
+        """A copy of the state that a request has been sent up to, if it is here."""
+        if self._pool is None or (slot := self._scheduler.slots.get(request)) is None:
+            return None
+        return self._runner.take(self._pool, slot)
+
+    def _read(self, step: Step, give: Callable[[list[Request]], None]) -> None:
+        runner, segments = self._runner, step.segments
+        tile = runner.tile(step.size, [segment.end - segment.begin for segment in segments])
+        layout, scores = lay_out(step, runner.align, self._tuning.slots, runner.depth, tile)
+        # It is donated, so it must not be found here after a failure.
+        pool, self._pool = self._pool or runner.borrow_pool(), None
+        for start, slot in step.loads.items():
+            pool = copy_rows(pool, np.array([slot], np.int32), runner.as_row(start), np.zeros(1, np.int32))
+        pool, results = runner.read(pool, layout)
+        predicted, finite = list(filter(needs_logits, segments)), list[Array]()
+        if results.hidden is not None:
+            pool, finite = runner.predict(pool, results.hidden, [segment.target for segment in predicted])
+        self._pool, results = pool, results._replace(hidden=None)
+        for part in jax.tree.leaves((results, finite)):
+            part.copy_to_host_async()
+        kept = {s.request: runner.take(pool, s.target) for s in segments if s.is_kept}
+        self._sent.append(_SentStep(segments, scores, results, finite, [s.request for s in predicted], kept))
+        for request, _, end, _, slot, _ in segments:
+            if end == len(request.ids):
+                request.end = kept.get(request)
+                if request.followers:
+                    self._hand_on(request, slot, give)
+                else:
+                    self._scheduler.hold(request, 0)
+
+    def _hand_on(self, request: Read, slot: int, give: Callable[[list[Request]], None]) -> None:
+        """Start what follows a request whose last step has been sent."""
+        followers, request.followers = request.followers, []
+        if isinstance(followers[0], Decode):
+            are_free = len(followers) > 1 and not self._is_alone
+        else:
+            are_free = request.end is not None or len(followers) > _MOST_FOLLOWERS
+        self._scheduler.hold(request, 0 if are_free else len(followers))
+        if are_free:
+            assert self._pool is not None
+            start = request.end or self._runner.take(self._pool, slot)
+            for follower in followers:
+                follower.after = start
+            return give(followers)
+        self._unseated.extend(follower for follower in followers if isinstance(follower, Decode))
+        self._scheduler.running.extendleft(f for f in reversed(followers) if isinstance(f, Read))
+
+    def _seat(self) -> None:
+        for request in [request for request in self._unseated if request.cancelled]:
+            self._unseated.remove(request)
+            self._scheduler.leave(request)
+        if not (self._unseated or self._batch):
+            return
+        sizes, rows = self._batch_sizes, self.rows
+        size = next((size for size in sizes if size >= rows), sizes[-1])
+        self._batch = batch = self._batch or Batch(self._runner, size)
+        while batch.size != size:
+            self.receive()
+            # By way of the sizes between, so that few pairs of them compile.
+            self._batch = batch = batch.resized(
+                sizes[sizes.index(batch.size) + (1 if size > batch.size else -1)]
+            )
+        joining, free = [], len(batch.free)
+        while self._unseated and self._unseated[0].width <= free:
+            request = self._unseated.popleft()
+            free -= request.width
+            after: Any = request.after
+            source = after if isinstance(after, Start) else self._scheduler.slots[after]
+            joining.append((request, [*[source] * (request.width - len(request.others)), *request.others]))
+        if joining:
+            batch.seat(joining, self._pool)
+        for request, _ in joining:
+            self._scheduler.leave(request)
+
+    def _deliver(self, sent: _SentStep) -> None:
+        scores, vectors, _ = jax.device_get(sent.results)
+        all_finite = scores is None or np.isfinite(scores[0][: sent.scores[-1].stop]).all()
+        if sent.predicted:
+            for request, is_finite in zip(sent.predicted, np.concatenate(sent.finite), strict=False):
+                request.is_finite &= bool(is_finite)
+        for (request, begin, end, _, slot, is_kept), own in zip(sent.segments, sent.scores, strict=True):
+            if request.cancelled:
+                continue
+            request.read, self.tokens_read = end, self.tokens_read + end - begin
+            if own.stop > own.start:
+                logprobs, greedy, *top = (part[own] for part in scores)
+                request.is_finite &= bool(all_finite or np.isfinite(logprobs).all())
+                request.on_scores(logprobs, greedy, Alternatives(*top) if request.top else None)
+            if (pooling := request.pooling) and end > pooling.first:
+                request.vector += vectors[pooling.layers][slot] / (len(request.ids) - pooling.first)
+                request.is_finite &= bool(np.isfinite(request.vector).all())
+            if is_kept:
+                request.on_state(self._runner.export(sent.kept[request]))

@@ -1,0 +1,136 @@
+"""What every task begins with: users' texts as checked prompts, and the states after them as snapshots."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rwkv_jax.display.progress import TokenBar
+from rwkv_jax.engine.engine import Engine, Replicas
+from rwkv_jax.engine.prefix_cache import Entry, Prefixes
+from rwkv_jax.engine.request import Start
+from rwkv_jax.engine.runner import kind_of
+from rwkv_jax.errors import UsageError
+from rwkv_jax.model.capacity import check_room
+from rwkv_jax.model.config import special_ids
+from rwkv_jax.model.state import init_state
+from rwkv_jax.model.texts import Ids, as_ids, is_iterable, naming, one_or_many
+from rwkv_jax.snapshots.factory import SnapshotFactory, check_origin_count, is_one_origin
+from rwkv_jax.snapshots.snapshot import Snapshot
+
+_TAIL_BYTES = 256
+_MISSING: Any = object()
+
+
+class Prompt(NamedTuple):
+    """`ids` are to be read after `after`. The first `opening` of them, 0 or 1, is the start token."""
+
+    ids: Ids
+    opening: int
+    after: Snapshot | None
+    room: float = np.inf  # The tokens that a hybrid's cache can hold after it.
+    begun: Entry | None = None  # Where an earlier reading of it got to.
+
+
+class Reader:
+    """A model as tasks use it: its tokenizer, the maker of its snapshots, and its copies on the devices."""
+
+    def __init__(self, snapshots: SnapshotFactory, mode: str) -> None:
+        self.snapshots, self.model, self.tokenizer = snapshots, snapshots.model, snapshots.tokenizer
+        self.mode, self.replicas = mode, Replicas(self.model, mode, self.tokenizer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What it has cached belongs to this process and its devices."""
+        return Reader, (self.snapshots, self.mode)
+
+    def prompt(self, text: Any, after: Snapshot | None = None, start_token: bool = True) -> Prompt:
+        """`after` must have passed `snapshots.restore`."""
+        ids = as_ids(text, self.tokenizer, self.model.config.vocab_size)
+        opening = int(bool(start_token) and (after is None or after.logits is None))
+        room = check_room(self.model.config, None if after is None else after.state, opening + len(ids))
+        start_id, _ = special_ids(self.model.config, self.tokenizer)
+        return Prompt(
+            np.concatenate([[start_id], ids], dtype=np.int32) if opening else ids, opening, after, room
+        )
+
+    def prompts(self, texts: Sequence[Any], after: Any, start_token: bool) -> list[Prompt]:
+        """`after` is one for all, or one a text."""
+        return list(self._prompts(texts, self.snapshots.origins(after, len(texts)), start_token))
+
+    def lazy_prompts(self, texts: Any, after: Any, start_token: bool) -> Iterator[Prompt]:
+        """The same for texts that may have no end. What can be checked at once, is."""
+        if isinstance(texts, Iterator) and (first := list(itertools.islice(texts, 1))):
+            texts = itertools.chain(first, texts)
+            if not is_iterable(first[0]):
+                texts = one_or_many("texts", texts)[0]
+        elif not isinstance(texts, Iterable) or isinstance(texts, Sized):
+            texts = one_or_many("texts", texts)[0]
+        if is_one_origin(after):
+            return self._prompts(texts, itertools.repeat(self.snapshots.origin(after)), start_token)
+        if isinstance(texts, Sized) and isinstance(after, Sized):
+            check_origin_count(len(after), len(texts))
+        return self._prompts(texts, map(self.snapshots.origin, after), start_token, exact=True)
+
+    def _prompts(
+        self, texts: Iterable[Any], origins: Iterable[Snapshot | None], start_token: bool, exact: bool = False
+    ) -> Iterator[Prompt]:
+        origins = iter(origins)
+        for index, text in enumerate(texts):
+            with naming("Text", index):
+                if (origin := next(origins, _MISSING)) is _MISSING:
+                    raise UsageError("`after` has run out of snapshots; give one, or one a text.")
+                prompt = self.prompt(text, origin, start_token)
+            yield prompt
+        if exact and next(origins, _MISSING) is not _MISSING:
+            raise UsageError("`after` has more snapshots than there are texts; give one, or one a text.")
+
+    def start(self, after: Snapshot | None) -> Start | None:
+        return Start(after.state, after.logits) if after else None
+
+    def empty(self) -> Start:
+        return Start(init_state(self.model, 1))
+
+    def snapshot(
+        self, prompt: Prompt, read: int, start: Start, generated: Sequence[int] = (), **fields: Any
+    ) -> Snapshot:
+        """That of a state which has read `read` of a prompt's ids, and then `generated`."""
+        after, own = prompt.after, prompt.ids[prompt.opening : read]
+        tail = b""
+        if self.tokenizer is not None:
+            recent = [*own[-_TAIL_BYTES:].tolist(), *generated[-_TAIL_BYTES:]][-_TAIL_BYTES:]
+            tail = (after._tail if after else b"") + b"".join(map(self.tokenizer.token_bytes, recent))
+        if after is not None and not read:
+            fields.setdefault("_sampler", after._sampler)
+        return self.snapshots.sign(
+            state=start.state,
+            logits=start.logits,
+            n_tokens=(after.n_tokens if after else 0) + len(own) + len(generated),
+            parent=after.id if after else None,
+            _tail=tail[-_TAIL_BYTES:],
+            **fields,
+        )
+
+    def prefixes(self, after: Snapshot | None, ids: Ids) -> Prefixes:
+        return Prefixes(f"{self.snapshots.fingerprint} {self._kind} {after.id if after else ''}", ids)
+
+    @functools.cached_property
+    def _kind(self) -> int:
+        """It covers what changes results but not the fingerprint: dtype, quantisation, cache and patches."""
+        return kind_of(self.model)
+
+
+def finish(engine: Engine, label: str, tokens: int) -> None:
+    """Run an engine that has `tokens` to read until it has no more to do, with a progress bar."""
+    with TokenBar(label) as bar:
+        while engine.step():
+            bar.show(engine.tokens_read / max(tokens, 1), engine.tokens_read)
+
+
+def warn_of_failures(are_finite: Sequence[bool], first_row: int = 0) -> None:
+    """Every call in Python says so of the rows that failed, and returns them with the rest."""
+    if failed := [row for row, is_finite in enumerate(are_finite, first_row) if not is_finite]:
+        message = f"The model's result is not finite for {len(failed)} texts, first {failed[0]}."
+        warnings.warn(message, stacklevel=2)

@@ -1,0 +1,142 @@
+"""Bursts give what single steps do, which other tests hold to the oracle."""
+
+import gc
+import itertools
+import pickle
+import weakref
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rwkv_jax as rj
+from rwkv_jax.engine import stops
+from rwkv_jax.engine.batch import Batch
+from rwkv_jax.text.streaming import TextStream
+from tests.checks import as_on_a_gpu, assert_equal, numbers
+from tests.tasks.generate.test_generate import LETTERS
+
+SAMPLING = {"seed": 3, "top_p": 0.95, "frequency_penalty": 0.1, "penalty_decay": 0.9, "end_ids": ()}
+
+
+@pytest.fixture(scope="module")
+def bursting(lm):
+    return as_on_a_gpu(lm)
+
+
+@pytest.fixture
+def bursts(monkeypatch):
+    sent, send = [], Batch.send
+    monkeypatch.setattr(Batch, "send", lambda self: (burst := send(self)) and (sent.append(burst) or burst))
+    return sent
+
+
+@pytest.fixture
+def compare(lm, bursting):
+    """Runs a function with single steps and in bursts, checks that they agree, and returns the results."""
+
+    def run(generate):
+        wanted, got = generate(lm), generate(bursting)
+        for one, other in zip(got, wanted, strict=True):
+            assert (one.text, one.tokens) == (other.text, other.tokens)
+            assert one.finish_reason == other.finish_reason
+            assert_equal(*((o.logprobs, o.end_logprob, numbers(o.snapshot)) for o in (one, other)))
+            assert_equal(one.snapshot._sampler, other.snapshot._sampler)
+            assert one.snapshot._tail == other.snapshot._tail
+        return got
+
+    return run
+
+
+def test_rows_finish_in_any_way_at_any_place(lm, compare):
+    prompts, options = ["a", "b", "c", "d"], SAMPLING | {"temperature": lambda step: 1 + step / 9}
+    free = [out.tokens for out in lm.generate(prompts, max_tokens=40, **options)]
+    options |= {"max_tokens": [0, 37, 40, 40], "stop": [[], [], [free[2][20]], []]}
+    options["end_ids"] = [[], [], [], [free[3][18]]]
+    results = compare(lambda lm: lm.generate(prompts, **options))
+    assert [out.finish_reason for out in results] == ["length", "length", "stop", "end"]
+    after = [out.snapshot for out in results]
+    compare(lambda lm: lm.generate([""] * 4, after=after, max_tokens=8, end_ids=(), seed=[0, 1, 2, 3]))
+
+
+@pytest.mark.parametrize("length", [5, 8, 9, 40])
+def test_a_stop_string_or_a_closed_stream_takes_back_the_tokens_after_it(lm, compare, length):
+    options = SAMPLING | LETTERS | {"max_tokens": 70}
+    text = lm.generate("a", **options).text[:length]
+
+    def closed(lm):
+        stream = lm.stream("a", **options)
+        assert "".join(itertools.islice(stream, length)) == text
+        stream.close()
+        return stream.result
+
+    results = compare(lambda lm: [lm.generate("a", stop=text, **options), closed(lm)])
+    assert [len(out.tokens) for out in results] == [length, length]
+
+
+def test_stop_strings_do_not_slow_a_batch(bursting, compare, bursts):
+    options = SAMPLING | LETTERS | {"max_tokens": 40}
+    texts = [out.text for out in bursting.generate(["a"] * 4, **options)]
+    free = len(bursts)
+    # The second's last bytes occur, though the whole of it does not.
+    options["stop"] = [[texts[0][10:13]], ["!" + texts[1][3:20]], ["never"], [texts[3][30:32], "ever"]]
+    bursting.generate(["a"] * 4, **options)
+    assert free == 5 and len(bursts) - free <= free + 2
+    results = compare(lambda lm: lm.generate(["a"] * 4, **options))
+    assert [out.finish_reason for out in results] == ["stop", "length", "length", "stop"]
+
+
+def test_short_replies_free_their_rows(bursting, compare, bursts):
+    lengths = [80, *[8] * 12]
+    bursting.generate(["a"] * 13, max_tokens=lengths, **SAMPLING)
+    assert len(bursts) <= 11  # With batches that wait for their longest row, 13.
+    compare(
+        lambda lm: lm.generate([chr(97 + row) * row for row in range(13)], max_tokens=lengths, **SAMPLING)
+    )
+
+
+class Words:
+    """A tokenizer's bytes, with tokens that hold whole stops, parts of characters, and nothing."""
+
+    words = (b"", b"a", b"b", b"ab", b"ba", b"abab", b"\xc3", b"\xa9", b"a\xc3\xa9b", b"b" + b"a" * 40)
+
+    def token_bytes(self, id_):
+        return self.words[id_]
+
+
+may_stop = jax.jit(stops.may_stop)
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.text("abé\ufffd", min_size=1, max_size=10), min_size=1, max_size=3),
+    st.lists(st.integers(0, 9), max_size=12),
+)
+def test_the_device_halts_wherever_the_text_stops(strings, tokens):
+    text, table, recent = (
+        TextStream(Words(), tuple(strings)),
+        stops.stop_table(strings),
+        stops.last_bytes(b"")[None],
+    )
+    for token in tokens:
+        found, recent = may_stop(table[None], recent, stops.spellings(Words(), 10), np.array([token]))
+        text.push(token)
+        if text.stopped:
+            assert found[0]
+            return
+        if found[0] and token < 9:
+            assert any(len(stop.encode()) > stops.DEPTH or "\ufffd" in stop for stop in strings)
+
+
+def test_results_outlive_the_weights_and_survive_pickling(lm, bursting):
+    wanted = bursting.generate("a", n=4, max_tokens=3, **SAMPLING)
+    own = as_on_a_gpu(rj.LanguageModel(jax.tree.map(lambda weight: weight.copy(), lm.model), lm.tokenizer))
+    got, embedding = own.generate("a", n=4, max_tokens=3, **SAMPLING), weakref.ref(own.model.embedding)
+    del own
+    gc.collect()
+    assert embedding() is None
+    got[2] = pickle.loads(pickle.dumps(got[2]))
+    assert got[1].snapshot.state is got[1].snapshot.state
+    assert [one.snapshot.id for one in got] == [one.snapshot.id for one in wanted]

@@ -1,0 +1,145 @@
+"""Whatever shares a step, each request gets what it would get alone."""
+
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+
+import rwkv_jax as rj
+from rwkv_jax.bench.timing import compilations
+from rwkv_jax.display import progress
+from rwkv_jax.model.init import random_model
+from tests import oracle
+from tests.checks import as_on_a_gpu, assert_equal, numbers, random_ids, tokens_in
+
+
+@pytest.mark.parametrize("mode", ["rnn", "parallel"])
+def test_an_accelerators_steps_match_the_oracle(tensors, model, mode, steps):
+    lm = as_on_a_gpu(rj.LanguageModel(model, mode=mode), sizes=(256,))
+    for lengths in ([600], [64] * 4 + [3, 150, 0, 17] * 3):
+        texts = random_ids(lengths)
+        for ids, snapshot in zip(texts, lm.read(texts), strict=True):
+            logits, state = oracle.forward(tensors, [0, *ids])
+            assert_equal((rj.export_state(model, snapshot.state), snapshot.logits), (state, logits[-1]))
+        assert_equal(lm.score(texts).token_logprobs, [oracle.logprobs(tensors, [0, *ids]) for ids in texts])
+    assert max(len(step.segments) for step in steps) > 4
+
+
+@pytest.mark.parametrize("is_parallel", [False, True])
+def test_a_row_that_is_not_finite_fails_alone_for_every_caller(lm, is_parallel):
+    spoiled = rj.LanguageModel(lm.model.replace(embedding=lm.model.embedding.at[ord("!")].set(np.nan)))
+    spoiled, texts = as_on_a_gpu(spoiled) if is_parallel else spoiled, ["ab", "c!d", "ef"]
+    for call in (
+        lambda lm: lm.score(texts).logprob,
+        lambda lm: [scores.logprob for scores in lm.score_choices(texts, ["x", "yz"])],
+        lambda lm: [snapshot.logits for snapshot in lm.read(texts)],
+        lambda lm: [snapshot.logits for _, snapshot in lm.read_iter(texts)],
+        lambda lm: lm.embed(texts),
+        lambda lm: lm.embed(texts, pool="mean", layer=0),
+        lambda lm: [out.snapshot.logits for out in lm.generate(texts, max_tokens=3, seed=0)],
+    ):
+        with pytest.warns(UserWarning, match="not finite for .* texts, first [12]"):
+            got = np.array(call(spoiled))
+        assert np.isnan(got[1]).all()
+        assert_equal(got[::2], np.array(call(lm))[::2])
+
+
+def test_shared_openings_are_read_once_within_a_call(lm, steps):
+    system, topic, *ends = random_ids([40, 30, 3, 4, 5, 6, 20])
+    texts = [system + topic + ends[0], system + ends[1], ends[4], system + topic + ends[2], system + ends[3]]
+    ends_differ = len({end[0] for end in (*ends, topic, system)}) == 7
+    wanted, tokens = lm.read(texts), [out.tokens for out in lm.generate(texts, seed=0, max_tokens=3)]
+    steps.clear()
+    got = lm.read(texts, cache=(cache := rj.PrefixCache(10**7)))
+    assert ends_differ and tokens_in(steps) == 2 + 40 + 30 + sum(map(len, ends))
+    assert cache.tokens_reused == len(texts) + sum(map(len, texts)) - tokens_in(steps)
+    assert_equal(list(map(numbers, got)), list(map(numbers, wanted)))
+    assert [snapshot.n_tokens for snapshot in got] == list(map(len, texts))
+    for budget in (1, 10**7):
+        cache = rj.PrefixCache(budget)
+        assert [out.tokens for out in lm.generate(texts, seed=0, max_tokens=3, cache=cache)] == tokens
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_one_context_is_read_once_for_all_its_texts(tensors, lm, steps, count):
+    context, *texts = random_ids([50, *[4] * count])
+    scores = lm.score(texts, contexts=context)
+    assert tokens_in(steps) == 50 + 4 * count
+    assert_equal(scores.token_logprobs, [oracle.logprobs(tensors, [0, *context, *ids])[50:] for ids in texts])
+
+
+def test_a_few_programs_serve_mixed_calls_and_new_weights_compile_nothing():
+    config = rj.Config(layers=6, width=48, head_size=16, vocab_size=200)
+
+    def use(lm):
+        for count, length in (1, 1), (1, 40), (3, 9), (7, 30), (20, 5), (2, 300):
+            texts = [[1 + (row + at) % 199 for at in range(length + row)] for row in range(count)]
+            snapshots = lm.read(texts)
+            lm.score(texts, after=snapshots[0])
+            lm.embed(texts)
+            lm.score_choices(texts, [[1], [2, 3]])
+
+    first, second = (rj.LanguageModel(random_model(config, jax.random.key(seed))) for seed in (0, 1))
+    assert first.fingerprint != second.fingerprint
+    with compilations() as compiled:
+        use(first)
+    assert 0 < len(compiled) <= 25
+    with compilations() as compiled:
+        use(second)
+    assert compiled == []
+
+
+def test_a_new_adapter_compiles_nothing(lm):
+    model = rj.add_lora(lm.model, jax.random.key(0), rank=2, alpha=4)
+    changed = rj.set_lora(model, jax.tree.map(lambda x: x + 0.1, rj.get_lora(model)))
+    before = rj.LanguageModel(model).generate("a", n=2, max_tokens=2, seed=0)
+    with compilations() as compiled:
+        after = rj.LanguageModel(changed).generate("a", n=2, max_tokens=2, seed=0)
+    assert compiled == [] and before[0].logprobs[0] != after[0].logprobs[0]
+
+
+def test_the_default_batch_follows_the_free_memory(lm, monkeypatch):
+    from rwkv_jax.engine.batch import Batch
+
+    sizes, make = [], Batch.__init__
+    monkeypatch.setattr(
+        Batch, "__init__", lambda self, runner, size: sizes.append(size) or make(self, runner, size)
+    )
+    for free in (10**9, 10**5, 0):
+        monkeypatch.setattr("rwkv_jax.devices.free_bytes", lambda free=free: free)
+        lm.generate("a", n=16, max_tokens=1)
+    assert sizes == [16, 2, 1]
+
+
+def test_loading_turns_on_the_persistent_cache_unless_the_user_has_spoken(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    script = f"""
+import jax, rwkv_jax as rj
+jax.jit(lambda x: -x)(1)
+for enabled, folder in (False, None), (True, "own"), (True, None):
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    jax.config.update("jax_compilation_cache_dir", folder)
+    rj.load({str(checkpoint)!r})
+    print(jax.config.jax_compilation_cache_dir)
+jax.jit(lambda x: x + 1)(1)
+"""
+    said = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True, cwd=tmp_path
+    )
+    assert said.stdout.split() == ["None", "own", str(folder := tmp_path / "rwkv-jax" / "programs")]
+    assert list(folder.glob("*-cache"))
+
+
+def test_a_long_wait_for_the_compiler_says_so(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipykernel", sys.modules.get("ipykernel"))
+    said, deadline = "", time.monotonic() + 30
+    with progress.notice("Compiling a step"):
+        while "Compiling a step" not in said and time.monotonic() < deadline:
+            time.sleep(0.1)
+            said += capsys.readouterr().err
+    assert "Compiling a step" in said

@@ -1,0 +1,80 @@
+"""The fused kernels lower for CUDA at every released width. That needs no GPU."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import rwkv_jax as rj
+from rwkv_jax.model import fusing
+from rwkv_jax.model.model import map_weights, outline
+from rwkv_jax.model.quantizing import quantize_matrix
+from rwkv_jax.ops.segments import Segments
+from rwkv_jax.ops.span import Span
+
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
+
+CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("rwkv7-*.toml"))
+BY_WIDTH = {config.width: config for config in map(rj.Config.from_toml, CONFIGS)}
+
+
+def like(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def abstract(width):
+    model = outline(dataclasses.replace(BY_WIDTH[width], layers=2), jnp.dtype("bfloat16"))
+    return map_weights(lambda _, weight: like(*weight.shape), model)
+
+
+def kernels(function, *arguments):
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    return len(re.findall(r"custom_call @mosaic_gpu", text))
+
+
+def block_kernels(model, rows, length, span, layer=1):
+    blocks, x = fusing.fused_blocks(), like(rows, length, model.config.width)
+    state = jax.eval_shape(lambda model: rj.init_state(model, rows if length == 1 else 8), model).layers[
+        layer
+    ]
+
+    def run(layer, *rest):
+        return blocks.run_block(blocks.prepare(layer), *rest)
+
+    return kernels(run, model.layers[layer], x, x if layer else None, state, span)
+
+
+def reading(model, size, lanes, layer=1):
+    slots = like(1, size, dtype=jnp.int32)
+    segments = Segments(like(4, size // 8, dtype=jnp.int32), slots, slots, (lanes, 64))
+    return block_kernels(model, 1, size, segments, layer)
+
+
+def decoding(model, rows):
+    return block_kernels(model, rows, 1, Span(like(rows, 1, dtype=bool), None))
+
+
+@pytest.mark.parametrize("width", BY_WIDTH)
+def test_reading_and_decoding(width):
+    model = abstract(width)
+    assert reading(model, 4096, 32) >= 4
+    assert decoding(model, 1) == 5
+    assert decoding(model, 64) == 6
+
+
+def test_a_lone_segment_an_adapter_and_the_head():
+    model, blocks = abstract(2048), fusing.fused_blocks()
+    assert reading(model, 4096, 1, layer=0) == 6
+    adapted = jax.eval_shape(lambda model: rj.add_lora(model, jax.random.key(0), rank=16, alpha=32), model)
+    assert (reading(adapted, 4096, 32), decoding(adapted, 64)) == (4, 7)
+    assert kernels(blocks.logits, model.head, like(1, 2048)) == 1
+    assert kernels(blocks.summarise, model.head, like(1, 4096, 2048), like(4096, dtype=jnp.int32)) == 1
+
+
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+def test_quantised_products(kind):
+    matrix = quantize_matrix(kind, jax.device_get(jnp.ones((64, 2048))), "0" * 32)
+    assert kernels(fusing.fused_blocks().logits, matrix, like(2, 2048)) == 1
