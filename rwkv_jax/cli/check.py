@@ -12,7 +12,6 @@ from typer import Exit, Option
 
 import rwkv_jax as rj
 from rwkv_jax.cli.groups import Loading
-from rwkv_jax.cli.options import keep_compilations
 from rwkv_jax.errors import UsageError
 
 if TYPE_CHECKING:
@@ -60,7 +59,6 @@ def check(
     max_tokens: Annotated[int, Option(min=2 * _DECODED, help="The most tokens of it to read.")] = 1024,
 ) -> None:
     """Test a model on this machine against the float32 scan, and print a report. A failure exits with 1."""
-    keep_compilations()
     try:
         passage = _TEXT if text is None else text.expanduser().read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

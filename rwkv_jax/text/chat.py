@@ -87,12 +87,9 @@ def likely_template(vocab_size: int, names: Iterable[str] = (), own: str = "") -
     return "g1" if "<think" in own else "world"
 
 
-def choose_template(name: Template | str | None, vocab_size: int, model_name: str | None) -> Template:
-    """The template of that name, or else the one that such a model was most likely trained on."""
+def choose_template(name: Template | str) -> Template:
     if isinstance(name, Template):
         return name
-    if name is None:
-        name = likely_template(vocab_size, [model_name or ""])
     if not isinstance(name, str) or name.lower() not in _TEMPLATES:
         raise UsageError(f"There is no chat template {name!r}. Choose from {', '.join(_TEMPLATES)}.")
     return _TEMPLATES[name.lower()]

@@ -85,6 +85,7 @@ def test_a_variant_comes_back_only_like_itself(lm, other_lm, checkpoint, tmp_pat
         with pytest.raises(rj.RWKVError, match=words):
             load()
     loaded = rj.load(tmp_path, like=like, dtype="float32")
+    assert type(loaded.model.layers[0].ffn) is type(like.layers[0].ffn)
     assert jax.tree.structure(loaded.model) == jax.tree.structure(like)
     assert_identical(loaded.model, jax.tree.map(jnp.asarray, variant))
     assert loaded.fingerprint == rj.LanguageModel(variant).fingerprint != lm.fingerprint
@@ -112,6 +113,18 @@ def test_code_is_told_apart_by_what_it_computes(model):
     prints = list(map(fingerprint, [*variants, shuffled(model), shuffled(model, 0.5011)]))
     assert len(set(prints)) == len(prints)
     assert fingerprint(scaled(model, nearly.copy())) == prints[3]
+
+
+def test_variants_of_one_name_or_config_each_give_their_own_results(lm, tmp_path):
+    (tmp_path / "in.txt").write_text("hi")
+    lm.score_files(tmp_path / "in.txt", tmp_path / "out.jsonl")
+    cache, seen = rj.PrefixCache(10**6), []
+    for variant in (scaled(lm.model, 2.0), scaled(lm.model, 3.0), VARIANTS["1 items at layers"](lm.model)):
+        seen.append((own := rj.LanguageModel(variant)).read("hi", cache=cache).logits)
+        assert_equal(seen[-1], rj.forward(variant, TOKENS)[0][0, -1])
+        with pytest.raises(rj.RWKVError, match="another job"):
+            own.score_files(tmp_path / "in.txt", tmp_path / "out.jsonl")
+    assert not np.allclose(seen[0], seen[1], atol=0.01)
 
 
 def test_another_process_finds_the_same_fingerprint(model, checkpoint):
