@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rwkv_jax.errors import RWKVError
 
 if TYPE_CHECKING:
-    from rwkv_jax import ops
+    from rwkv_jax import blocks, ops
     from rwkv_jax.checkpoints.adapter_files import save_lora
     from rwkv_jax.checkpoints.files import load_model, save_model
     from rwkv_jax.checkpoints.sources import list_models
@@ -36,10 +36,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BatchScorer", "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores",
-    "Snapshot", "SnapshotStore", "State", "Trace", "add_lora", "compare", "export_model", "export_state",
-    "forward", "get_lora", "head", "hidden_states", "hook_points", "import_state", "init_model", "init_state",
-    "list_models", "load", "load_model", "logit_lens", "merge_lora", "merge_state", "ops", "patch",
-    "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs", "trace", "train",
+    "Snapshot", "SnapshotStore", "State", "Trace", "add_lora", "blocks", "compare", "export_model",
+    "export_state", "forward", "get_lora", "head", "hidden_states", "hook_points", "import_state",
+    "init_model", "init_state", "list_models", "load", "load_model", "logit_lens", "merge_lora",
+    "merge_state", "ops", "patch", "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs",
+    "trace", "train",
 ]  # fmt: skip
 
 # Each name loads on first use, so that `rwkv-jax --help` need not import JAX.
@@ -72,8 +73,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module(f"{__name__}.ops")
+    if name in ("blocks", "ops"):
+        return importlib.import_module(f"{__name__}.{name}")
     for module, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)

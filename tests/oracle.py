@@ -37,6 +37,17 @@ def random_tensors(layers=2, heads=2, size=16, vocab=256, seed=0):
     return tensors
 
 
+def with_deep_embed(tensors, seed=0):
+    """RWKV-7a's further tensors."""
+    random, (vocab, width), more = np.random.default_rng(seed), tensors["emb.weight"].shape, {}
+    for name in (name.removesuffix("key.weight") for name in tensors if name.endswith("ffn.key.weight")):
+        wide = len(tensors[f"{name}key.weight"])
+        shapes = {"s_emb.weight": (vocab, 1024), "s_emb_x.weight": (1024, width), "s0": (1, 1, wide)}
+        for part, shape in (shapes | {"s1": (width, 32), "s2": (32, wide)}).items():
+            more[name + part] = random.normal(part == "s0", 0.15, shape).astype(ml_dtypes.bfloat16)
+    return tensors | more
+
+
 def wkv7(r, log_w, k, v, a, b, state, lengths=None, starts=None):
     r, log_w, k, v, a, b, state = (np.array(x, np.float64) for x in (r, log_w, k, v, a, b, state))
     y = np.zeros_like(r)
@@ -69,7 +80,7 @@ def forward(tensors, tokens, state=None, key_norm_power=1):
 
     logits = []
     for token in tokens:
-        x = norm(z["emb.weight"][token], "blocks.0.ln0")
+        x = embedded = norm(z["emb.weight"][token], "blocks.0.ln0")
         for i in range(layers):
             p = {name.removeprefix(f"blocks.{i}.att."): value for name, value in z.items()}
             h = norm(x, f"blocks.{i}.ln1")
@@ -93,7 +104,11 @@ def forward(tensors, tokens, state=None, key_norm_power=1):
             x = x + p["output.weight"] @ (y * (sigmoid(xg @ p["g1"]) @ p["g2"]))
             f = norm(x, f"blocks.{i}.ln2")
             wide = z[f"blocks.{i}.ffn.key.weight"] @ (f + (state[3 * i + 2] - f) * z[f"blocks.{i}.ffn.x_k"])
-            x = x + z[f"blocks.{i}.ffn.value.weight"] @ np.maximum(wide, 0) ** 2
+            wide, p = np.maximum(wide, 0) ** 2, {n.removeprefix(f"blocks.{i}.ffn."): t for n, t in z.items()}
+            if "s0" in p:
+                own = p["s_emb.weight"][token] + p["s_emb_x.weight"] @ embedded
+                wide *= f @ p["s1"] @ own.reshape(32, 32) @ p["s2"] + p["s0"]
+            x = x + p["value.weight"] @ wide
             state[3 * i], state[3 * i + 2] = h, f
         logits.append(z["head.weight"] @ norm(x, "ln_out"))
     return np.array(logits), state

@@ -31,6 +31,9 @@ assert gains[0] > gains[-1] > 0
     "5-functional-core": """
 assert all(history[-1] < history[0] / 2 for history in (state_history, lora_history))
 """,
+    "6-ablation": """
+assert recalled["baseline"] > 0.9 and recalled["no recurrence"] < 0.5
+""",
 }
 
 

@@ -28,10 +28,13 @@ from rwkv_jax.checkpoints.quantized import TABLE_KEY
 from rwkv_jax.checkpoints.templates import stated_template
 from rwkv_jax.checkpoints.tokenizers import saved_tokenizer
 from rwkv_jax.checkpoints.tuned import open_tuned
+from rwkv_jax.checkpoints.variants import CONFIG_KEY, VARIANT_KEY
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.config import title
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.exchange import TUNED_SUFFIX
 from rwkv_jax.model.model import outline
+from rwkv_jax.model.variants import is_floating
 from rwkv_jax.text import open_tokenizer
 
 _EXPORTS = {"fla": write_fla, "st": write_st}
@@ -60,6 +63,11 @@ def convert(
     config = read_config(container)
     if config.hybrid and layout != "official":
         raise UsageError(f"The {layout} layout cannot hold a hybrid. Name a .safetensors file.")
+    variant = {key: container.metadata[key] for key in (VARIANT_KEY, CONFIG_KEY) if key in container.metadata}
+    if (variant and is_pth(target)) or (
+        layout != "official" and (variant or config.architecture != config.base)
+    ):
+        raise UsageError(f"{target} cannot hold {title(config)}. Name an official .safetensors file.")
     chosen = saved_tokenizer(container) if tokenizer is None else open_tokenizer(tokenizer)
     template = stated_template(container, config.vocab_size)
     if lost := lost_in_pth(target, config.vocab_size, chosen, template):
@@ -81,6 +89,8 @@ def convert(
 
     def read(name: str) -> np.ndarray:
         values = container.tensors[name].read()
+        if not (values.ndim and is_floating(values)):  # A variant's indices and settings.
+            return values
         return np.asarray(merged_tensor(name, values, adapter) if adapter else values, stored or values.dtype)
 
     if layout == "official":
@@ -89,7 +99,7 @@ def convert(
             {name: read(name) for name in container.tensors},
             chosen,
             template,
-            hybrid_metadata(config.hybrid),
+            hybrid_metadata(config.hybrid) | variant,
         )
     tensors = {n: Tensor(t.shape, stored or t.dtype, partial(read, n)) for n, t in container.tensors.items()}
     _EXPORTS[layout](target, tensors, text_metadata(chosen, template))

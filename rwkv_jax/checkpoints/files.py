@@ -24,7 +24,7 @@ from rwkv_jax.checkpoints.quantized import TABLE_KEY, Packed, gather_packed, pac
 from rwkv_jax.checkpoints.sources import open_source
 from rwkv_jax.checkpoints.templates import TEMPLATE_KEY
 from rwkv_jax.checkpoints.tokenizers import TOKENIZER_KEY, as_tokenizer
-from rwkv_jax.checkpoints.variants import VARIANT_KEY, variant_metadata
+from rwkv_jax.checkpoints.variants import CONFIG_KEY, VARIANT_KEY, variant_metadata
 from rwkv_jax.devices import MeshLike, make_mesh
 from rwkv_jax.display.progress import bytes_bar
 from rwkv_jax.errors import CheckpointError, UsageError
@@ -45,7 +45,7 @@ Source = str | os.PathLike[str]
 
 _VERSION_KEY = "rwkv_jax.version"
 # A file has the lowest version that its metadata allows, so that older releases read all that they can.
-_VERSIONS = {TABLE_KEY: "2", HYBRID_KEY: "2", VARIANT_KEY: "3"}
+_VERSIONS = {TABLE_KEY: "2", HYBRID_KEY: "2", VARIANT_KEY: "3", CONFIG_KEY: "3"}
 _OTHER_SUFFIXES = (".pt", ".st", ".bin", ".gguf", ".onnx", ".npz")
 
 
@@ -109,7 +109,7 @@ def store_model(model: Model, path: Source, tokenizer: Tokenizer | None, templat
     if template and (lost := lost_in_pth(target, model.config.vocab_size, tokenizer, template)):
         raise UsageError(f"A .pth file cannot hold {' or '.join(lost)}. Name a .safetensors file for {path}.")
     tensors, table = packed_tensors(unshard_model(model))
-    metadata = table | hybrid_metadata(model.config.hybrid) | variant_metadata(changes)
+    metadata = table | hybrid_metadata(model.config.hybrid) | variant_metadata(changes, model.config)
     write_model(path, tensors, tokenizer, template, metadata)
 
 

@@ -1,5 +1,6 @@
 """Which model a file in the official layout holds, from its tensors' names and shapes."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -13,8 +14,9 @@ from rwkv_jax.checkpoints.containers import Container, Tensor
 from rwkv_jax.checkpoints.layouts.hybrid import hybrid_metadata, stored_hybrid
 from rwkv_jax.checkpoints.layouts.shapes import count_layers
 from rwkv_jax.checkpoints.names import official_name
-from rwkv_jax.checkpoints.variants import check_variant
+from rwkv_jax.checkpoints.variants import check_variant, registered_config
 from rwkv_jax.errors import CheckpointError, UsageError
+from rwkv_jax.model.architectures import architectures
 from rwkv_jax.model.config import Config, Hybrid, title
 from rwkv_jax.model.exchange import STATE_SUFFIXES, TUNED_SUFFIX
 from rwkv_jax.model.model import Model, check_model, named_weights, outline
@@ -28,7 +30,6 @@ _NEVER_READ = {"blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2"}
 # Files that are told by one tensor's name. Several variants contain a whole ordinary model.
 _OTHER_KINDS = {
     r"\.qkv\.": "an RWKV-7b or RWKV-8 hybrid with attention",
-    r"\.ffn\.s_emb": "an RWKV-7a (DeepEmbed) model",
     r"\.ffn\.enn\.": "an RWKV-8 model",
     r"\.rosa\.": "an RWKV-8 (ROSA) model",
     r"\.att\.(gate_w1|time_maa_rkvw_w1)": "an RWKV-6 variant (x060a, b or c)",
@@ -49,11 +50,12 @@ def read_config(container: Container, like: Model | None = None) -> Config:
     if like is not None:
         check_model(like)
     try:
+        if like is None and (registered := registered_config(container)):
+            like = outline(registered, np.dtype("float32"))
         check_variant(container, None if like is None else changes_of(like))
         hybrid = stored_hybrid(container.metadata)
         if like is None:
-            _refuse_other_kinds(container.tensors)
-            empty = outline(_sizes(container.tensors, hybrid), np.dtype("float32"))
+            empty = outline(_from_tensors(container.tensors, hybrid), np.dtype("float32"))
         elif hybrid_metadata(hybrid) != hybrid_metadata(like.config.hybrid):
             raise CheckpointError("it and `like` are not the same kind of hybrid.")
         else:
@@ -62,6 +64,16 @@ def read_config(container: Container, like: Model | None = None) -> Config:
     except (CheckpointError, UsageError) as error:
         raise CheckpointError(f"Cannot load {container.path}: {error}") from None
     return empty.config
+
+
+def _from_tensors(tensors: Tensors, hybrid: Hybrid | None) -> Config:
+    # The latest registration comes first, so that a user's variant may extend one of ours.
+    told = [x for x in reversed(architectures().values()) if x.sign and f"blocks.0.{x.sign}" in tensors]
+    if not told or told[0].is_stock:
+        _refuse_other_kinds(tensors)
+    config = _sizes(tensors, hybrid)
+    is_told = told and told[0].base == config.architecture
+    return dataclasses.replace(config, architecture=told[0].name) if is_told else config
 
 
 def _refuse_other_kinds(names: Collection[str]) -> None:
@@ -136,7 +148,7 @@ def _check_tensors(tensors: Tensors, empty: Model) -> None:
     config, shapes = empty.config, {official_name(name): x for name, x in named_weights(empty).items()}
     if missing := shapes.keys() - tensors.keys():
         raise CheckpointError(f"it lacks {_some(missing)}. Is the file complete?")
-    if unused := tensors.keys() - shapes.keys() - (_NEVER_READ if config.architecture == "rwkv7" else set()):
+    if unused := tensors.keys() - shapes.keys() - (_NEVER_READ if config.base == "rwkv7" else set()):
         raise CheckpointError(
             f"it has {_some(unused)}, which {title(config)} does not use. "
             "Ignoring that would give wrong results."

@@ -3,14 +3,37 @@
 import json
 
 from rwkv_jax.checkpoints.containers import Container
+from rwkv_jax.checkpoints.layouts.shapes import count_layers
 from rwkv_jax.errors import CheckpointError
+from rwkv_jax.model.architectures import architectures
+from rwkv_jax.model.config import Config
+from rwkv_jax.model.model import stock_config
 from rwkv_jax.model.variants import Changes, in_words
 
-VARIANT_KEY = "rwkv_jax.variant"
+VARIANT_KEY, CONFIG_KEY = "rwkv_jax.variant", "rwkv_jax.config"
 
 
-def variant_metadata(changes: Changes) -> dict[str, str]:
-    return {VARIANT_KEY: json.dumps(changes)} if changes else {}
+def variant_metadata(changes: Changes, config: Config) -> dict[str, str]:
+    """A registered architecture's file also has its config, from which the registration rebuilds it."""
+    own = {} if stock_config(config) is config else {CONFIG_KEY: json.dumps(vars(config), default=int)}
+    return {VARIANT_KEY: json.dumps(changes), **own} if changes else {}
+
+
+def registered_config(container: Container) -> Config | None:
+    """The config in the file, if it has one. Its architecture must be registered."""
+    if CONFIG_KEY not in container.metadata:
+        return None
+    try:
+        fields = json.loads(container.metadata[CONFIG_KEY])
+        if fields["architecture"] not in architectures():
+            raise CheckpointError(
+                f"it is of the architecture {fields['architecture']!r:.80}, "
+                f"with {in_words(_stored(container))}. Import the module that registers it first."
+            )
+        # With layers added or dropped since, it is another model than the registration makes.
+        return Config(**fields) if fields["layers"] == count_layers(container.tensors) else None
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise CheckpointError("its config is damaged. Save the model again.") from None
 
 
 def check_variant(container: Container, offered: Changes | None) -> None:

@@ -15,6 +15,7 @@ from rwkv_jax import devices
 from rwkv_jax.engine.request import MOST_ALTERNATIVES
 from rwkv_jax.engine.sampler import Rules, Scores, sample
 from rwkv_jax.engine.stops import Spellings, may_stop
+from rwkv_jax.model.block import is_plain
 from rwkv_jax.model.forward import embed, head, run_block
 from rwkv_jax.model.fusing import FUSED, fused_blocks
 from rwkv_jax.model.logprobs import judge_targets
@@ -49,14 +50,18 @@ def _logits(ends: Model, hidden: Float[Array, "R D"], mode: str) -> Float[Array,
 @functools.partial(_jit, static_argnames="mode", donate_argnames="state")
 def first_layer(ends: Model, tokens: Array, layer: Any, state: Any, segments: Segments, mode: str) -> Any:
     """`ends` is the model without its layers. Returns the stream, what is handed on, and the state."""
-    return _block(layer, embed(ends, tokens), None, state, segments, mode)
+    return _block(
+        layer, embed(ends, tokens), None if mode == FUSED else layer.begin(tokens), state, segments, mode
+    )
 
 
 # A product adds to the stream in place, so one that is not donated would be copied first.
 @functools.partial(_jit, static_argnames="mode", donate_argnames=("x", "state"))
 def later_layer(x: Stream, shared: Any, layer: Any, state: Any, segments: Segments, mode: str) -> Any:
     x, made, state = _block(layer, x, shared, state, segments, mode)
-    return x, made if shared is None else None, state
+    # Plain blocks hand on what they got, which need not be copied out again.
+    is_same = shared is not None and (mode == FUSED or is_plain(layer))
+    return x, None if is_same else made, state
 
 
 @functools.partial(_jit, static_argnames=("top", "mode"))
@@ -185,7 +190,8 @@ def decode(
             found, after = may_stop(fixed.stop_strings, recent, words, token)
             is_last, recent = is_last | found, jnp.where(fed[:, None], after, recent)
 
-        x, shared, layers = embed(model, token[:, None]), None, []
+        x, layers = embed(model, token[:, None]), []
+        shared = None if mode == FUSED else model.layers[0].begin(token[:, None])
         for layer, before in zip(model.layers, state.layers, strict=True):
             x, shared, new = _block(layer, x, shared, before, Span(fed[:, None], None), mode)
             layers.append(new)

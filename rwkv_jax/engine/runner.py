@@ -24,7 +24,7 @@ from rwkv_jax.model.fusing import FUSED, fused_blocks, fusing_obstacle
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.placing import place_rows, replica, uncommitted
 from rwkv_jax.model.stacked import unstacked
-from rwkv_jax.model.state import State, init_state
+from rwkv_jax.model.state import State, init_state, state_outline
 from rwkv_jax.ops.segments import BAND, NO_SLOT
 from rwkv_jax.ops.wkv7.inputs import CHUNK
 from rwkv_jax.text import Tokenizer
@@ -50,7 +50,7 @@ class Results(NamedTuple):
     hidden: Array | None
 
 
-def kind_of(model: Model) -> int:
+def kind_of(model: Model | State) -> int:
     """A number that is the same for models that differ only in the values of their weights."""
     leaves, structure = jax.tree.flatten(model)
     # A structure's hash leaves out its static fields, which only equality compares.
@@ -74,7 +74,8 @@ class Runner:
         self._is_remote = place is not None or len(table.devices()) > 1
         where = self._mesh, self._sharding, devices.default_device()
         self._kind = kind_of(self._plain), *where
-        self._spare = _spares.setdefault((model.config, tuning.slots, *where), _Spare())
+        states = kind_of(state_outline(self._plain, 1))  # Changed parts may hold other states.
+        self._spare = _spares.setdefault((model.config, states, tuning.slots, *where), _Spare())
 
     def place(self, tree: Any) -> Any:
         """Put on its devices arrays from anywhere."""
@@ -147,7 +148,7 @@ class Runner:
                     x, made, states[count - 1] = call(
                         programs.later_layer, x, shared, layer, states[count - 1], segments, mode
                     )
-                    shared = made if shared is None else shared
+                    shared = shared if made is None else made
                 if (bounds := layout.bounds.get(count)) is not None:
                     program, at = (
                         (programs.sums_within, bounds) if is_mean[count] else (programs.vectors_at, bounds[0])

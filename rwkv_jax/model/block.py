@@ -1,11 +1,14 @@
 """What the blocks of all architectures have in common."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 from flax import struct
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from rwkv_jax.model.architectures import is_ours
 from rwkv_jax.model.hooks import Hooks
 from rwkv_jax.model.layers import gradient_apart
 from rwkv_jax.ops.span import Span
@@ -17,8 +20,9 @@ Vector = Float[Array, " D"]
 class Block(struct.PyTreeNode):
     """A mixer over time and then a feed-forward network, each behind its norm and added to the stream.
 
-    A mixer is called with the normed stream, what earlier layers hand on (in RWKV-7, the first one's values),
-    and the layer's state. It has `empty_state(batch)`, and `points`, the names of its hooks.
+    The mixer is called as `att(x, shared, state, span, mode, hook)` and returns `(y, shared, state)`, where
+    `shared` is what earlier layers hand on: in RWKV-7, the first one's values. It has `empty_state(batch)`,
+    and `points`, the names that it passes to `hook`. `ffn(x, state, span)` returns `(y, state)`.
     """
 
     att_norm: Any
@@ -38,9 +42,26 @@ class Block(struct.PyTreeNode):
         change, state = self.ffn(self.ffn_norm(x), state, span)
         return self.hooks("output", x + self.hooks("ffn", change)), shared, state
 
+    def begin(self, tokens: Int[Array, "B T"]) -> Any:
+        """The `shared` that the first layer is called with. Override it to give layers the tokens."""
+        return None
+
     @property
     def points(self) -> tuple[str, ...]:
         return "input", *self.att.points, "att", "ffn", "output"
 
     def __repr__(self) -> str:
         return f"Block(points {', '.join(self.points)})"
+
+
+def is_plain(block: Block) -> bool:
+    """Whether it is a `Block` of the library's own parts, of which the engine and meshes may assume more."""
+    kinds = _node_types(jax.tree.structure(block))
+    return type(block) is Block and all(is_ours(kind) or kind in (tuple, type(None)) for kind in kinds)
+
+
+def _node_types(structure: Any) -> Iterator[type]:
+    if (node := structure.node_data()) is not None:
+        yield node[0]
+    for child in structure.children():
+        yield from _node_types(child)

@@ -8,11 +8,11 @@ from typing import Any
 
 from rwkv_jax.data.toml_file import read_toml
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.architectures import find_architecture
 from rwkv_jax.ops.wkv7.modes import Heads, Wkv6Heads
 
 # The official trainer suggests ranks of these multiples of the root of the width.
 _RANK_FACTORS = {"decay_rank": 2.5, "rate_rank": 2.5, "value_rank": 1.7, "gate_rank": 5.0}
-ARCHITECTURES = ("rwkv7", "rwkv6", "rwkv5.2", "rwkv5.1", "rwkv5.0", "rwkv4", "hybrid")
 OVERFLOWS = ("error", "halve")
 _LARGEST_CACHE = 2**24  # Positions are exact in float32 up to here.
 
@@ -78,13 +78,9 @@ class Config:
     hybrid: Hybrid | None = None
 
     def __post_init__(self) -> None:
-        if self.architecture not in ARCHITECTURES:
-            raise UsageError(
-                f"There is no architecture {self.architecture!r}; choose from {', '.join(ARCHITECTURES)}."
-            )
-        if (self.architecture == "hybrid") != isinstance(self.hybrid, Hybrid):
+        if (self.base == "hybrid") != isinstance(self.hybrid, Hybrid):
             raise UsageError("A hybrid's settings come from its files. Load one, and take its `config`.")
-        if self.tuned and self.architecture in ("rwkv4", "hybrid"):
+        if self.tuned and self.base in ("rwkv4", "hybrid"):
             raise UsageError(f"A tuned state is for RWKV-5, 6 or 7, and this is {title(self)}.")
         for field in dataclasses.fields(self):
             value, least = getattr(self, field.name), 0 if field.default == 0 else 1
@@ -92,7 +88,7 @@ class Config:
                 not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least
             ):
                 raise UsageError(f"Config.{field.name} is {value!r}; it must be a positive integer.")
-        if self.architecture == "rwkv4":  # It has no heads.
+        if self.base == "rwkv4":  # It has no heads.
             object.__setattr__(self, "head_size", self.width)
         if self.width % self.head_size:
             raise UsageError(f"The width {self.width} must be a multiple of head_size {self.head_size}.")
@@ -106,14 +102,19 @@ class Config:
 
     def _defaults(self) -> dict[str, int]:
         narrower, scale = max(32, 7 * self.width // 64 * 32), 2 if self.width >= 4096 else 1
-        if self.architecture == "rwkv6":
+        if self.base == "rwkv6":
             return {"ffn_width": narrower, "shift_rank": 32 * scale, "decay_rank": 64 * scale}
-        if self.architecture not in ("rwkv7", "hybrid"):
-            return {"ffn_width": narrower if self.architecture == "rwkv5.2" else 4 * self.width}
+        if self.base not in ("rwkv7", "hybrid"):
+            return {"ffn_width": narrower if self.base == "rwkv5.2" else 4 * self.width}
         return {"ffn_width": 4 * self.width} | {
             name: 32 * max(1, round(factor * math.sqrt(self.width) / 32))
             for name, factor in _RANK_FACTORS.items()
         }
+
+    @property
+    def base(self) -> str:
+        """The stock architecture whose sizes and modes this one takes, such as "rwkv7" for "rwkv7a"."""
+        return find_architecture(self.architecture).base
 
     @property
     def heads(self) -> int:
@@ -133,6 +134,8 @@ class Config:
 
 
 def title(config: Config) -> str:
+    if not find_architecture(config.architecture).is_stock:
+        return config.architecture
     return "a hybrid of RWKV-7 and Qwen2" if config.hybrid else f"RWKV-{config.architecture[4:]}"
 
 
@@ -144,15 +147,13 @@ def special_ids(config: Config, tokenizer: Any) -> tuple[int, tuple[int, ...]]:
 
 def kernel_head_size(config: Config) -> int | None:
     """The size of the heads that the RWKV-7 kernel would run, if the model has any."""
-    has_any = (
-        len(config.hybrid.attention) < config.layers if config.hybrid else config.architecture == "rwkv7"
-    )
+    has_any = len(config.hybrid.attention) < config.layers if config.hybrid else config.base == "rwkv7"
     return config.head_size if has_any else None
 
 
 def kernel_heads(config: Config) -> Heads:
     """The heads that a kernel would run, in any architecture."""
-    is_older = config.architecture.startswith(("rwkv5", "rwkv6"))
+    is_older = config.base.startswith(("rwkv5", "rwkv6"))
     return Wkv6Heads(config.head_size) if is_older else kernel_head_size(config)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from rwkv_jax.model.lora import lora_projections
-from rwkv_jax.model.model import Model, named_weights, path_name
+from rwkv_jax.model.model import Model, named_weights, path_name, stock_config
 from rwkv_jax.model.patching import patched_points
 from rwkv_jax.model.placing import BY_VOCABULARY
 from rwkv_jax.model.programs import exact_digest, program_digest
@@ -40,15 +40,19 @@ def fingerprint(model: Model) -> str:
                 shape = (model.config.vocab_size, *shape[1:])
             digest = _digest_of(weight, shape)
         weights[name] = f"{name} {shape} {digest}"
-    lines = [model.config.architecture, *(weights[name] for name in sorted(weights))]
+    lines = [stock_config(model.config).architecture, *(weights[name] for name in sorted(weights))]
     lines += sorted(f"{name} {lora.alpha!r}" for name, lora in lora_projections(model).items())
     if h := model.config.hybrid:  # The settings that the weights' shapes do not show.
         lines.append(f"{h.head_size} {h.rope_theta:g} {h.epsilon:g} {h.group_epsilon:g}")
-    if changes := changes_of(model):
-        lines.append(json.dumps(changes, sort_keys=True))
-    if has_own_code(changes):
-        lines.append(program_digest(outline_of(model, jnp.float32)))
-    return xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
+    return xxhash.xxh3_128_hexdigest("\n".join(lines + describe_changes(model)).encode())
+
+
+def describe_changes(model: Model) -> list[str]:
+    """What sets a model apart from the stock one, whatever its weights. A stock model has nothing."""
+    if not (changes := changes_of(model)):
+        return []
+    code = [program_digest(outline_of(model, jnp.float32))] if has_own_code(changes) else []
+    return [json.dumps(changes, sort_keys=True), *code]
 
 
 def with_patches_counted(plain: str, model: Model) -> str:

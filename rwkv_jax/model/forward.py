@@ -9,14 +9,14 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from rwkv_jax.devices import check_mesh_context
+from rwkv_jax.devices import MODEL, check_mesh_context
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model import parallel
+from rwkv_jax.model.block import is_plain
 from rwkv_jax.model.config import kernel_heads
 from rwkv_jax.model.ids import device_ids, lookup
 from rwkv_jax.model.layers import stored
 from rwkv_jax.model.model import Model, check_model
-from rwkv_jax.model.patching import patched_points
 from rwkv_jax.model.state import State, check_state, init_state
 from rwkv_jax.ops.segments import Segments
 from rwkv_jax.ops.span import Span, as_array, check_span
@@ -84,7 +84,7 @@ def resolve_mode(model: Model, mode: str = "auto", *, length: int = 4096) -> str
             f"The embedding has {rows} rows for {model.config.vocab_size} tokens, so a mesh has padded it. "
             "Move a model between meshes with `save_model`."
         )
-    beside = None if model.mesh and not patched_points(model) else model.embedding
+    beside = None if model.mesh and all(map(_is_split_by_hand, model.layers)) else model.embedding
     return choose_mode(mode, model.dtype, kernel_heads(model.config), length, beside=beside)
 
 
@@ -105,17 +105,17 @@ def _hidden_states(
     model: Model, tokens: Int[Array, "B T"], state: State | None, span: Span, mode: str, remat: bool
 ) -> tuple[Float[Array, "B T D"], State]:
     state = init_state(model, len(tokens)) if state is None else state
-    x = embed(model, tokens)
     if not tokens.size:
-        return x, state
-    x, state = run_layers(model, x, state, span, mode, remat=remat)
+        return embed(model, tokens), state
+    x, state = run_layers(model, tokens, state, span, mode, remat=remat)
     return model.last_norm(x), state
 
 
 def run_layers(
-    model: Model, x: Array, state: State, span: Span, mode: str, *, remat: bool = False
+    model: Model, tokens: Array, state: State, span: Span, mode: str, *, remat: bool = False
 ) -> tuple[Array, State]:
-    run, shared, after = jax.checkpoint(run_block, static_argnums=5) if remat else run_block, None, []
+    run = jax.checkpoint(run_block, static_argnums=5) if remat else run_block
+    x, shared, after = embed(model, tokens), model.layers[0].begin(tokens), []
     for layer, before, own in zip(model.layers, state.layers, layer_spans(model, span), strict=True):
         x, shared, new = run(layer, x, shared, before, own, mode)
         after.append(new)
@@ -143,14 +143,20 @@ def run_block(
     layer: Any, x: Array, shared: Any, state: Any, span: Span | Segments, mode: str
 ) -> tuple[Array, Any, Any]:
     """Pass `x` through one layer. `shared` is what the first hands to the rest: in RWKV-7, its values."""
-    # A patch must see whole values, so its block is left for the compiler to split.
-    if layer.mesh is None or layer.hooks.functions:
+    if not _is_split_by_hand(layer):
         x, shared, state = layer(x, shared, state, span, mode)
     else:
         x, shared, state = parallel.run_block(layer, x, shared, state, span, mode, layer.mesh)
     # XLA would otherwise take the new states last of all, and keep every layer's input until then.
     x, state = stored((x, state))
     return x, shared, state
+
+
+def _is_split_by_hand(layer: Any) -> bool:
+    """Patches and users' parts must see whole values, so their blocks are left for the compiler to split."""
+    if layer.mesh is None or layer.hooks.functions:
+        return False
+    return layer.mesh.shape[MODEL] == 1 or is_plain(layer)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from rwkv_jax.model import rwkv7
+from rwkv_jax.model.architectures import register_architecture
 from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config, Hybrid
 from rwkv_jax.model.hooks import Hooks
@@ -107,3 +108,6 @@ def _time_mix(config: Config, settings: Hybrid, index: int) -> TimeMix:
     lacking = (*(() if settings.gate else ("gate", "mix_g")), *(() if settings.group_norm else ("norm",)))
     parts.update(dict.fromkeys(lacking))
     return TimeMix(**parts, epsilon=settings.group_epsilon)
+
+
+register_architecture("hybrid", block_outline, base="hybrid")

@@ -1,5 +1,6 @@
 """New weights: the official start for training, and random ones for tests and benchmarks."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,26 +15,28 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.architectures import find_architecture
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.dtypes import resolve_dtypes
-from rwkv_jax.model.model import Model, map_weights, outline, split_name
+from rwkv_jax.model.model import Model, map_weights, named_weights, outline, split_name
 from rwkv_jax.model.placing import place_weight, shard_model
 
 Shape = tuple[int, ...]
+Draw = Callable[[int | None, str, Shape, PRNGKeyArray], Array | np.ndarray]
 
 
 def init_model(
     config: Config, key: PRNGKeyArray, *, dtype: DTypeLike | None = None, param_dtype: DTypeLike | None = None
 ) -> Model:
     """An untrained model, whose blocks start as the identity. RWKV-7 gets the official trainer's values."""
-    return _fill(config, key, *resolve_dtypes(dtype, param_dtype), functools.partial(_official, config))
+    return _fill(config, key, *resolve_dtypes(dtype, param_dtype), _starting(config))
 
 
 def init_on_mesh(
     config: Config, key: PRNGKeyArray, dtypes: tuple[np.dtype, np.dtype], mesh: Mesh | None, over_data: bool
 ) -> Model:
     """`init_model`, with each weight sent to its shards as it is drawn."""
-    return _fill(config, key, *dtypes, functools.partial(_official, config), mesh, over_data)
+    return _fill(config, key, *dtypes, _starting(config), mesh, over_data)
 
 
 def random_model(config: Config, key: PRNGKeyArray, *, dtype: DTypeLike | None = None) -> Model:
@@ -46,12 +49,11 @@ def _fill(
     key: PRNGKeyArray,
     dtype: np.dtype,
     param_dtype: np.dtype,
-    draw: Callable[[int | None, str, Shape, PRNGKeyArray], Array | np.ndarray],
+    draw: Draw,
     mesh: Mesh | None = None,
     over_data: bool = False,
 ) -> Model:
-    if not isinstance(config, Config):
-        raise UsageError(f"Expected an rj.Config, and found a {type(config).__name__}.")
+    _check_config(config)
     if not isinstance(key, jax.Array):
         raise UsageError(f"Expected a key such as jax.random.key(0), and found {key!r}.")
     counter = itertools.count()
@@ -62,6 +64,29 @@ def _fill(
         return weight if mesh is None else place_weight(name, weight, mesh, over_data=over_data)
 
     return shard_model(map_weights(make, outline(config, dtype)), mesh, over_data=over_data)
+
+
+def _check_config(config: object) -> None:
+    if not isinstance(config, Config):
+        raise UsageError(f"Expected an rj.Config, and found a {type(config).__name__}.")
+
+
+def _starting(config: Config) -> Draw:
+    _check_config(config)
+    own = find_architecture(config.architecture).init
+    base = outline(dataclasses.replace(config, architecture=config.base), np.dtype("float32"))
+    usual = {split_name(name)[1] for name in named_weights(base)}
+
+    def draw(layer: int | None, name: str, shape: Shape, key: PRNGKeyArray) -> Array | np.ndarray:
+        if own and (values := own(layer, name, shape, key)) is not None:
+            return jnp.broadcast_to(values, shape)
+        if name not in usual and len(shape) > 1:  # Two new matrices of zeros in a row would never learn.
+            return _normal(key, shape, 0.0, shape[-1 if name.endswith(".weight") else -2] ** -0.5)
+        if name not in usual and name.endswith("norm.weight"):
+            return np.ones(shape, np.float32)
+        return _official(config, layer, name, shape, key)
+
+    return draw
 
 
 def _official(

@@ -19,6 +19,8 @@ GROUP_EPSILON = 64e-5  # For the norm of each head, from RWKV-5 on.
 
 
 class Norm(struct.PyTreeNode):
+    """Layer normalisation, computed in float32."""
+
     weight: Float[Array, " D"]
     bias: Float[Array, " D"]
 

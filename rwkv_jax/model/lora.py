@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.architectures import is_ours
 from rwkv_jax.model.model import Model, check_model, path_name
 from rwkv_jax.model.projections import Dense, LoRA, is_projection
 from rwkv_jax.model.quantized import Quantized
@@ -78,6 +79,8 @@ def merge_lora(model: Model) -> Model:
 @functools.partial(jax.jit, static_argnums=1)
 def _merged(lora: LoRA, plain: np.dtype) -> Dense:
     base = lora.base
+    if not is_ours(type(base)):
+        raise UsageError(f"Cannot merge an adapter into a {type(base).__name__}, which may not be linear.")
     weight, dtype = (base.weight, base.weight.dtype) if isinstance(base, Dense) else (base.matrix(), plain)
     return Dense((weight + lora.gain * matmul(lora.up.astype(jnp.float32), lora.down)).astype(dtype))
 

@@ -1,5 +1,6 @@
 """The tree of a model's weights."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,20 +13,13 @@ from jaxtyping import Array, Float
 from rwkv_jax.display import markup
 from rwkv_jax.display.words import byte_size, counted, shortened
 from rwkv_jax.errors import UsageError
-from rwkv_jax.model import hybrid, rwkv4, rwkv5, rwkv6, rwkv7
+from rwkv_jax.model import hybrid, rwkv4, rwkv5, rwkv6, rwkv7, rwkv7a  # noqa: F401  (Each registers itself.)
+from rwkv_jax.model.architectures import find_architecture
 from rwkv_jax.model.block import Block
 from rwkv_jax.model.config import Config, title
 from rwkv_jax.model.layers import Norm, weight_of
 from rwkv_jax.model.projections import Dense, LoRA, Projection
 from rwkv_jax.model.quantized import is_quantized
-
-_BLOCKS = {
-    "rwkv4": rwkv4.block_outline,
-    **dict.fromkeys(("rwkv5.0", "rwkv5.1", "rwkv5.2"), rwkv5.block_outline),
-    "rwkv6": rwkv6.block_outline,
-    "rwkv7": rwkv7.block_outline,
-    "hybrid": hybrid.block_outline,
-}
 
 
 class Model(struct.PyTreeNode):
@@ -60,7 +54,7 @@ def model_card(heading: str, model: Model, *more: tuple[str, str]) -> markup.Htm
     parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, LoRA))
     kinds = sorted({x.kind for x in jax.tree.leaves(model, is_leaf=is_quantized) if is_quantized(x)})
     size = byte_size(sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
-    heads = "" if c.architecture == "rwkv4" else f", {counted(c.heads, 'head')} of {c.head_size}"
+    heads = "" if c.base == "rwkv4" else f", {counted(c.heads, 'head')} of {c.head_size}"
     patches = [
         f"layers.{i}.{name}" for i, layer in enumerate(model.layers) for name, _ in layer.hooks.functions
     ]
@@ -86,11 +80,27 @@ def outline(config: Config, dtype: np.dtype) -> Model:
     """A model whose weights have shapes and no values; `map_weights` fills it."""
     table = weight_of(config.vocab_size, config.width)
     norm = Norm(weight_of(config.width), weight_of(config.width))
-    layers = tuple(_BLOCKS[config.architecture](config, index) for index in range(config.layers))
+    block = find_architecture(config.architecture).block
+    layers = tuple(block(config, index) for index in range(config.layers))
+    if odd := [layer for layer in layers if not isinstance(layer, Block)]:
+        raise UsageError(
+            f"The architecture {config.architecture} made a {type(odd[0]).__name__}, not a Block."
+        )
     if config.hybrid:
         return Model(table, None, layers, layers[0].att_norm, Dense(table), config, dtype)
     start = (weight_of(config.heads, config.head_size, config.head_size),) * config.layers
     return Model(table, norm, layers, norm, Dense(table), config, dtype, start if config.tuned else None)
+
+
+def stock_block(config: Config, index: int) -> Block:
+    """That layer of the architecture's base, with shapes and no values: a start for a block of your own."""
+    return find_architecture(config.base).block(config, index)
+
+
+def stock_config(config: Config) -> Config:
+    """The config itself, or for a user's architecture that of its base."""
+    is_stock = find_architecture(config.architecture).is_stock
+    return config if is_stock else dataclasses.replace(config, architecture=config.base)
 
 
 def map_weights(change: Callable[[str, Array], Any], model: Model) -> Model:

@@ -15,7 +15,7 @@ from rwkv_jax.devices import MODEL
 from rwkv_jax.model.block import Block, Stream
 from rwkv_jax.model.ids import lookup
 from rwkv_jax.model.model import path_name
-from rwkv_jax.model.projections import Dense, LoRA, Projection, is_projection
+from rwkv_jax.model.projections import Dense, LoRA, Padded, Projection, is_projection
 from rwkv_jax.model.quantized import Int8Rows, NF4Rows
 from rwkv_jax.model.sharding import (
     INPUTS,
@@ -136,7 +136,7 @@ def _part(whole: Any, across: str | None = None) -> Any:
         return whole.replace(shape=whole.codes.shape, across=across)
     if isinstance(whole, NF4Rows):
         return whole.replace(shape=(len(whole.codes), 2 * whole.codes.size // len(whole.codes)))
-    return Dense(whole.weight) if isinstance(whole, Dense) else whole
+    return Dense(whole.weight) if isinstance(whole, Padded) else whole
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,7 +39,7 @@ def shard_model(model: Model, mesh: Mesh | None, *, over_data: bool = False) -> 
     model = jax.tree.map_with_path(
         lambda path, node: _place(path_name(path), node, mesh, over_data), model, is_leaf=is_projection
     )
-    if isinstance(head := model.head, Dense) and len(head.weight) > model.config.vocab_size:
+    if type(head := model.head) is Dense and len(head.weight) > model.config.vocab_size:
         model = model.replace(head=Padded(head.weight, model.config.vocab_size))
     return _with_mesh(model, mesh)
 
@@ -65,7 +65,7 @@ def unshard_model(model: Model) -> Model:
     def plain(path: tuple[Any, ...], node: Any) -> Any:
         node = jax.tree.map(to_host, node)
         if path_name(path) in BY_VOCABULARY:
-            node = _by_rows(lambda x: x[:size], Dense(node.weight) if isinstance(node, Dense) else node)
+            node = _by_rows(lambda x: x[:size], Dense(node.weight) if isinstance(node, Padded) else node)
         if isinstance(node, LoRA):
             return node.replace(base=_as_blocks(node.base))
         return _as_blocks(node)

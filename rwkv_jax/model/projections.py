@@ -19,6 +19,8 @@ class Projection(Protocol):
 
 
 class Dense(struct.PyTreeNode):
+    """A linear map. Adapters and quantisation apply to each one in a model."""
+
     weight: Float[Array, "Out In"]
 
     @property

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
+from rwkv_jax.model.architectures import register_architecture
 from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.hooks import Hooks, Tokens
@@ -95,3 +96,6 @@ def channel_mix_parts(config: Config) -> tuple[Any, ...]:
     width, wide = config.width, config.ffn_width
     matrices = (Dense(weight_of(*shape)) for shape in ((width, width), (wide, width), (width, wide)))
     return weight_of(width), weight_of(width), *matrices
+
+
+register_architecture("rwkv4", block_outline, base="rwkv4")

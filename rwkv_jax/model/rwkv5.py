@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
+from rwkv_jax.model.architectures import register_architecture
 from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.hooks import Hooks, Tokens
@@ -106,9 +107,9 @@ class TimeMix(MatrixMix):
 
 def block_outline(config: Config, index: int) -> Block:
     vector, parts = weight_of(config.width), matrix_mix_parts(config)
-    by_head = parts["boost"] if config.architecture == "rwkv5.2" else weight_of(config.heads)
+    by_head = parts["boost"] if config.base == "rwkv5.2" else weight_of(config.heads)
     parts |= {"boost": by_head, "fade": by_head} | {f"keep_{letter}": vector for letter in "rkvg"}
-    if config.architecture == "rwkv5.0":
+    if config.base == "rwkv5.0":
         parts |= {"gate": None, "keep_g": None, "boost": None, "log_boost": by_head}
     norm = Norm(vector, vector)
     return Block(norm, TimeMix(**parts), norm, ChannelMix(*channel_mix_parts(config)))
@@ -119,3 +120,8 @@ def matrix_mix_parts(config: Config) -> dict[str, Any]:
     matrices = dict.fromkeys(("receptance", "key", "value", "gate", "output"), square)
     boost = weight_of(config.heads, config.head_size)
     return {**matrices, "norm": Norm(vector, vector), "boost": boost, "log_boost": None}
+
+
+register_architecture("rwkv5.2", block_outline, base="rwkv5.2")
+register_architecture("rwkv5.1", block_outline, base="rwkv5.1")
+register_architecture("rwkv5.0", block_outline, base="rwkv5.0")

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
+from rwkv_jax.model.architectures import register_architecture
 from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.layers import Norm, blend, token_shift, weight_of
@@ -63,3 +64,6 @@ def block_outline(config: Config, index: int) -> Block:
         fade=LowRank(weight_of(width, config.decay_rank), weight_of(config.decay_rank, width), vector),
     )
     return Block(Norm(vector, vector), att, Norm(vector, vector), ChannelMix(*channel_mix_parts(config)))
+
+
+register_architecture("rwkv6", block_outline, base="rwkv6")

@@ -9,6 +9,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float
 
+from rwkv_jax.model.architectures import register_architecture
 from rwkv_jax.model.block import Block, Stream, Vector
 from rwkv_jax.model.config import Config
 from rwkv_jax.model.hooks import Hooks, Tokens
@@ -28,7 +29,7 @@ from rwkv_jax.ops.wkv7 import wkv7
 
 
 class BlockState(struct.PyTreeNode):
-    """The fields are in the order of the `rwkv` package's list."""
+    """An RWKV-7 layer's state. The fields are in the order of the `rwkv` package's list."""
 
     att_shift: Float[Array, "B D"]
     wkv: Float[Array, "B H value key"]
@@ -36,6 +37,8 @@ class BlockState(struct.PyTreeNode):
 
 
 class TimeMix(struct.PyTreeNode):
+    """RWKV-7's mixer over time."""
+
     mix_r: Vector
     mix_w: Vector
     mix_k: Vector
@@ -104,6 +107,8 @@ class TimeMix(struct.PyTreeNode):
 
 
 class ChannelMix(struct.PyTreeNode):
+    """RWKV-7's feed-forward network: each token, blended with the one before, through a squared ReLU."""
+
     mix: Vector
     key: Projection
     value: Projection
@@ -153,3 +158,6 @@ def time_mix_parts(config: Config, is_first: bool) -> dict[str, Any]:
         "bonus": weight_of(config.heads, config.head_size),
         "norm": Norm(vector, vector),
     }
+
+
+register_architecture("rwkv7", block_outline, base="rwkv7")

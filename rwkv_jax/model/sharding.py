@@ -36,7 +36,7 @@ def check_mesh(config: Config, mesh: Mesh | None) -> None:
     if mesh is None:
         return
     counts = {}
-    if config.architecture == "rwkv4":
+    if config.base == "rwkv4":
         counts["channels"] = config.width
     elif config.hybrid is None or kernel_head_size(config):
         counts["heads"] = config.heads

@@ -1,4 +1,4 @@
-"""How a model differs from the stock one that its config describes: other classes, settings or parts."""
+"""How a model differs from the stock one that it is based on: other classes, settings or parts."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from rwkv_jax.model.architectures import is_ours
 from rwkv_jax.model.block import Block
 from rwkv_jax.model.hooks import Hooks
 from rwkv_jax.model.layers import weight_of
-from rwkv_jax.model.model import Model, outline, path_name
+from rwkv_jax.model.model import Model, outline, path_name, stock_config
 from rwkv_jax.model.patching import patched_points
 from rwkv_jax.model.placing import BY_VOCABULARY
 from rwkv_jax.model.projections import Dense, LoRA, Padded
@@ -27,7 +28,7 @@ _NOT_STRUCTURE = ("config", "dtype", "mesh", "hooks")
 
 def changes_of(model: Model) -> Changes:
     """Empty for a stock model, whatever its adapter, quantisation, dtype and mesh."""
-    stock = dict(_parts(outline(model.config, model.dtype), ""))
+    stock = dict(_parts(outline(stock_config(model.config), model.dtype), ""))
     found = _parts(outline_of(unpatched(model), model.dtype), "")
     changes = {path: part for path, part in found if stock.get(path) != part}
     return changes | dict.fromkeys((f"{point} (patched)" for point in patched_points(model)), "a function")
@@ -70,16 +71,21 @@ def outline_of(model: Model, dtype: DTypeLike) -> Model:
     return empty.replace(layers=layers, mesh=None, dtype=np.dtype(dtype))
 
 
+def cast_weights(model: Model, dtype: DTypeLike) -> Model:
+    """Quantised matrices stay as they are, and so do a variant's indices and single numbers."""
+
+    def cast(node: Any) -> Any:
+        return node.astype(dtype) if not is_quantized(node) and np.ndim(node) and is_floating(node) else node
+
+    return jax.tree.map(cast, model, is_leaf=is_quantized)
+
+
 def is_floating(weight: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(weight), jnp.floating)
 
 
 def _is_wrapped(node: Any) -> bool:
-    return type(node) in (LoRA, Padded) or (is_quantized(node) and _is_ours(type(node)))
-
-
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("rwkv_jax.")
+    return type(node) in (LoRA, Padded) or (is_quantized(node) and is_ours(type(node)))
 
 
 def _parts(node: Any, path: str) -> Iterator[tuple[str, str]]:
@@ -92,7 +98,7 @@ def _parts(node: Any, path: str) -> Iterator[tuple[str, str]]:
     if kind in (tuple, list, dict):
         yield path, f"{len(node)} items"
     else:
-        yield path or "the top", f"rwkv_jax's {kind.__name__}" if _is_ours(kind) else _CLASS + kind.__name__
+        yield path or "the top", f"rwkv_jax's {kind.__name__}" if is_ours(kind) else _CLASS + kind.__name__
     for field in dataclasses.fields(node) if dataclasses.is_dataclass(node) else ():
         is_skipped = isinstance(node, Model | Block) and field.name in _NOT_STRUCTURE
         if field.name in children and is_skipped:

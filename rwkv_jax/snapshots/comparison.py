@@ -121,7 +121,8 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
 
 
 def _shifts(layer: Any) -> tuple[np.ndarray, np.ndarray]:
-    return layer.att_shift[0], getattr(layer, "ffn_shift", np.zeros_like(layer.att_shift))[0]
+    att = getattr(layer, "att_shift", np.zeros_like(getattr(layer, "ffn_shift", [[0.0]])))
+    return att[0], getattr(layer, "ffn_shift", np.zeros_like(att))[0]
 
 
 def _state(item: Any) -> State:

@@ -19,6 +19,7 @@ from rwkv_jax.model.placing import off_mesh
 from rwkv_jax.model.stacked import StackedState
 from rwkv_jax.model.state import State, check_state, init_state
 from rwkv_jax.snapshots.opening import open_state
+from rwkv_jax.snapshots.own_states import in_classes_of
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.text import Tokenizer
 
@@ -75,6 +76,8 @@ class SnapshotFactory:
             raise SnapshotError("This snapshot keeps only some of its layers, so nothing can follow it.")
         if (difference := self._difference(found)) and not force:
             raise SnapshotError(f"{difference} {_FORCE}")
+        if (own := in_classes_of(self.model, found.state)) is not found.state:
+            found = dataclasses.replace(found, state=own)
         try:
             self._check_shapes(found.state, found.logits)
         except UsageError as error:

@@ -20,6 +20,7 @@ from rwkv_jax.model.rwkv5 import Rwkv5State
 from rwkv_jax.model.rwkv7 import BlockState
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.attention import Cache
+from rwkv_jax.snapshots.own_states import StoredLayer, own_fields, own_kind
 from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
 from rwkv_jax.text import Tokenizer, deserialize_tokenizer
 
@@ -59,16 +60,18 @@ def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
         metadata = _plain(snapshot.metadata, "metadata")
     except RecursionError:
         raise SnapshotError("The metadata contains itself, or is nested too deep to be JSON.") from None
-    kinds = [_KIND_NAMES[type(layer)] for layer in state.layers]
+    kinds = [_KIND_NAMES[type(x)] if type(x) in _KIND_NAMES else own_kind(x) for x in state.layers]
     if layers is not None:
         kept = choose_layers(layers, kinds)
         kinds = [kind if index in kept else None for index, kind in enumerate(kinds)]
     # A view would keep all that it is part of while a batch fills.
     own = np.ascontiguousarray if layers is None else functools.partial(np.array, order="C")
     arrays = {
-        name: own(getattr(state.layers[index], field)[:1])[0, ...]
+        name: own(leaf[:1])[0, ...]
         for index, kind in enumerate(kinds)
-        for field, name in leaf_names(index, kind).items()
+        for name, leaf in zip(
+            leaf_names(index, kind).values(), jax.tree.leaves(state.layers[index]), strict=False
+        )
     }
     if logits is not None:
         arrays[LOGITS] = logits
@@ -112,8 +115,8 @@ def build_state(kinds: list[str | None], leaves: Mapping[str, Any]) -> State:
     layers: list[Any] = [None] * len(kinds)
     for index, kind in enumerate(kinds):
         if kind is not None:
-            names = leaf_names(index, kind)
-            layers[index] = _KINDS[kind](**{field: leaves[name] for field, name in names.items()})
+            arrays = tuple(leaves[name] for name in leaf_names(index, kind).values())
+            layers[index] = _KINDS[kind](*arrays) if kind in _KINDS else StoredLayer(arrays, kind)
     return State(tuple(layers))
 
 
@@ -121,9 +124,12 @@ def leaf_names(index: int, kind: str | None) -> dict[str, str]:
     """The stored name of each field of a layer."""
     if kind is None:
         return {}
-    if kind not in _KINDS:
+    fields = (
+        [field.name for field in dataclasses.fields(_KINDS[kind])] if kind in _KINDS else own_fields(kind)
+    )
+    if fields is None:
         raise SnapshotError(f"Layer {index} is of the kind {kind!r}, which is not known. Upgrade rwkv-jax.")
-    return {field.name: f"layers.{index}.{field.name}" for field in dataclasses.fields(_KINDS[kind])}
+    return {field: f"layers.{index}.{field}" for field in fields}
 
 
 def choose_layers(layers: Collection[int], kinds: list[str | None]) -> set[int]:

@@ -17,10 +17,12 @@ _TAIL, _LIKELIEST = 80, 5
 
 
 def head_memory(layer: Any) -> np.ndarray:
-    """RWKV-4 counts as one head, which holds its weighted mean of values."""
+    """RWKV-4 counts as one head, which holds its weighted mean of values. So does a user's own state."""
     if isinstance(layer, Rwkv4State):
         return np.divide(layer.numerator, np.where(layer.denominator == 0, 1, layer.denominator))
-    return layer.wkv[0]
+    if hasattr(layer, "wkv"):
+        return layer.wkv[0]
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(layer)])[None]
 
 
 def head_sizes(state: State) -> tuple[Float[np.ndarray, "L H"], list[int]]:

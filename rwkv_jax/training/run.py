@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -25,13 +26,14 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import Config, kernel_heads, title
 from rwkv_jax.model.dtypes import resolve_dtypes
-from rwkv_jax.model.fingerprint import fingerprint
+from rwkv_jax.model.fingerprint import describe_changes, fingerprint, with_patches_counted
 from rwkv_jax.model.init import init_on_mesh
-from rwkv_jax.model.lora import add_lora
+from rwkv_jax.model.lora import add_lora, lora_projections
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.placing import shard_model, to_host, unshard_model
 from rwkv_jax.model.quantizing import quantization
 from rwkv_jax.model.sharding import check_mesh
+from rwkv_jax.model.variants import cast_weights
 from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.snapshots.arrays import replace_synced
 from rwkv_jax.snapshots.packing import as_folder
@@ -45,7 +47,7 @@ from rwkv_jax.training.loop import Loop, Progress
 from rwkv_jax.training.metrics import Metrics, plot_loss
 from rwkv_jax.training.optimizer import Weights, make_optimizer, schedule
 from rwkv_jax.training.placing import fetch
-from rwkv_jax.training.settings import LEARN, Settings, read_settings
+from rwkv_jax.training.settings import LEARN, ModelTable, Settings, read_settings
 from rwkv_jax.training.step import Stepper
 
 _CARRIED_CACHE = 2048
@@ -77,22 +79,25 @@ class Trained:
 def train(
     config: str | os.PathLike[str] | Mapping[str, Any],
     *,
+    model: Any = None,
     overwrite: bool = False,
     mesh: devices.MeshLike | None = None,
 ) -> Trained:
     """Run a TOML file's config, or a dict of the same tables. Call it again to resume.
 
+    `model`, a `Model` or a `LanguageModel`, takes the place of `model.source`, and is left as it is.
     `mesh` replaces the config's `train.mesh`. Under `jax.distributed`, every process makes the same call.
     """
     hosts.check_joined()
     with contextlib.ExitStack() as stack:
         with together():
-            settings = read_settings(config)
+            settings = read_settings(config, has_model=model is not None)
             grid = _mesh(settings.train.mesh if mesh is None else mesh)
             folder = RunFolder(as_folder(settings.output))
             splits = _splits(settings, folder)
-            container = None if settings.model.source is None else open_checkpoint(settings.model.source)
-            model, tokenizer, source = _open_model(settings, container, grid)
+            named = settings.model.source if model is None else None
+            container = None if named is None else open_checkpoint(named)
+            model, tokenizer, template, source = _open_model(settings, container or model, grid)
             identity = _identity(settings, splits, tokenizer, source)
         with together():
             if is_leader():
@@ -114,7 +119,6 @@ def train(
                             size = model.config.vocab_size
                             tokenizer = _learnt_tokenizer(folder.path / TOKENIZER, splits["train"], size)
                         batches = _batches(settings, splits, folder, tokenizer, model.config)
-            template = stated_template(container, model.config.vocab_size) if container else None
             _run(settings, folder, model, tokenizer, template, batches, progress)
     return Trained(result, progress.steps, progress.tokens, progress.loss, progress.valid_loss)
 
@@ -134,32 +138,61 @@ def _splits(settings: Settings, folder: RunFolder) -> dict[str, Inputs]:
 
 
 def _open_model(
-    settings: Settings, container: Container | None, mesh: Mesh | None
-) -> tuple[Model, Tokenizer | None, str | None]:
-    """The model to begin from, its tokenizer unless that is to be learnt, and its source's fingerprint."""
+    settings: Settings, origin: Any, mesh: Mesh | None
+) -> tuple[Model, Tokenizer | None, str | None, str | None]:
+    """The model to begin from, its tokenizer unless that is to be learnt, its template and its identity.
+
+    `origin` is a file's container, the caller's own model, or None for a new one.
+    """
     table, key = settings.model, jax.random.key(settings.train.seed)
     dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
-    config = Config(**table.sizes) if container is None else read_config(container)
+    config, own_tokenizer, template = _describe(origin, table)
     check_kernel(table.mode, dtypes[0], kernel_heads(config), backward=True)
     _check_method(settings, config)
     check_mesh(config, mesh)
-    over_data = settings.train.shard_weights
-    named = table.tokenizer or (saved_tokenizer(container) if container else None)
+    over_data, named = settings.train.shard_weights, table.tokenizer or own_tokenizer
     tokenizer = None if named == LEARN else fitting_tokenizer(named, config)
-    if container is None:
-        return init_on_mesh(config, key, dtypes, mesh, over_data), tokenizer, None
-    # A row needs no more than its own tokens, unless it goes on from the last.
-    size = max(settings.data.context, _CARRIED_CACHE if settings.data.carry_state else 0)
-    model = read_model(container, *dtypes, cache=(size, "halve"), mesh=mesh, over_data=over_data)
+    if origin is None:
+        model = init_on_mesh(config, key, dtypes, mesh, over_data)
+        return model, tokenizer, template, " ".join(describe_changes(model)[-1:]) or None
+    if isinstance(origin, Container):
+        # A row needs no more than its own tokens, unless it goes on from the last.
+        size = max(settings.data.context, _CARRIED_CACHE if settings.data.carry_state else 0)
+        model = given = read_model(origin, *dtypes, cache=(size, "halve"), mesh=mesh, over_data=over_data)
+    else:
+        given = getattr(origin, "model", origin)
+        model = shard_model(_own_copy(given, *dtypes), mesh, over_data=over_data)
     if settings.train.method in ("full", "attention") and quantization(model):
         raise UsageError(
-            f'{container.path} is quantised, so it cannot all learn. Use the original, or the method "lora".'
+            f'{table.source} is quantised, so it cannot all learn. Use the original, or the method "lora".'
         )
-    source = " ".join(filter(None, (fingerprint(model), quantization(model))))
+    source = " ".join(filter(None, (with_patches_counted(fingerprint(given), given), quantization(model))))
     if settings.train.method == "lora":
         model = add_lora(model, key, rank=settings.lora.rank, alpha=settings.lora.alpha)
         model = shard_model(model, mesh, over_data=over_data)
-    return model, tokenizer, source
+    return model, tokenizer, template, source
+
+
+def _describe(origin: Any, table: ModelTable) -> tuple[Config, Tokenizer | None, str | None]:
+    """Its config, and any tokenizer and chat template of its own."""
+    if origin is None:
+        return Config(**table.sizes), None, None
+    if isinstance(origin, Container):
+        config = read_config(origin)
+        tokenizer = None if table.tokenizer else saved_tokenizer(origin)
+        return config, tokenizer, stated_template(origin, config.vocab_size)
+    if lora_projections(model := getattr(origin, "model", origin)):
+        raise UsageError("The model has an adapter. Fold that in first, with `merge_lora`.")
+    return (
+        (model.config, None, None)
+        if model is origin
+        else (model.config, origin.tokenizer, origin.template.name)
+    )
+
+
+def _own_copy(model: Model, dtype: np.dtype, param_dtype: np.dtype) -> Model:
+    """A training step uses up the arrays that it is given."""
+    return jax.tree.map(jnp.array, cast_weights(unshard_model(model), param_dtype)).replace(dtype=dtype)
 
 
 def _check_method(settings: Settings, config: Config) -> None:
@@ -168,7 +201,7 @@ def _check_method(settings: Settings, config: Config) -> None:
         raise UsageError(
             'The method "attention" is for a hybrid\'s attention blocks, and this model has none.'
         )
-    if method == "state" and (config.hybrid or config.architecture == "rwkv4"):
+    if method == "state" and (config.hybrid or config.base == "rwkv4"):
         raise UsageError(
             f'The method "state" tunes the matrices of RWKV-5, 6 or 7, and this is {title(config)}.'
         )
@@ -298,5 +331,5 @@ def _writer(
         return lambda file: save_lora(stepper.model(learnt), file)
     model = unshard_model(stepper.model(weights))
     return lambda file: store_model(
-        jax.tree.map(lambda x: np.asarray(x, model.dtype), model), file, tokenizer, template
+        cast_weights(jax.tree.map(np.asarray, model), model.dtype), file, tokenizer, template
     )

@@ -121,13 +121,18 @@ class Settings(_Table):
         return self.optimizer.learning_rate or _LEARNING_RATES[kind]
 
 
-def read_settings(config: str | os.PathLike[str] | Mapping[str, Any]) -> Settings:
+def read_settings(config: str | os.PathLike[str] | Mapping[str, Any], has_model: bool = False) -> Settings:
+    """With `has_model`, the caller has the model to go on from, and it stands for `model.source`."""
     if isinstance(config, str | os.PathLike):
         tables = read_toml(config)
     elif isinstance(config, Mapping):
         tables = dict(config)
     else:
         raise UsageError(f"Expected a config's path or a dict, and found a {type(config).__name__}.")
+    if has_model and isinstance(table := tables.get("model", {}), Mapping):
+        if given := [key for key in ("source", *_SHAPE_KEYS) if table.get(key) is not None]:
+            raise UsageError(f"Pass `model`, or give the config's model.{given[0]}, but not both.")
+        tables["model"] = {**table, "source": "the model that was passed"}
     try:
         settings = Settings.model_validate(tables)
     except ValidationError as error:

@@ -110,7 +110,7 @@ def test_a_later_format_is_refused(tmp_path, tensors):
     [
         ("blocks.1.att.k_a", None, "lacks blocks.1.att.k_a"),
         ("blocks.0.att.r_k", None, "lacks the RWKV tensor blocks.0.att.r_k"),
-        ("blocks.0.ffn.s_emb.weight", np.zeros((2, 2), "f"), r"DeepEmbed.*blocks.0.ffn.s_emb.weight"),
+        ("blocks.0.ffn.s_emb.weight", np.zeros((2, 2), "f"), "lacks blocks.0.ffn.s0"),
         ("blocks.0.att.time_state", np.zeros((2, 16, 16), "f"), "lacks blocks.1.att.time_state"),
         ("blocks.1.att.extra", np.zeros(2, "f"), "blocks.1.att.extra, which RWKV-7 does not use"),
         ("blocks.999999999.ln1.bias", np.zeros(32, "f"), "lacks blocks.2"),

@@ -3,6 +3,8 @@
 import copy
 import importlib
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.checkpoints.convert import convert
 from tests import oracle
+from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal
 
 WORLD = "rwkv_vocab_v20230424"
@@ -54,6 +57,20 @@ def both(torch, package, tmp_path_factory):
         return results
 
     return run
+
+
+def test_deep_embed(torch, tmp_path):
+    """The package chooses DeepEmbed when it is imported, so that needs a process of its own."""
+    tensors, tokens = oracle.with_deep_embed(oracle.random_tensors()), list(CONTEXT.encode()[:40])
+    write_pth(tmp_path / "m.pth", tensors)
+    code = (
+        "import numpy; from rwkv.model import RWKV\n"
+        f"numpy.save('logits', RWKV('m', 'cpu fp32').forward({tokens}, None, True)[0].numpy())"
+    )
+    flags = {"RWKV_V7_ON": "1", "RWKV_CUDA_ON": "0", "RWKV_DE_VERSION": "1"}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | flags, check=True)
+    ours, _ = rj.forward(rj.load_model(tmp_path / "m.pth", dtype="float32"), [tokens])
+    assert_equal(ours[0], np.load(tmp_path / "logits.npy"))
 
 
 def test_logits_and_states(both):

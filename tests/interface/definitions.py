@@ -15,6 +15,7 @@ RESULTS = {
     "Listed": "snapshots.store",
     "Stream": "tasks.generate.streams",
     "Summary": "jobs.scoring.summary",
+    "Template": "text.chat",
     "Tokenizer": "text.tokenizer",
     "Trained": "training.run",
 }
@@ -40,7 +41,7 @@ class Definition:
 
 def public_definitions():
     """By the module that a user imports them from, which for `RESULTS` is None."""
-    found = {name: list(_imported(name)) for name in ("rwkv_jax", "rwkv_jax.ops")}
+    found = {name: list(_imported(name)) for name in ("rwkv_jax", "rwkv_jax.blocks", "rwkv_jax.ops")}
     found[None] = [_define(f"rwkv_jax.{module}", name) for name, module in RESULTS.items()]
     found["rwkv_jax.integrations.rwkv"] = list(_imported("rwkv_jax.integrations.rwkv"))
     for module in ("rwkv_jax.integrations.nnx", "rwkv_jax.integrations.harness"):
@@ -51,7 +52,7 @@ def public_definitions():
 
 def _imported(name):
     module = importlib.import_module(name)
-    for member in sorted(set(module.__all__) - {"ops"}):
+    for member in sorted(set(module.__all__) - {"blocks", "ops"}):
         yield _define(getattr(module, member).__module__, member)
 
 

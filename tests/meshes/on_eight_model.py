@@ -8,7 +8,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax import devices
 from rwkv_jax.model.placing import place_rows, shard_model
-from tests import hybrid_oracle
+from tests import hybrid_oracle, own_architecture
 from tests.checks import assert_equal, assert_identical, random_ids
 from tests.meshes.samples import bytes_on_fullest_device, collectives, make_model
 from tests.ops.cases import tpu_kernel
@@ -171,3 +171,14 @@ def test_a_mesh_of_ones_own_and_moving_between_meshes(saved):
 def test_bad_meshes_are_refused(saved, mesh, message):
     with pytest.raises(rj.RWKVError, match=message):
         rj.load(saved, mesh=mesh)
+
+
+@pytest.mark.parametrize("mesh", ["data=2", "data=2,model=2"])
+@pytest.mark.parametrize("architecture", ["rwkv7a", "gated-mean"])
+def test_blocks_with_parts_of_their_own_split_too(architecture, mesh, tmp_path):
+    own_architecture.register()
+    rj.save_model(plain := make_model(architecture), tmp_path, tokenizer="bytes")
+    split = rj.load(tmp_path, dtype="float32", mesh=mesh)
+    state = used_state(plain)
+    assert_equal(everything(split.model, place_rows(state, split.model.mesh)), everything(plain, state))
+    assert split.fingerprint == rj.LanguageModel(plain).fingerprint

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import Config
-from rwkv_jax.model.forward import embed, head, run_layers
+from rwkv_jax.model.forward import head, run_layers
 from rwkv_jax.model.model import Model, path_name
 from rwkv_jax.model.state import init_state, state_from_leaves, state_outline
 from rwkv_jax.ops.span import Span
@@ -26,7 +26,7 @@ def check_exportable(config: Config) -> None:
 def flat_forward(model: Model, tokens: Int[Array, "B T"], *leaves: Array) -> tuple[Array, ...]:
     """`forward` on plain arrays, less its checks, which need sizes. Only mode "rnn" takes any length."""
     before = state_from_leaves(model, leaves)
-    x, after = run_layers(model, embed(model, tokens), before, Span(None, None), "rnn")
+    x, after = run_layers(model, tokens, before, Span(None, None), "rnn")
     return head(model, model.last_norm(x)), *jax.tree.leaves(after)
 
 

@@ -65,7 +65,7 @@ class RWKV:
             logits, end = self._read(ids, start, full_output and len(ids) > 1)
         # The package's RWKV-7 returns a new list, and scripts reuse the one that they passed. Its older
         # models write into that list, and scripts may ignore the result.
-        if isinstance(state, list) and self._model.config.architecture != "rwkv7":
+        if isinstance(state, list) and self._model.config.base != "rwkv7":
             state[:] = self._as_list(end)
             return as_tensor(logits), state
         return as_tensor(logits), self._as_list(end)

@@ -42,7 +42,7 @@ def implied(layer: Block, given: Values, shared: Any, state: Any, span: Span) ->
 
         fixed = [(point, lambda _, value=value: value) for point, value in (given | {"v": v}).items()]
         hooks = Hooks((*fixed, ("heads" if is_softmax else "y", keep)))
-        layer.att(layer.att_norm(given["input"]), shared, state, span, "rnn", hooks)
+        layer.replace(hooks=hooks)(given["input"], shared, state, span, "rnn")
         return found[0].astype(jnp.float32)
 
     zero = jnp.zeros_like(given["v"])

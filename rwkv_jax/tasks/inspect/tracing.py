@@ -78,7 +78,7 @@ class Pass(NamedTuple):
 
     def run(self, patches: Mapping[int, Hooks] | None = None) -> Iterator[Step]:
         """A step for each layer. A layer with `patches` is not compiled as a whole, so new ones are cheap."""
-        x, shared = _embed(self.model.replace(layers=()), self.ids), None
+        x, shared = _embed(self.model.replace(layers=()), self.ids), self.model.layers[0].begin(self.ids)
         layers = zip(self.model.layers, self.state.layers, layer_spans(self.model, self.span), strict=True)
         for index, (layer, before, span) in enumerate(layers):
             prefix, extra = f"layers.{index}.", (patches or {}).get(index, NO_PATCHES)
