@@ -41,7 +41,7 @@ def tokens_in(steps):
 def as_on_a_gpu(lm, **changes):
     """A twin whose engine cuts work as it does for an accelerator, at small sizes."""
     twin = rj.LanguageModel(lm.model, lm.tokenizer, mode=lm._mode)
-    tuning = dataclasses.replace(Tuning((32, 256), 16, 4, 8, (1, 4), 8, True), **changes)
+    tuning = dataclasses.replace(Tuning((32, 256), 16, 4, 8, (1, 4), 4, True), **changes)
     with mock.patch.object(engine, "tune", lambda *_: tuning):
         for place in twin._reader.replicas.places():
             twin._reader.replicas.runner(place)

@@ -38,6 +38,17 @@ class Burst(NamedTuple):
     is_watched: bool
 
 
+def _guarded(request: Decode, method: Callable[..., None], *arguments: Any) -> None:
+    """Call one of a request's methods, whose failure is its own unless the device has failed."""
+    try:
+        if not request.cancelled:
+            method(*arguments)
+    except jax.errors.JaxRuntimeError:
+        raise
+    except Exception as error:
+        request.error, request.finished = error, True
+
+
 class Batch:
     def __init__(self, runner: Runner, size: int) -> None:
         self._runner, self.size = runner, size
@@ -73,13 +84,12 @@ class Batch:
             chosen = np.isin(np.arange(self.size), [row for request in group for row in self.seats[request]])
             tables = programs.set_tables(tables, chosen, self._tables(group[0].settings, group[0]))
         self.rows = Rows(*states, tables)
-        for request, _ in requests:
-            self._settle(request)
+        self._free_ended()
 
     def send(self) -> Burst | None:
         """Start the next burst, if any row has something to do."""
         is_watched, size = any(request.is_watched for request in self.seats), self.size
-        longest = self._runner.tuning.burst
+        longest = self._runner.tuning.burst_for(size)
         self.burst, self.wants_top, self.allowed = 1 if is_watched else longest, False, {}
         orders = Orders(
             tokens=np.zeros(size, np.int32),
@@ -95,7 +105,8 @@ class Batch:
             for row in rows:
                 orders.keys[row], orders.amounts[:, row] = request.sampler.key, request.settings.amounts
                 orders.top_k[row] = min(request.settings.top_k, self._runner.vocab_size)
-            self._settle(request, request.order, rows, orders)
+            _guarded(request, request.order, self, rows, orders)
+        self._free_ended()
         orders.tokens[self.free] = 0
         if not orders.tokens.any():
             return None
@@ -117,11 +128,12 @@ class Batch:
         drawn = Drawn(tokens.tolist(), logprobs.tolist(), counts.tolist(), halted.tolist(), top)
         for request, rows in burst.seats:
             if request in self.seats:
-                self._settle(request, request.follow, rows, drawn)
+                _guarded(request, request.follow, self, rows, drawn)
+        self._free_ended()
         return int(counts.sum())
 
-    def take(self, row: int) -> Start:
-        return self._runner.export(self._runner.take(Pool(*self.rows[:2]), row))
+    def take(self, rows: Sequence[int]) -> list[Start]:
+        return list(map(self._runner.export, self._runner.take(Pool(*self.rows[:2]), rows)))
 
     def logits(self, row: int) -> Float[np.ndarray, " V"]:
         return np.asarray(choose_rows(self.rows.logits, np.array([row], np.int32)))[0]
@@ -140,19 +152,14 @@ class Batch:
         batch.rows = self._runner.copy(batch.rows, new, self.rows, old)
         return batch
 
-    def _settle(self, request: Decode, method: Callable[..., None] | None = None, *arguments: Any) -> None:
-        """Call one of a request's methods, and free its rows if it has then ended in any way."""
-        rows = self.seats[request]
-        try:
-            if method is not None and not request.cancelled:
-                method(self, *arguments)
-            if request.finished:
-                request.on_end(lambda index: self.take(rows[index]))
-        except jax.errors.JaxRuntimeError:
-            raise
-        except Exception as error:
-            request.error, request.finished = error, True
-        if request.finished or request.cancelled:
+    def _free_ended(self) -> None:
+        ended = [request for request in self.seats if request.finished or request.cancelled]
+        whole = [request for request in ended if not (request.error or request.cancelled)]
+        kept = {request: self.seats[request] if request.keeps_states else [] for request in whole}
+        states = iter(self.take([row for rows in kept.values() for row in rows]))
+        for request, rows in kept.items():
+            _guarded(request, request.on_end, [next(states) for _ in rows])
+        for request in ended:
             self.free += self.seats.pop(request)[::-1]
 
     def _tables(self, settings: Settings, request: Decode | None = None) -> Tables:

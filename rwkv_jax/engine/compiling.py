@@ -1,14 +1,23 @@
 """Waiting for the compiler as little as possible, and saying so when there is a wait."""
 
 import contextlib
+import functools
 import os
+import pickle
+import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
+import jaxlib
 import platformdirs
+import xxhash
+from jax._src import compilation_cache  # Its public module has no way to the cache itself.
+from jax.experimental import serialize_executable
 
+from rwkv_jax import devices
 from rwkv_jax.display.progress import notice
 
 _CACHE_BYTES = 2**32
@@ -30,22 +39,85 @@ def keep_compiled_programs() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def compile_all(what: str, calls: Callable[[Callable[..., Any]], Any], sharding: Any) -> None:
+def compile_all(
+    what: str, calls: Callable[[Callable[..., Any]], Any], sharding: Any, is_stock: bool
+) -> list[Any]:
     """Compile side by side the programs that `calls` passes, with their arguments, to the function given it.
 
-    Calling them would compile one after another. Their results are taken to lie at `sharding`.
+    Static arguments are passed by name. Results are taken to lie at `sharding`. Returns the executables in
+    the order of the calls.
+
+    JAX's cache finds a program only after tracing and lowering it, which for the fused kernels takes seconds.
+    One that `is_stock` runs no code but this package's, so it is also kept under that code's digest.
     """
-    compiling = {}
-    with notice(f"Compiling {what}"), ThreadPoolExecutor() as pool:
+    device = next(iter(sharding.device_set)) if sharding else devices.default_device()
+    cache = compilation_cache._get_cache(device.client) if is_stock and _can_keep(device) else None
+    started: dict[Any, tuple[Future[Any], Any]] = {}
+    order: list[Future[Any]] = []
 
-        def plan(program: Any, *arguments: Any) -> Any:
-            traced = program.trace(*arguments)
-            if traced.jaxpr not in compiling:
-                compiling[traced.jaxpr] = pool.submit(traced.lower().compile)
-            return jax.tree.map(
-                lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=sharding), traced.out_info
+    def start(program: Any, arguments: Any, static: Any, name: str | None) -> tuple[Future[Any], Any]:
+        if cache is not None and name and (found := _load(cache.get(name), device)):
+            return pool.submit(lambda: found), found.out_info
+        lowered = program.trace(*arguments, **static).lower()
+        return pool.submit(build, lowered, name), lowered.out_info
+
+    def build(lowered: Any, name: str | None) -> Any:
+        compiled = lowered.compile()
+        if cache is not None and name:
+            with contextlib.suppress(OSError):  # A full disk costs only time.
+                cache.put(name, zlib.compress(pickle.dumps(serialize_executable.serialize(compiled)), 1))
+        return compiled
+
+    def plan(program: Any, *arguments: Any, **static: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        types = tuple(str(jax.typeof(leaf)) for leaf in leaves)
+        if (key := (program, structure, types, *static.items())) not in started:
+            name = (
+                None if cache is None else _name(program.__name__, structure, types, static, sharding, device)
             )
+            started[key] = start(program, arguments, static, name)
+        future, results = started[key]
+        order.append(future)
+        return jax.tree.map(
+            lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=sharding), results
+        )
 
+    with notice(f"Compiling {what}"), ThreadPoolExecutor() as pool:
         calls(plan)
-        for future in compiling.values():
-            future.result()
+        return [future.result() for future in order]
+
+
+def _can_keep(device: jax.Device) -> bool:
+    return device.platform == "gpu" and compilation_cache.is_persistent_cache_enabled()
+
+
+def _load(stored: bytes | None, device: jax.Device) -> Any:
+    """None if there is none, or it is damaged."""
+    if stored is None:
+        return None
+    try:
+        parts = pickle.loads(zlib.decompress(stored))
+        return serialize_executable.deserialize_and_load(*parts, device.client, [device])  # type: ignore[call-arg]
+    except Exception:
+        return None
+
+
+def _name(*call: Any) -> str:
+    """It covers all that decides an executable: the call, the device, the compiler and this package."""
+    *_, device = call
+    settings = {name: value for name, value in jax.config.values.items() if "cache" not in name}
+    system = (
+        device.device_kind,
+        device.core_count,
+        device.client.platform_version,
+        os.environ.get("XLA_FLAGS"),
+    )
+    return f"rwkv_jax-{xxhash.xxh3_128_hexdigest(repr((call, system, settings, _code_digest())).encode())}"
+
+
+@functools.cache
+def _code_digest() -> str:
+    digest = xxhash.xxh3_128(f"{jax.__version__} {jaxlib.__version__}".encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -35,6 +35,8 @@ def choose_rows(source: Any, rows: Int[Array, " R"]) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="stacked")
-def take_row(pool: Pool, row: Int[Array, ""], stacked: bool) -> tuple[State | StackedState, Array]:
-    state = jax.tree.map(lambda leaf: jnp.copy(leaf[row][None]), pool.state)
-    return StackedState.of(state) if stacked else state, jnp.copy(pool.logits[row])
+def take_rows(pool: Pool, rows: Int[Array, " R"], stacked: bool) -> list[tuple[State | StackedState, Array]]:
+    """Each row's state and logits, in arrays of their own."""
+    state, logits = jax.tree.map(lambda leaf: leaf[rows, None], pool)
+    together = jax.vmap(StackedState.of)(state) if stacked else state
+    return [jax.tree.map(lambda leaf, at=at: leaf[at], (together, logits[:, 0])) for at in range(len(rows))]

@@ -4,6 +4,7 @@ Reading runs a layer at a time, so a model of any depth compiles as a first laye
 """
 
 import functools
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +34,22 @@ _BLOCK_ON_CPU, _BLOCK_ON_ACCELERATOR = 256, 2048
 _jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
 
 
+def _jit_with_graphs(commands: str) -> Any:
+    """`commands` are those that a GPU launches as one graph, unless the user has chosen them."""
+    own = (
+        {}
+        if "command_buffer" in os.environ.get("XLA_FLAGS", "")
+        else {"xla_gpu_enable_command_buffer": commands}
+    )
+    return functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS | own)
+
+
+# A layer's weights differ from call to call, and updating a graph takes longer than launching its kernels.
+_jit_layers = _jit if os.environ.get("X_CB") else _jit_with_graphs("")
+# Outside the graph, a loop would return to the host at each turn.
+_jit_loop = _jit_with_graphs("FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE")
+
+
 def _block(layer: Any, x: Array, shared: Any, state: Any, span: Span | Segments, mode: str) -> Any:
     if mode == FUSED:
         return fused_blocks().run_block(layer, x, shared, state, span)
@@ -46,21 +63,32 @@ def _logits(ends: Model, hidden: Float[Array, "R D"], mode: str) -> Float[Array,
     return keep_rows_split(head(ends, hidden), ends.mesh)
 
 
-@functools.partial(_jit, static_argnames="mode", donate_argnames="state")
-def first_layer(ends: Model, tokens: Array, layer: Any, state: Any, segments: Segments, mode: str) -> Any:
-    """`ends` is the model without its layers. Returns the stream, what is handed on, and the state."""
-    return _block(layer, embed(ends, tokens), None, state, segments, mode)
+def _blocks(layers: Any, x: Array, shared: Any, states: Any, span: Span | Segments, mode: str) -> Any:
+    """The stream, what the first of the layers would hand on, and their states."""
+    first, after = None, []
+    for layer, before in zip(layers, states, strict=True):
+        x, made, state = _block(layer, x, first if shared is None else shared, before, span, mode)
+        first = made if first is None else first
+        after.append(state)
+    return x, first, tuple(after)
+
+
+@functools.partial(_jit_layers, static_argnames="mode", donate_argnames="states")
+def begin(ends: Model, tokens: Array, layers: Any, states: Any, segments: Segments, *, mode: str) -> Any:
+    """The embedding and any first layers. `ends` is the model without its layers."""
+    x = embed(ends, tokens)
+    return _blocks(layers, x, None, states, segments, mode) if layers else (x, jnp.zeros_like(x), ())
 
 
 # A product adds to the stream in place, so one that is not donated would be copied first.
-@functools.partial(_jit, static_argnames="mode", donate_argnames=("x", "state"))
-def later_layer(x: Stream, shared: Any, layer: Any, state: Any, segments: Segments, mode: str) -> Any:
-    x, made, state = _block(layer, x, shared, state, segments, mode)
-    return x, made if shared is None else None, state
+@functools.partial(_jit_layers, static_argnames="mode", donate_argnames=("x", "states"))
+def go_on(x: Stream, shared: Any, layers: Any, states: Any, segments: Segments, *, mode: str) -> Any:
+    x, made, states = _blocks(layers, x, shared, states, segments, mode)
+    return x, made if shared is None or mode == FUSED else None, states
 
 
 @functools.partial(_jit, static_argnames=("top", "mode"))
-def score(ends: Model, x: Stream, wanted: Int[Array, "2 N"], top: bool, mode: str) -> tuple[Array, ...]:
+def score(ends: Model, x: Stream, wanted: Int[Array, "2 N"], *, top: bool, mode: str) -> tuple[Array, ...]:
     """For each position and target in `wanted`, the log-probability and whether it is the likeliest.
 
     With `top`, the alternatives follow. The positions that are not wanted come last, and are -1.
@@ -155,13 +183,14 @@ def set_tables(tables: Tables, chosen: Bool[Array, " B"], one: Tables) -> Tables
     )
 
 
-@functools.partial(_jit, static_argnames="mode", donate_argnames="rows")
+@functools.partial(_jit_loop, static_argnames="mode", donate_argnames="rows")
 def decode(
     model: Model,
     rows: Rows,
     orders: Any,
     allowed: UInt8[Array, "B bytes"],
     words: Spellings | None,
+    *,
     mode: str,
 ) -> tuple[Rows, tuple[Array, Array, Array]]:
     """Draw and read up to a burst of tokens in each row. A row that halts is left as it is.
@@ -185,17 +214,15 @@ def decode(
             found, after = may_stop(fixed.stop_strings, recent, words, token)
             is_last, recent = is_last | found, jnp.where(fed[:, None], after, recent)
 
-        x, shared, layers = embed(model, token[:, None]), None, []
-        for layer, before in zip(model.layers, state.layers, strict=True):
-            x, shared, new = _block(layer, x, shared, before, Span(fed[:, None], None), mode)
-            layers.append(new)
+        x, span = embed(model, token[:, None]), Span(fed[:, None], None)
+        x, _, layers = _blocks(model.layers, x, None, state.layers, span, mode)
         logits = jnp.where(fed[:, None], _logits(model, model.last_norm(x[:, 0]), mode), logits)
         halted |= active & is_last & ~is_given
         tokens, logprobs = (
             tokens.at[index].set(jnp.where(active, token, -1)),
             logprobs.at[index].set(draw.logprobs),
         )
-        return index + 1, State(tuple(layers)), logits, counts, recent, halted, tokens, logprobs
+        return index + 1, State(layers), logits, counts, recent, halted, tokens, logprobs
 
     def goes_on(carry: Any) -> Array:
         return (~carry[5] & (carry[0] < orders.tokens)).any()

@@ -1,7 +1,7 @@
 """What can be asked of the engine. A task subclasses a request, and is called with its results."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -114,6 +114,7 @@ class Decode(Request):
     others: Sequence[Start] = ()  # What its last rows start from, if not from `after`.
     # Whether the host must see each token before the next is drawn. Otherwise the device runs ahead.
     is_watched = False
+    keeps_states = False
 
     def __init__(
         self, after: Start | Read, settings: Settings, sampler: SamplerState, before: bytes = b""
@@ -135,8 +136,8 @@ class Decode(Request):
     def follow(self, batch: "Batch", rows: list[int], drawn: "Drawn") -> None:
         """Take in what they did."""
 
-    def on_end(self, take: Callable[[int], Start]) -> None:
-        """It has finished. `take` gives the state of one of its rows, which are then free."""
+    def on_end(self, states: list[Start]) -> None:
+        """It has finished, and its rows are free. It gets their states if it `keeps_states`."""
 
 
 class Drawn(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -15,7 +16,7 @@ from rwkv_jax import devices
 from rwkv_jax.engine import programs
 from rwkv_jax.engine.compiling import compile_all
 from rwkv_jax.engine.layout import Layout
-from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_row
+from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_rows
 from rwkv_jax.engine.request import Start
 from rwkv_jax.engine.stops import spellings
 from rwkv_jax.engine.tuning import Tuning
@@ -33,7 +34,7 @@ GROUP = 16  # The slots that one call copies or predicts for.
 _FUSED_LANES, _LARGEST_TILE, _SCAN_TILE, _SHORTEST_IN_PARTS = 32, 8192, 16, 4096
 
 _kinds: dict[Any, int] = {}
-_compiled: set[Hashable] = set()
+_compiled: dict[Hashable, list[Any]] = {}  # The executables that a kind of step calls, in order.
 faults: dict[Hashable, str] = {}  # Why the fused kernels failed, by the kind of model and of work.
 
 
@@ -108,8 +109,14 @@ class Runner:
             target = copy_rows(target, group[0], source, group[1])
         return target
 
-    def take(self, pool: Pool, row: int) -> Start:
-        return Start(*take_row(pool, np.int32(row), self.tuning.is_parallel or self._is_remote))
+    def take(self, pool: Pool, rows: Sequence[int]) -> list[Start]:
+        """Copies of these rows."""
+        starts, is_stacked = list[Start](), self.tuning.is_parallel or self._is_remote
+        while left := rows[len(starts) :]:
+            size = min(GROUP, len(pool.logits)) if self.tuning.is_parallel and len(left) > 2 else 1
+            group = np.resize(np.array(left[:size], np.int32), size)
+            starts += (Start(*taken) for taken in take_rows(pool, group, is_stacked)[: len(left)])
+        return starts
 
     def export(self, start: Start) -> Start:
         """What `take` gave, for use outside. A stacked state moves only when it is used."""
@@ -138,16 +145,27 @@ class Runner:
         is_mean = {count: bool((own[1] - own[0] > 1).any()) for count, own in layout.bounds.items()}
 
         def run(call: Callable[..., Any], model: Model, mode: str) -> tuple[Pool, Results]:
-            ends, states, vectors = self._ends, list(pool.state.layers), {}
-            x, shared, states[0] = call(
-                programs.first_layer, ends, tokens, model.layers[0], states[0], segments, mode
+            ends, layers, states, vectors = self._ends, model.layers, list(pool.state.layers), {}
+            # The fused first layer is like the rest, and so shares their program.
+            first = int(mode != FUSED)
+            if tokens.shape[1] <= int(os.environ.get("X_WHOLE", 0)) and not layout.bounds:
+                first = self.depth
+            x, shared, states[:first] = call(
+                programs.begin, ends, tokens, layers[:first], tuple(states[:first]), segments, mode=mode
             )
-            for count, layer in enumerate(model.layers[: layout.depth], 1):
-                if count > 1:
-                    x, made, states[count - 1] = call(
-                        programs.later_layer, x, shared, layer, states[count - 1], segments, mode
+            for index in range(layout.depth):
+                if index >= first:
+                    x, made, (states[index],) = call(
+                        programs.go_on,
+                        x,
+                        shared,
+                        layers[index : index + 1],
+                        (states[index],),
+                        segments,
+                        mode=mode,
                     )
-                    shared = made if shared is None else shared
+                    shared = made if shared is None or not index else shared
+                count = index + 1
                 if (bounds := layout.bounds.get(count)) is not None:
                     program, at = (
                         (programs.sums_within, bounds) if is_mean[count] else (programs.vectors_at, bounds[0])
@@ -155,12 +173,13 @@ class Runner:
                     vectors[count] = call(program, ends.last_norm, x, at, count == self.depth)
             scores = hidden = None
             if layout.wanted is not None:
-                scores = call(programs.score, ends, x, layout.wanted, layout.top, mode)
+                scores = call(programs.score, ends, x, layout.wanted, top=layout.top, mode=mode)
             if layout.places is not None:
                 hidden = call(programs.vectors_at, ends.last_norm, x, layout.places, True)
             return Pool(State(tuple(states)), pool.logits), Results(scores, vectors, hidden)
 
-        shape = tokens.shape[1], segments.tile, layout.wanted is None, layout.top
+        shape = tokens.shape[1], segments.tile, layout.top, layout.depth, *is_mean.items()
+        shape += layout.wanted is None, layout.places is None
         return self._run("reading", f"a step of {tokens.shape[1]:,} tokens", shape, run)
 
     def predict(self, pool: Pool, hidden: Array, slots: Sequence[int]) -> tuple[Pool, list[Array]]:
@@ -178,7 +197,7 @@ class Runner:
 
         def run(call: Callable[..., Any], model: Model, mode: str) -> Any:
             mode = mode if mode == FUSED else "rnn"
-            return call(programs.decode, model, rows, orders, allowed, self._spellings, mode)
+            return call(programs.decode, model, rows, orders, allowed, self._spellings, mode=mode)
 
         return self._run("decoding", f"decoding for a batch of {len(rows.logits):,}", len(rows.logits), run)
 
@@ -188,7 +207,7 @@ class Runner:
 
     @functools.cached_property
     def _fused(self) -> Model:
-        return self._plain.replace(layers=tuple(map(fused_blocks().prepare, self._plain.layers)))
+        return self._plain.replace(layers=fused_blocks().prepare(self._plain.layers))
 
     def _run(self, work: str, what: str, shape: Hashable, run: Callable[..., Any]) -> Any:
         """Call `run`, having compiled its programs. If the fused ones do not compile, the plain ones run."""
@@ -196,7 +215,9 @@ class Runner:
         model, mode = (self._fused, FUSED) if is_fused else (self._plain, self._mode)
         if (key := (self._kind, self.tuning, work, shape, mode)) not in _compiled and self._mesh is None:
             try:
-                compile_all(what, lambda call: run(call, model, mode), self._sharding)
+                _compiled[key] = compile_all(
+                    what, lambda call: run(call, model, mode), self._sharding, is_fused
+                )
             except Exception as error:  # A compiler may raise anything.
                 if not is_fused:
                     raise
@@ -205,8 +226,10 @@ class Runner:
                     f"The fused kernels failed to compile, so {work} is slower: {fault}", stacklevel=2
                 )
                 return self._run(work, what, shape, run)
-            _compiled.add(key)
-        return run(operator.call, model, mode)
+        if not is_fused:
+            return run(operator.call, model, mode)
+        executables = iter(_compiled[key])
+        return run(lambda _, *arguments, **static: next(executables)(*arguments), model, mode)
 
 
 def _groups(columns: np.ndarray, size: int) -> list[np.ndarray]:

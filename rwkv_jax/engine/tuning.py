@@ -38,6 +38,10 @@ class Tuning:
     def up_to(self, size: int) -> "Tuning":
         return dataclasses.replace(self, sizes=(*(each for each in self.sizes if 2 * each <= size), size))
 
+    def burst_for(self, rows: int) -> int:
+        """A small batch's steps are short, so it takes more of them to hide the host's work."""
+        return 2 * self.burst if self.is_parallel and rows <= 16 else self.burst
+
     def batch_for(self, rows: int, row_bytes: int, most: int) -> int:
         """The size of batch for that many rows. Those that do not fit join as others leave."""
         sizes = [*(size for size in self.batch_sizes if size < most), most]
@@ -56,7 +60,8 @@ def tune(model: Model, state_bytes: int) -> Tuning:
     memory = (devices.default_device().memory_stats() or {}).get("bytes_limit", 2**40)
     slots = _slots(min(_POOL_ON_ACCELERATOR, memory // 16), state_bytes)
     batch_sizes = 1, 2, 4, 16, 64, 128, 256, 512, 1024
-    return Tuning((128, 1024, 4096), 512, lanes, slots, batch_sizes, 8, True).up_to(most)
+    # The middle sizes are a little over a power of two, to leave room for start tokens.
+    return Tuning((128, 1152, 4608), 512, lanes, slots, batch_sizes, 8, True).up_to(most)
 
 
 def _slots(budget: int, state_bytes: int) -> int:

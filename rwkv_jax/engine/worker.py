@@ -98,7 +98,7 @@ class Worker:
         """A copy of the state that a request has been sent up to, if it is here."""
         if self._pool is None or (slot := self._scheduler.slots.get(request)) is None:
             return None
-        return self._runner.take(self._pool, slot)
+        return self._runner.take(self._pool, [slot])[0]
 
     def _read(self, step: Step, give: Callable[[list[Request]], None]) -> None:
         runner, segments = self._runner, step.segments
@@ -115,7 +115,8 @@ class Worker:
         self._pool, results = pool, results._replace(hidden=None)
         for part in jax.tree.leaves((results, finite)):
             part.copy_to_host_async()
-        kept = {s.request: runner.take(pool, s.target) for s in segments if s.is_kept}
+        slots = {segment.request: segment.target for segment in segments if segment.is_kept}
+        kept = dict(zip(slots, runner.take(pool, list(slots.values())), strict=True))
         self._sent.append(_SentStep(segments, scores, results, finite, [s.request for s in predicted], kept))
         for request, _, end, _, slot, _ in segments:
             if end == len(request.ids):
@@ -135,7 +136,7 @@ class Worker:
         self._scheduler.hold(request, 0 if are_free else len(followers))
         if are_free:
             assert self._pool is not None
-            start = request.end or self._runner.take(self._pool, slot)
+            start = request.end or self._runner.take(self._pool, [slot])[0]
             for follower in followers:
                 follower.after = start
             return give(followers)

@@ -29,9 +29,14 @@ _NARROW = 512  # The most outputs of a low-rank map's first half.
 Tokens = Float[Array, "M D"]
 
 
-def prepare(layer: Block) -> Block:
-    """The layer as the kernels take it. Only its small matrices are copied."""
-    nodes, structure = jax.tree.flatten(layer, is_leaf=lambda node: isinstance(node, LowRank | LoRA))
+def prepare(layers: tuple[Block, ...]) -> tuple[Block, ...]:
+    """The layers as the kernels take them. Only their small matrices are copied.
+
+    The first gets a way back to earlier values, which is shut, so that one program serves them all.
+    """
+    first, like = layers[0], layers[-1].att.residual or layers[0].att.rate
+    layers = first.replace(att=first.att.replace(residual=_shut(like))), *layers[1:]
+    nodes, structure = jax.tree.flatten(layers, is_leaf=lambda node: isinstance(node, LowRank | LoRA))
     for index, node in enumerate(nodes):
         if isinstance(node, LoRA):
             down, up = _padded(node.down, node.up, node.gain)
@@ -40,6 +45,13 @@ def prepare(layer: Block) -> Block:
             down, up = _turned(node.down, node.up)
             nodes[index] = LowRank(down, up, node.bias)
     return jax.tree.unflatten(structure, nodes)
+
+
+@jax.jit
+def _shut(like: LowRank) -> LowRank:
+    """A map whose sigmoid is exactly 0."""
+    assert like.bias is not None
+    return LowRank(jnp.zeros_like(like.down), jnp.zeros_like(like.up), jnp.full_like(like.bias, -1e4))
 
 
 @jax.jit
@@ -58,7 +70,8 @@ def _padded(down: Array, up: Array, gain: float) -> tuple[Array, Array]:
 def run_block(
     layer: Block, x: Stream, first_v: Stream | None, state: BlockState, span: Span | Segments
 ) -> tuple[Stream, Stream, BlockState]:
-    """A prepared layer, on segments or on one token a row."""
+    """A prepared layer, on segments or on one token a row. What it hands on is its own values."""
+    first_v = jnp.zeros_like(x) if first_v is None else first_v
     if isinstance(span, Segments):
         return _block(layer, x, first_v, state, span.targets, span)
     assert span.valid is not None
@@ -83,7 +96,7 @@ def summarise(head: Projection, hidden: Stream, targets: Int[Array, "B T"]) -> t
 def _block(
     layer: Block,
     x: Stream,
-    first_v: Stream | None,
+    first_v: Stream,
     state: BlockState,
     targets: Int[Array, "B T"],
     segments: Segments | None = None,
@@ -95,17 +108,17 @@ def _block(
         y, wkv = head_step(projected, _channels(att), att.epsilon, state.wkv, targets)
     else:
         y, wkv = head_sequence(projected, _channels(att), att.epsilon, state.wkv, segments)
-    x = _multiply(Product(att.output, y, onto=_flat(x))).reshape(x.shape)
+    x = _added(x, att.output, y)
 
     (xk,), ffn_shift = mixes(_shifted(x, layer.ffn_norm, state.ffn_shift), [ffn.mix], *slots)
     (hidden,) = _finish(_multiply_all([Product(ffn.key, _flat(xk), then=_squared_relu)]))
-    x = _multiply(Product(ffn.value, hidden, onto=_flat(x))).reshape(x.shape)
-    return x, _first_values(projected, x.shape), BlockState(att_shift, wkv, ffn_shift)
+    x = _added(x, ffn.value, hidden)
+    return x, projected.v.reshape(x.shape), BlockState(att_shift, wkv, ffn_shift)
 
 
 @jax.jit
 def _block_for_few(
-    layer: Block, x: Stream, first_v: Stream | None, state: BlockState, targets: Int[Array, "B 1"]
+    layer: Block, x: Stream, first_v: Stream, state: BlockState, targets: Int[Array, "B 1"]
 ) -> tuple[Stream, Stream, BlockState]:
     """The same in five launches."""
     att, ffn = layer.att, layer.ffn
@@ -118,25 +131,24 @@ def _block_for_few(
     source = _shifted(after.reshape(x.shape), layer.ffn_norm, state.ffn_shift)
     (hidden,) = _multiply_few([Product(ffn.key, Blend(source, ffn.mix), then=_squared_relu)])
     after, ffn_shift = product_and_shift(_for_few(Product(ffn.value, hidden, onto=after)), source, targets)
-    return after.reshape(x.shape), _first_values(projected, x.shape), BlockState(att_shift, wkv, ffn_shift)
+    return after.reshape(x.shape), projected.v.reshape(x.shape), BlockState(att_shift, wkv, ffn_shift)
 
 
 def _project(
-    att: Any, blends: list[Any], first_v: Stream | None, multiply: Callable[[list[Product]], list[Array]]
+    att: Any, blends: list[Any], first_v: Stream, multiply: Callable[[list[Product]], list[Array]]
 ) -> Projected:
     """The low-rank maps' second halves are left as products to be done."""
     xr, xk, xv, xw, xa, xg = blends
-    maps = [(att.decay, xw, _tanh), (att.rate, xa, None), (att.gate, xg, jax.nn.sigmoid)]
-    if att.residual is not None:
-        maps.append((att.residual, xv, None))
+    maps = [
+        (att.decay, xw, _tanh),
+        (att.rate, xa, None),
+        (att.gate, xg, jax.nn.sigmoid),
+        (att.residual, xv, None),
+    ]
     downs = [Product(low.down, x, then=then) for low, x, then in maps]
     *narrow, r, k, v = multiply([*downs, *map(Product, (att.receptance, att.key, att.value), (xr, xk, xv))])
     ups = [Product(low.up, x) for (low, *_), x in zip(maps, narrow, strict=True)]
-    return Projected(r, k, v, *ups, *([None, None] if first_v is None else [_flat(first_v)]))
-
-
-def _first_values(projected: Projected, shape: tuple[int, ...]) -> Stream:
-    return (projected.v if projected.first_v is None else projected.first_v).reshape(shape)
+    return Projected._make([r, k, v, *ups, _flat(first_v)])
 
 
 def _shares(att: Any) -> list[Array]:
@@ -144,7 +156,7 @@ def _shares(att: Any) -> list[Array]:
 
 
 def _channels(att: Any) -> Channels:
-    biases = att.decay.bias, att.rate.bias, None if att.residual is None else att.residual.bias
+    biases = att.decay.bias, att.rate.bias, att.residual.bias
     scales = att.erase_scale, att.write_rate, att.bonus.ravel()
     return Channels(*biases, *scales, att.norm.weight, att.norm.bias)
 
@@ -170,6 +182,20 @@ def _finish(items: Sequence[Any]) -> list[Any]:
     return [next(results) if isinstance(item, Product) else item for item in items]
 
 
+def _added(x: Stream, matrix: Projection, y: Tokens) -> Stream:
+    """The stream plus a product. These have too few outputs to gain from our kernels, unless adapted."""
+    job = Product(matrix, y, onto=_flat(x))
+    if not isinstance(matrix, LoRA) or len(y) not in grouped.TOKENS:
+        return _multiply(job).reshape(x.shape)
+    if matrix.base.shape[1] == x.shape[-1]:
+        pending = _multiply_all([job])
+    else:
+        pending = [
+            Product(Dense(matrix.up), Dense(matrix.down)(y), onto=_multiply(job.replace(matrix=matrix.base)))
+        ]
+    return _finish(pending)[0].reshape(x.shape)
+
+
 def _is_adapted(job: Product) -> bool:
     return isinstance(job.matrix, LoRA)
 
@@ -186,9 +212,9 @@ def _multiply(job: Product) -> Array:
     if job.then and not is_narrow and _is_large(terms[0][1], len(job.x)):
         return matmul.product_then([(x, matrix.weight) for x, matrix in terms], job.then)
     y = job.onto
-    for x, matrix in terms:  # Added in this order, each sum is part of its product.
+    for x, matrix in terms:  # Written in this order, each sum is part of its product.
         term = matrix(x, F32 if job.then and is_narrow else job.dtype)
-        y = term if y is None else y + term
+        y = term if y is None else term + y
     assert y is not None
     return (job.then(y.astype(F32)) if job.then else y).astype(job.dtype)
 

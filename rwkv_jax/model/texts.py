@@ -46,7 +46,7 @@ def one_or_many(name: str, texts: Any) -> tuple[list[Any], bool]:
             f"`{name}` is a {type(texts).__name__}; pass a string, token ids, or a list of either."
         )
     items = list(texts)
-    is_ids = bool(items) and all(item is not None and not is_iterable(item) for item in items)
+    is_ids = bool(items) and all(type(x) is int or (x is not None and not is_iterable(x)) for x in items)
     return ([items] if is_ids else items), is_ids
 
 

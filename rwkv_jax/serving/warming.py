@@ -45,7 +45,8 @@ class _Rehearsal(Decode):
         self.finished, self._left = not self._left, self._left - 1
         if self.finished:
             batch.logits(rows[0])
-            batch.take(rows[0])
+            for count in (1, 3):
+                batch.take(rows * count)
 
 
 async def warm_up(service: Service) -> None:

@@ -7,9 +7,12 @@ import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+
+_SYNCS_AT_ONCE = 32
 
 
 def write_arrays(parent: Path, prefix: str, arrays: Mapping[str, np.ndarray]) -> str:
@@ -21,7 +24,9 @@ def write_arrays(parent: Path, prefix: str, arrays: Mapping[str, np.ndarray]) ->
             from rwkv_jax.snapshots.orbax_writer import write_checkpoint
 
             write_checkpoint(folder, arrays)
-        sync_folder(parent)
+        # Together, once all are written, they share the file system's commits.
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE, "rwkv-jax sync") as threads:
+            list(threads.map(_sync, [*folder.rglob("*"), folder, parent]))
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, ValueError):
@@ -84,6 +89,13 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir():
+        return sync_folder(path)
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ Arrays = dict[str, np.ndarray]
 
 PREFIX = "batch"
 # The most that is held in memory for one batch.
-BATCH_ROWS, BATCH_BYTES = 1024, 128 << 20
+BATCH_ROWS, BATCH_BYTES = 1024, 256 << 20
 # A write of few rows is left loose in the index, which is as durable and far quicker, until there are many.
 _FEW_ROWS, _LOOSE_ROWS, _LOOSE_BYTES = 8, 128, 32 << 20
 
@@ -90,5 +91,9 @@ def _write_batches(folder: Path, rows: Mapping[str, Arrays]) -> Iterator[tuple[l
     for key, arrays in rows.items():
         groups[tuple((name, array.dtype, array.shape) for name, array in arrays.items())].append(key)
     for keys in groups.values():
-        stacked = {name: np.stack([rows[key][name] for key in keys]) for name in rows[keys[0]]}
+        names = rows[keys[0]]
+        with ThreadPoolExecutor(4, "rwkv-jax stack") as threads:
+            stacked = dict(
+                zip(names, threads.map(np.stack, ([rows[k][n] for k in keys] for n in names)), strict=True)
+            )
         yield keys, write_arrays(folder, PREFIX, stacked)

@@ -35,6 +35,9 @@ async def _write(folder: epath.Path, array: np.ndarray) -> None:
             "driver": "zarr3",
             "kvstore": {"driver": "file", "path": f"{folder}/"},
             "store_data_equal_to_fill_value": True,
+            # Chunks then need no folders of their own, which cost more than small arrays do.
+            "metadata": {"chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}}},
+            "context": {"file_io_sync": False},
         },
         create=True,
         dtype=ts.dtype(array.dtype.name),
@@ -48,7 +51,7 @@ async def _write(folder: epath.Path, array: np.ndarray) -> None:
 
 
 def write_checkpoint(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Fill a folder that exists. This is not atomic: refer to the folder only afterwards."""
+    """Fill a folder that exists. It is neither atomic nor synced: refer to the folder only afterwards."""
     # Orbax replaces the event loop of the thread that calls it.
     with ThreadPoolExecutor(1, "rwkv-jax orbax") as thread:
         thread.submit(_save, folder, dict(arrays)).result()

@@ -5,6 +5,7 @@ import numbers
 import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import filelock
@@ -112,22 +113,31 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
         As with a dict, what came before an error is kept.
         """
         held: dict[str, Packed] = {}
-        size = 0
+        size, writing = 0, list[Future[None]]()
         self.layers = self._kept_layers()
-        try:
-            for key, snapshot in _pairs(items, named):
-                packed = pack(snapshot, self.layers)
-                self._check_asked(self.layers, len(packed.header["layers"]))
-                held[key] = packed
-                del packed
-                size += batches.size_of(held[key].arrays)
-                if len(held) >= batches.BATCH_ROWS or size >= batches.BATCH_BYTES:
-                    full, held, size = held, {}, 0
-                    self._put(full)
-                    del full
-        finally:
-            if held:
-                self._put(held)
+
+        def write() -> None:
+            """One batch is written while the next is made."""
+            nonlocal held, size
+            full, held, size = held, {}, 0
+            if writing:
+                writing.pop().result()
+            if full:
+                writing.append(writer.submit(self._put, full))
+
+        with ThreadPoolExecutor(1, "rwkv-jax store") as writer:
+            try:
+                for key, snapshot in _pairs(items, named):
+                    packed = pack(snapshot, self.layers)
+                    self._check_asked(self.layers, len(packed.header["layers"]))
+                    held[key] = packed
+                    del packed
+                    size += batches.size_of(held[key].arrays)
+                    if len(held) >= batches.BATCH_ROWS or size >= batches.BATCH_BYTES:
+                        write()
+            finally:
+                write()
+                write()  # It waits for the last.
 
     def clear(self) -> None:
         if self._exists():

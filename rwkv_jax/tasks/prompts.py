@@ -100,8 +100,10 @@ class Reader:
         after, own = prompt.after, prompt.ids[prompt.opening : read]
         tail = b""
         if self.tokenizer is not None:
-            recent = [*own[-_TAIL_BYTES:].tolist(), *generated[-_TAIL_BYTES:]][-_TAIL_BYTES:]
-            tail = (after._tail if after else b"") + b"".join(map(self.tokenizer.token_bytes, recent))
+            for token in reversed([*own[-_TAIL_BYTES:].tolist(), *generated[-_TAIL_BYTES:]]):
+                if len(tail := self.tokenizer.token_bytes(token) + tail) >= _TAIL_BYTES:
+                    break
+            tail = (after._tail if after else b"") + tail
         if after is not None and not read:
             fields.setdefault("_sampler", after._sampler)
         return self.snapshots.sign(

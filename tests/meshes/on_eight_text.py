@@ -66,20 +66,21 @@ def test_every_gpu_gets_the_fused_kernels_and_its_own_bursts(mesh, monkeypatch):
     replicas, texts = rj.LanguageModel(model, mesh=mesh)._reader.replicas, []
     assert [replicas.runner(place)._is_fused for place in replicas.places()] == [True] * 8
 
-    def lower(program, *arguments):
-        placed = {
-            d for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array) for d in leaf.devices()
-        }
-        assert placed == {jax.devices()[7]}
-        texts.append(program.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text())
-        raise KeyboardInterrupt
+    def lower(program, *arguments, **static):
+        arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
+        assert {device for array in arrays for device in array.devices()} == {jax.devices()[7]}
+        lowered = program.trace(*arguments, **static).lower(lowering_platforms=("cuda",))
+        if "mosaic_gpu" in lowered.as_text():
+            texts.append(program.__name__)
+            raise KeyboardInterrupt
+        return lowered.out_info
 
-    monkeypatch.setattr(runner, "compile_all", lambda what, calls, sharding: calls(lower))
+    monkeypatch.setattr(runner, "compile_all", lambda what, calls, *_: calls(lower))
     start = Start(rj.init_state(model, 1), np.zeros(259, np.float32))
     request = Read(np.arange(9)) if mesh else warming._Rehearsal(start, 1)
     with pytest.raises(KeyboardInterrupt):
         Engine(replicas, iter([request]), places=replicas.places()[7:]).step()
-    assert "mosaic_gpu" in texts[0] and replicas.tuning.burst > 1
+    assert texts == ["go_on" if mesh else "decode"] and replicas.tuning.burst > 1
 
 
 def test_texts_follow_a_snapshot_from_any_mesh(alone, usual, split, monkeypatch, tmp_path):

@@ -18,7 +18,7 @@ from rwkv_jax.model.rwkv7 import ChannelMix
 from rwkv_jax.ops.segments import Segments
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7 import parts
-from tests.checks import assert_identical, relative_error
+from tests.checks import assert_identical, numbers, random_ids, relative_error
 
 pytestmark = pytest.mark.usefixtures("kernel")
 
@@ -55,7 +55,7 @@ def random_state(model, rows):
 
 def run_fused(layer, *arguments):
     blocks = fusing.fused_blocks()
-    return jax.jit(blocks.run_block)(blocks.prepare(layer), *arguments)
+    return jax.jit(blocks.run_block)(blocks.prepare((layer, layer))[1], *arguments)
 
 
 def assert_rounded(got, wanted):
@@ -163,6 +163,24 @@ def test_reading_and_generating_take_the_fused_kernels(wide, monkeypatch):
     logits, state = rj.forward(wide.replace(dtype=np.dtype("float32")), [[0, *prompt, *out.tokens]])
     assert relative_error(out.snapshot.logits, logits[0, -1]) < ROUNDING
     assert relative_error(out.snapshot.state.layers[1].wkv, state.layers[1].wkv) < ROUNDING
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="too much for the interpreter")
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_whole_batches_and_long_texts_are_the_plain_models(wide, has_adapter):
+    model = adapted(wide) if has_adapter else wide
+    lm, plain = (
+        rj.LanguageModel(model),
+        rj.LanguageModel(model.replace(dtype=np.dtype("float32")), mode="rnn"),
+    )
+    prompts = random_ids(range(1, 200, 3))[:64]
+    outs = lm.generate(prompts, max_tokens=20, seed=0, end_ids=[], stop="ab")
+    texts = [[*prompt, *out.tokens] for prompt, out in zip(prompts, outs, strict=True)]
+    for out, wanted in zip(outs, plain.read(texts), strict=True):
+        assert_rounded(numbers(out.snapshot), numbers(wanted))
+    for batch in (texts, random_ids([4500])):
+        got, wanted = (np.concatenate(each.score(batch).token_logprobs) for each in (lm, plain))
+        assert relative_error(got, wanted) < ROUNDING
 
 
 def test_kernels_that_fail_to_compile_warn_once_and_leave_the_plain_blocks(wide, monkeypatch):

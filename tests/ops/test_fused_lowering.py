@@ -41,10 +41,10 @@ def block_kernels(model, rows, length, span, layer=1):
         layer
     ]
 
-    def run(layer, *rest):
-        return blocks.run_block(blocks.prepare(layer), *rest)
+    def run(layers, *rest):
+        return blocks.run_block(blocks.prepare(layers)[layer], *rest)
 
-    return kernels(run, model.layers[layer], x, x if layer else None, state, span)
+    return kernels(run, model.layers, x, x if layer else None, state, span)
 
 
 def reading(model, size, lanes, layer=1):
@@ -69,7 +69,7 @@ def test_a_lone_segment_an_adapter_and_the_head():
     model, blocks = abstract(2048), fusing.fused_blocks()
     assert reading(model, 4096, 1, layer=0) == 6
     adapted = jax.eval_shape(lambda model: rj.add_lora(model, jax.random.key(0), rank=16, alpha=32), model)
-    assert (reading(adapted, 4096, 32), decoding(adapted, 64)) == (4, 7)
+    assert (reading(adapted, 4096, 32), decoding(adapted, 64)) == (4, 10)
     assert kernels(blocks.logits, model.head, like(1, 2048)) == 1
     assert kernels(blocks.summarise, model.head, like(1, 4096, 2048), like(4096, dtype=jnp.int32)) == 1
 

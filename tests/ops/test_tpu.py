@@ -115,10 +115,12 @@ def test_the_scorer_lowers_at_the_released_shapes(tpu, size):
         model.replace(layers=()),
         jax.eval_shape(lambda model: rj.init_state(model, 16), model).layers,
     )
-    first = programs.first_layer.trace(ends, tokens, model.layers[0], states[0], segments, "auto")
+    first = programs.begin.trace(ends, tokens, model.layers[:1], states[:1], segments, mode="auto")
     x, shared, _ = first.out_info
-    later = programs.later_layer.trace(x, shared, model.layers[1], states[1], segments, "auto")
-    scores = programs.score.trace(ends, x, jax.ShapeDtypeStruct((2, 16384), jnp.int32), False, "auto")
+    later = programs.go_on.trace(x, shared, model.layers[1:], states[1:], segments, mode="auto")
+    scores = programs.score.trace(
+        ends, x, jax.ShapeDtypeStruct((2, 16384), jnp.int32), top=False, mode="auto"
+    )
     assert [kernels(lowered(traced)) for traced in (first, later, scores)] == [{"wkv7"}, {"wkv7"}, set()]
 
 

@@ -57,9 +57,9 @@ def _tile(job: Product, rows: pl.Slice, columns: pl.Slice, out: Ref) -> None:
             return total[...]
 
         pl.loop(0, stages)(fetch)
+        onto = None if job.onto is None else load(job.onto.at[rows, columns], tiles.TILE)
         tile = pl.run_scoped(accumulate, plgpu.ACC((height, width), F32))
-        if job.onto is not None:
-            tile += load(job.onto.at[rows, columns], tiles.TILE).astype(F32)
+        tile = tile if onto is None else tile + onto.astype(F32)
         tiles.send(job.then(tile) if job.then else tile, through, out.at[rows, columns], wait=False)
         plgpu.wait_smem_to_gmem(0)
 

@@ -75,12 +75,10 @@ def _step(
     pending = {name: job for name, job in x._asdict().items() if isinstance(job, Product)}
     for job, held in zip(pending.values(), scratch[0], strict=True):
         copy_whole(job.matrix.at[own], held, scratch[1])
-    weights = Channels(
-        *(t if t is None else fetched(name, t.at[own]) for name, t in weights._asdict().items())
-    )
+    weights = Channels(*(fetched(name, t.at[own]) for name, t in weights._asdict().items()))
     # Waiting for the copies makes the threads meet, so all that can be asked of memory is asked before that.
     s, is_fed = load(state.at[row, head], _STATE), targets[row, 0] >= 0
-    given = {name: t for name, t in x._asdict().items() if t is not None and name not in pending}
+    given = {name: t for name, t in x._asdict().items() if name not in pending}
     x = x._replace(**{name: fetched(name, t.at[row, own]) for name, t in given.items()})
     if pending:
         x = x._replace(**_finish(pending, row, *scratch))

@@ -15,7 +15,7 @@ N = 64
 
 
 class Projected(NamedTuple):
-    """Each is [..., D]. The low-rank maps' results have no bias yet. The first layer lacks the last two."""
+    """Each is [..., D]. The low-rank maps' results have no bias yet."""
 
     r: Any
     k: Any
@@ -59,8 +59,6 @@ def keys(x: Projected, weights: Channels, read: Read, total: Total) -> tuple[Arr
 
 def values(x: Projected, weights: Channels, read: Read) -> Array:
     v = read(x.v)
-    if x.residual is None:
-        return v
     return rounded(v + (read(x.first_v) - v) * jax.nn.sigmoid(read(x.residual) + read(weights.residual_bias)))
 
 

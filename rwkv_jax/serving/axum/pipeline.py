@@ -100,7 +100,7 @@ class Inferred(NamedTuple):
 class _Guided(Decode):
     """A row for each state. `choose` takes all their logits, and gives the token that all read, or None."""
 
-    is_watched = True
+    is_watched = keeps_states = True
 
     def __init__(self, starts: Sequence[Start], choose: Callable[[list[Scores]], int | None]) -> None:
         super().__init__(starts[0], PLAIN, sampler_state((0,), 0, None))
@@ -113,8 +113,8 @@ class _Guided(Decode):
         else:
             orders.given[rows], orders.tokens[rows] = token, 1
 
-    def on_end(self, take: Callable[[int], Start]) -> None:
-        self.ends = list(map(take, range(self.width)))
+    def on_end(self, states: list[Start]) -> None:
+        self.ends = states
 
 
 class Inference(Job):

@@ -1,7 +1,5 @@
 """Beam search. A sequence's score is the sum of its log-probabilities, with any bias and penalties."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,11 +49,11 @@ class Search(Decode):
         return [result for _, result in self._best]
 
     def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
-        origin = self._origin = self._origin or batch.take(0)
+        origin = self._origin = self._origin or batch.take([0])[0]
         while self._ended:
             total, draft, row = self._ended.pop(0)
             if len(self._best) < self._n or total > self._best[-1][0]:
-                found = total, self._keeping.result(draft, functools.partial(batch.take, row))
+                found = total, self._keeping.result(draft, batch.take([row]).pop)
                 self._best = sorted([*self._best, found], key=lambda pair: -pair[0])[: self._n]
         is_open = self._may_rise or len(self._best) < self._n or self._totals.max() > self._best[-1][0]
         if self._live and is_open and not self.draft.reason:

@@ -72,7 +72,7 @@ class Sample(Decode):
         self.finished, self.is_watched = bool(self.draft.reason), bool(settings.grammar or top)
         self.results: list[Generation] = []
         self.alternatives: list[list[tuple[int, float]]] = []
-        self._keeping, self._top = keeping, top
+        self._keeping, self._top, self.keeps_states = keeping, top, keeping.is_any
         # A hybrid can draw one more token than its cache can hold, if nothing is to follow that.
         self._most = int(min(settings.max_tokens, reading.prompt.room + 1))
         self._ordered, self._is_halted = 0, False
@@ -103,5 +103,5 @@ class Sample(Decode):
         ):  # It was no stop string after all, and the next burst has passed it by.
             self._ordered, self._is_halted = len(draft.tokens), True
 
-    def on_end(self, take: Callable[[int], Start]) -> None:
-        self.results = [self._keeping.result(self.draft, lambda: take(0))]
+    def on_end(self, states: list[Start]) -> None:
+        self.results = [self._keeping.result(self.draft, states.pop)]
