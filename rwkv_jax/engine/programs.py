@@ -1,6 +1,6 @@
 """What is compiled: the parts of a step that reads, and the loop that decodes.
 
-Reading runs a layer at a time, so a model of any depth compiles as a first layer and a later one.
+Reading runs a layer at a time, so the time to compile does not grow with depth.
 """
 
 import functools
@@ -32,22 +32,12 @@ Stream = Float[Array, "1 N D"]
 _BLOCK_ON_CPU, _BLOCK_ON_ACCELERATOR = 256, 2048
 
 _jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
-
-
-def _jit_with_graphs(commands: str) -> Any:
-    """`commands` are those that a GPU launches as one graph, unless the user has chosen them."""
-    own = (
-        {}
-        if "command_buffer" in os.environ.get("XLA_FLAGS", "")
-        else {"xla_gpu_enable_command_buffer": commands}
-    )
-    return functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS | own)
-
-
-# A layer's weights differ from call to call, and updating a graph takes longer than launching its kernels.
-_jit_layers = _jit if os.environ.get("X_CB") else _jit_with_graphs("")
-# Outside the graph, a loop would return to the host at each turn.
-_jit_loop = _jit_with_graphs("FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE")
+# Outside a GPU's graph of launches, the decoding loop would return to the host at each token.
+_WHOLE_LOOP = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
+_is_chosen = "command_buffer" in os.environ.get("XLA_FLAGS", "")
+_jit_loop = functools.partial(
+    jax.jit, compiler_options=devices.COMPILER_OPTIONS | ({} if _is_chosen else _WHOLE_LOOP)
+)
 
 
 def _block(layer: Any, x: Array, shared: Any, state: Any, span: Span | Segments, mode: str) -> Any:
@@ -73,7 +63,7 @@ def _blocks(layers: Any, x: Array, shared: Any, states: Any, span: Span | Segmen
     return x, first, tuple(after)
 
 
-@functools.partial(_jit_layers, static_argnames="mode", donate_argnames="states")
+@functools.partial(_jit, static_argnames="mode", donate_argnames="states")
 def begin(ends: Model, tokens: Array, layers: Any, states: Any, segments: Segments, *, mode: str) -> Any:
     """The embedding and any first layers. `ends` is the model without its layers."""
     x = embed(ends, tokens)
@@ -81,7 +71,7 @@ def begin(ends: Model, tokens: Array, layers: Any, states: Any, segments: Segmen
 
 
 # A product adds to the stream in place, so one that is not donated would be copied first.
-@functools.partial(_jit_layers, static_argnames="mode", donate_argnames=("x", "states"))
+@functools.partial(_jit, static_argnames="mode", donate_argnames=("x", "states"))
 def go_on(x: Stream, shared: Any, layers: Any, states: Any, segments: Segments, *, mode: str) -> Any:
     x, made, states = _blocks(layers, x, shared, states, segments, mode)
     return x, made if shared is None or mode == FUSED else None, states

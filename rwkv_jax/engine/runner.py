@@ -1,8 +1,8 @@
 """One copy of a model on its device: the placed weights, the choice of kernels, and calls of the programs."""
 
 import functools
+import itertools
 import operator
-import os
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -31,7 +31,8 @@ from rwkv_jax.ops.wkv7.inputs import CHUNK
 from rwkv_jax.text import Tokenizer
 
 GROUP = 16  # The slots that one call copies or predicts for.
-_FUSED_LANES, _LARGEST_TILE, _SCAN_TILE, _SHORTEST_IN_PARTS = 32, 8192, 16, 4096
+_FUSED_LANES, _LARGEST_TILE, _SCAN_TILE = 32, 8192, 16
+_SHORTEST_IN_PARTS, _MOST_IN_TWO_CALLS = 4096, 1152  # Tokens in a fused step.
 
 _kinds: dict[Any, int] = {}
 _compiled: dict[Hashable, list[Any]] = {}  # The executables that a kind of step calls, in order.
@@ -141,31 +142,22 @@ class Runner:
 
     def read(self, pool: Pool, layout: Layout) -> tuple[Pool, Results]:
         """The pool is donated. Ids are trusted."""
-        tokens, segments = self.place((layout.tokens, layout.segments))
-        is_mean = {count: bool((own[1] - own[0] > 1).any()) for count, own in layout.bounds.items()}
+        size, is_mean = (
+            layout.tokens.shape[1],
+            {n: bool((b[1] - b[0] > 1).any()) for n, b in layout.bounds.items()},
+        )
 
         def run(call: Callable[..., Any], model: Model, mode: str) -> tuple[Pool, Results]:
-            ends, layers, states, vectors = self._ends, model.layers, list(pool.state.layers), {}
-            # The fused first layer is like the rest, and so shares their program.
-            first = int(mode != FUSED)
-            if tokens.shape[1] <= int(os.environ.get("X_WHOLE", 0)) and not layout.bounds:
-                first = self.depth
-            x, shared, states[:first] = call(
-                programs.begin, ends, tokens, layers[:first], tuple(states[:first]), segments, mode=mode
-            )
-            for index in range(layout.depth):
-                if index >= first:
-                    x, made, (states[index],) = call(
-                        programs.go_on,
-                        x,
-                        shared,
-                        layers[index : index + 1],
-                        (states[index],),
-                        segments,
-                        mode=mode,
-                    )
-                    shared = made if shared is None or not index else shared
-                count = index + 1
+            ends, states, vectors, cuts = self._ends, list(pool.state.layers), {}, self._cuts(layout, mode)
+            tokens, segments, x, shared = layout.tokens, layout.segments, None, None
+            segments = segments if len(cuts) <= 3 else self.place(segments)  # Then it is sent only once.
+            for low, count in itertools.pairwise(cuts):
+                part = model.layers[low:count], tuple(states[low:count]), segments
+                if x is None:
+                    x, shared, states[low:count] = call(programs.begin, ends, tokens, *part, mode=mode)
+                else:
+                    x, made, states[low:count] = call(programs.go_on, x, shared, *part, mode=mode)
+                    shared = made if shared is None or not low else shared
                 if (bounds := layout.bounds.get(count)) is not None:
                     program, at = (
                         (programs.sums_within, bounds) if is_mean[count] else (programs.vectors_at, bounds[0])
@@ -178,9 +170,21 @@ class Runner:
                 hidden = call(programs.vectors_at, ends.last_norm, x, layout.places, True)
             return Pool(State(tuple(states)), pool.logits), Results(scores, vectors, hidden)
 
-        shape = tokens.shape[1], segments.tile, layout.top, layout.depth, *is_mean.items()
+        shape = size, layout.segments.tile, layout.top, layout.depth, *is_mean.items()
         shape += layout.wanted is None, layout.places is None
-        return self._run("reading", f"a step of {tokens.shape[1]:,} tokens", shape, run)
+        return self._run("reading", f"a step of {size:,} tokens", shape, run)
+
+    def _cuts(self, layout: Layout, mode: str) -> list[int]:
+        """The layers at which a step passes from one program to the next."""
+        if mode != FUSED:
+            return list(range(layout.depth + 1))
+        if layout.tokens.shape[1] <= _MOST_IN_TWO_CALLS and set(layout.bounds) <= {self.depth}:
+            # Calls would take longer than the layers do. The second is sent while the first runs.
+            return sorted({0, self.depth // 3, self.depth})
+        return [
+            0,
+            *range(layout.depth + 1),
+        ]  # The fused first layer is like the rest, and shares their program.
 
     def predict(self, pool: Pool, hidden: Array, slots: Sequence[int]) -> tuple[Pool, list[Array]]:
         """The pool with the logits of `slots`, and for each group of them, which are finite."""

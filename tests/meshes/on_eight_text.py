@@ -80,7 +80,7 @@ def test_every_gpu_gets_the_fused_kernels_and_its_own_bursts(mesh, monkeypatch):
     request = Read(np.arange(9)) if mesh else warming._Rehearsal(start, 1)
     with pytest.raises(KeyboardInterrupt):
         Engine(replicas, iter([request]), places=replicas.places()[7:]).step()
-    assert texts == ["go_on" if mesh else "decode"] and replicas.tuning.burst > 1
+    assert texts == ["begin" if mesh else "decode"] and replicas.tuning.burst > 1
 
 
 def test_texts_follow_a_snapshot_from_any_mesh(alone, usual, split, monkeypatch, tmp_path):
