@@ -1,9 +1,10 @@
 """What is compiled: the parts of a step that reads, and the loop that decodes.
 
-Reading runs a layer at a time, so a model of any depth compiles as a first layer and a later one.
+Reading runs a layer at a time, so the time to compile does not grow with depth.
 """
 
 import functools
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +33,12 @@ Stream = Float[Array, "1 N D"]
 _BLOCK_ON_CPU, _BLOCK_ON_ACCELERATOR = 256, 2048
 
 _jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
+# Outside a GPU's graph of launches, the decoding loop would return to the host at each token.
+_WHOLE_LOOP = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
+_is_chosen = "command_buffer" in os.environ.get("XLA_FLAGS", "")
+_jit_loop = functools.partial(
+    jax.jit, compiler_options=devices.COMPILER_OPTIONS | ({} if _is_chosen else _WHOLE_LOOP)
+)
 
 
 def _block(layer: Any, x: Array, shared: Any, state: Any, span: Span | Segments, mode: str) -> Any:
@@ -47,25 +54,43 @@ def _logits(ends: Model, hidden: Float[Array, "R D"], mode: str) -> Float[Array,
     return keep_rows_split(head(ends, hidden), ends.mesh)
 
 
-@functools.partial(_jit, static_argnames="mode", donate_argnames="state")
-def first_layer(ends: Model, tokens: Array, layer: Any, state: Any, segments: Segments, mode: str) -> Any:
-    """`ends` is the model without its layers. Returns the stream, what is handed on, and the state."""
-    return _block(
-        layer, embed(ends, tokens), None if mode == FUSED else layer.begin(tokens), state, segments, mode
+def _opening(layers: Any, tokens: Array, mode: str) -> Any:
+    return None if mode == FUSED else layers[0].begin(tokens)
+
+
+def _blocks(layers: Any, x: Array, shared: Any, states: Any, span: Span | Segments, mode: str) -> Any:
+    """The stream, what the layers hand on, and their states. Of fused ones, that is what the first would."""
+    first, after = None, []
+    for layer, before in zip(layers, states, strict=True):
+        x, made, state = _block(layer, x, first if shared is None else shared, before, span, mode)
+        first = made if first is None or mode != FUSED else first
+        shared = shared if mode == FUSED else made
+        after.append(state)
+    return x, first, tuple(after)
+
+
+@functools.partial(_jit, static_argnames="mode", donate_argnames="states")
+def begin(ends: Model, tokens: Array, layers: Any, states: Any, segments: Segments, *, mode: str) -> Any:
+    """The embedding and any first layers. `ends` is the model without its layers."""
+    x = embed(ends, tokens)
+    return (
+        _blocks(layers, x, _opening(layers, tokens, mode), states, segments, mode)
+        if layers
+        else (x, jnp.zeros_like(x), ())
     )
 
 
 # A product adds to the stream in place, so one that is not donated would be copied first.
-@functools.partial(_jit, static_argnames="mode", donate_argnames=("x", "state"))
-def later_layer(x: Stream, shared: Any, layer: Any, state: Any, segments: Segments, mode: str) -> Any:
-    x, made, state = _block(layer, x, shared, state, segments, mode)
+@functools.partial(_jit, static_argnames="mode", donate_argnames=("x", "states"))
+def go_on(x: Stream, shared: Any, layers: Any, states: Any, segments: Segments, *, mode: str) -> Any:
+    x, made, states = _blocks(layers, x, shared, states, segments, mode)
     # Plain blocks hand on what they got, which need not be copied out again.
-    is_same = shared is not None and (mode == FUSED or is_plain(layer))
-    return x, None if is_same else made, state
+    is_same = shared is not None and mode != FUSED and all(map(is_plain, layers))
+    return x, None if is_same else made, states
 
 
 @functools.partial(_jit, static_argnames=("top", "mode"))
-def score(ends: Model, x: Stream, wanted: Int[Array, "2 N"], top: bool, mode: str) -> tuple[Array, ...]:
+def score(ends: Model, x: Stream, wanted: Int[Array, "2 N"], *, top: bool, mode: str) -> tuple[Array, ...]:
     """For each position and target in `wanted`, the log-probability and whether it is the likeliest.
 
     With `top`, the alternatives follow. The positions that are not wanted come last, and are -1.
@@ -160,13 +185,14 @@ def set_tables(tables: Tables, chosen: Bool[Array, " B"], one: Tables) -> Tables
     )
 
 
-@functools.partial(_jit, static_argnames="mode", donate_argnames="rows")
+@functools.partial(_jit_loop, static_argnames="mode", donate_argnames="rows")
 def decode(
     model: Model,
     rows: Rows,
     orders: Any,
     allowed: UInt8[Array, "B bytes"],
     words: Spellings | None,
+    *,
     mode: str,
 ) -> tuple[Rows, tuple[Array, Array, Array]]:
     """Draw and read up to a burst of tokens in each row. A row that halts is left as it is.
@@ -190,18 +216,17 @@ def decode(
             found, after = may_stop(fixed.stop_strings, recent, words, token)
             is_last, recent = is_last | found, jnp.where(fed[:, None], after, recent)
 
-        x, layers = embed(model, token[:, None]), []
-        shared = None if mode == FUSED else model.layers[0].begin(token[:, None])
-        for layer, before in zip(model.layers, state.layers, strict=True):
-            x, shared, new = _block(layer, x, shared, before, Span(fed[:, None], None), mode)
-            layers.append(new)
+        x, span = embed(model, token[:, None]), Span(fed[:, None], None)
+        x, _, layers = _blocks(
+            model.layers, x, _opening(model.layers, token[:, None], mode), state.layers, span, mode
+        )
         logits = jnp.where(fed[:, None], _logits(model, model.last_norm(x[:, 0]), mode), logits)
         halted |= active & is_last & ~is_given
         tokens, logprobs = (
             tokens.at[index].set(jnp.where(active, token, -1)),
             logprobs.at[index].set(draw.logprobs),
         )
-        return index + 1, State(tuple(layers)), logits, counts, recent, halted, tokens, logprobs
+        return index + 1, State(layers), logits, counts, recent, halted, tokens, logprobs
 
     def goes_on(carry: Any) -> Array:
         return (~carry[5] & (carry[0] < orders.tokens)).any()

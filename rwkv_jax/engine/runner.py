@@ -1,6 +1,7 @@
 """One copy of a model on its device: the placed weights, the choice of kernels, and calls of the programs."""
 
 import functools
+import itertools
 import operator
 import warnings
 import weakref
@@ -15,7 +16,7 @@ from rwkv_jax import devices
 from rwkv_jax.engine import programs
 from rwkv_jax.engine.compiling import compile_all
 from rwkv_jax.engine.layout import Layout
-from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_row
+from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_rows
 from rwkv_jax.engine.request import Start
 from rwkv_jax.engine.stops import spellings
 from rwkv_jax.engine.tuning import Tuning
@@ -30,10 +31,11 @@ from rwkv_jax.ops.wkv7.inputs import CHUNK
 from rwkv_jax.text import Tokenizer
 
 GROUP = 16  # The slots that one call copies or predicts for.
-_FUSED_LANES, _LARGEST_TILE, _SCAN_TILE, _SHORTEST_IN_PARTS = 32, 8192, 16, 4096
+_FUSED_LANES, _LARGEST_TILE, _SCAN_TILE = 32, 8192, 16
+_SHORTEST_IN_PARTS, _MOST_IN_TWO_CALLS = 4096, 1152  # Tokens in a fused step.
 
 _kinds: dict[Any, int] = {}
-_compiled: set[Hashable] = set()
+_compiled: dict[Hashable, list[Any]] = {}  # The executables that a kind of step calls, in order.
 faults: dict[Hashable, str] = {}  # Why the fused kernels failed, by the kind of model and of work.
 
 
@@ -109,8 +111,14 @@ class Runner:
             target = copy_rows(target, group[0], source, group[1])
         return target
 
-    def take(self, pool: Pool, row: int) -> Start:
-        return Start(*take_row(pool, np.int32(row), self.tuning.is_parallel or self._is_remote))
+    def take(self, pool: Pool, rows: Sequence[int]) -> list[Start]:
+        """Copies of these rows."""
+        starts, is_stacked = list[Start](), self.tuning.is_parallel or self._is_remote
+        while left := rows[len(starts) :]:
+            size = min(GROUP, len(pool.logits)) if self.tuning.is_parallel and len(left) > 2 else 1
+            group = np.resize(np.array(left[:size], np.int32), size)
+            starts += (Start(*taken) for taken in take_rows(pool, group, is_stacked)[: len(left)])
+        return starts
 
     def export(self, start: Start) -> Start:
         """What `take` gave, for use outside. A stacked state moves only when it is used."""
@@ -135,20 +143,23 @@ class Runner:
 
     def read(self, pool: Pool, layout: Layout) -> tuple[Pool, Results]:
         """The pool is donated. Ids are trusted."""
-        tokens, segments = self.place((layout.tokens, layout.segments))
-        is_mean = {count: bool((own[1] - own[0] > 1).any()) for count, own in layout.bounds.items()}
+        size, is_mean = (
+            layout.tokens.shape[1],
+            {n: bool((b[1] - b[0] > 1).any()) for n, b in layout.bounds.items()},
+        )
 
         def run(call: Callable[..., Any], model: Model, mode: str) -> tuple[Pool, Results]:
-            ends, states, vectors = self._ends, list(pool.state.layers), {}
-            x, shared, states[0] = call(
-                programs.first_layer, ends, tokens, model.layers[0], states[0], segments, mode
-            )
-            for count, layer in enumerate(model.layers[: layout.depth], 1):
-                if count > 1:
-                    x, made, states[count - 1] = call(
-                        programs.later_layer, x, shared, layer, states[count - 1], segments, mode
-                    )
-                    shared = shared if made is None else made
+            ends, states, vectors, cuts = self._ends, list(pool.state.layers), {}, self._cuts(layout, mode)
+            tokens, segments, x, shared = layout.tokens, layout.segments, None, None
+            segments = segments if len(cuts) <= 3 else self.place(segments)  # Then it is sent only once.
+            for low, count in itertools.pairwise(cuts):
+                part = model.layers[low:count], tuple(states[low:count]), segments
+                if x is None:
+                    x, shared, states[low:count] = call(programs.begin, ends, tokens, *part, mode=mode)
+                else:
+                    x, made, states[low:count] = call(programs.go_on, x, shared, *part, mode=mode)
+                    if made is not None and (mode != FUSED or shared is None or not low):
+                        shared = made
                 if (bounds := layout.bounds.get(count)) is not None:
                     program, at = (
                         (programs.sums_within, bounds) if is_mean[count] else (programs.vectors_at, bounds[0])
@@ -156,13 +167,26 @@ class Runner:
                     vectors[count] = call(program, ends.last_norm, x, at, count == self.depth)
             scores = hidden = None
             if layout.wanted is not None:
-                scores = call(programs.score, ends, x, layout.wanted, layout.top, mode)
+                scores = call(programs.score, ends, x, layout.wanted, top=layout.top, mode=mode)
             if layout.places is not None:
                 hidden = call(programs.vectors_at, ends.last_norm, x, layout.places, True)
             return Pool(State(tuple(states)), pool.logits), Results(scores, vectors, hidden)
 
-        shape = tokens.shape[1], segments.tile, layout.wanted is None, layout.top
-        return self._run("reading", f"a step of {tokens.shape[1]:,} tokens", shape, run)
+        shape = size, layout.segments.tile, layout.top, layout.depth, *is_mean.items()
+        shape += layout.wanted is None, layout.places is None
+        return self._run("reading", f"a step of {size:,} tokens", shape, run)
+
+    def _cuts(self, layout: Layout, mode: str) -> list[int]:
+        """The layers at which a step passes from one program to the next."""
+        if mode != FUSED:
+            return list(range(layout.depth + 1))
+        if layout.tokens.shape[1] <= _MOST_IN_TWO_CALLS and set(layout.bounds) <= {self.depth}:
+            # Calls would take longer than the layers do. The second is sent while the first runs.
+            return sorted({0, self.depth // 3, self.depth})
+        return [
+            0,
+            *range(layout.depth + 1),
+        ]  # The fused first layer is like the rest, and shares their program.
 
     def predict(self, pool: Pool, hidden: Array, slots: Sequence[int]) -> tuple[Pool, list[Array]]:
         """The pool with the logits of `slots`, and for each group of them, which are finite."""
@@ -179,7 +203,7 @@ class Runner:
 
         def run(call: Callable[..., Any], model: Model, mode: str) -> Any:
             mode = mode if mode == FUSED else "rnn"
-            return call(programs.decode, model, rows, orders, allowed, self._spellings, mode)
+            return call(programs.decode, model, rows, orders, allowed, self._spellings, mode=mode)
 
         return self._run("decoding", f"decoding for a batch of {len(rows.logits):,}", len(rows.logits), run)
 
@@ -189,7 +213,7 @@ class Runner:
 
     @functools.cached_property
     def _fused(self) -> Model:
-        return self._plain.replace(layers=tuple(map(fused_blocks().prepare, self._plain.layers)))
+        return self._plain.replace(layers=fused_blocks().prepare(self._plain.layers))
 
     def _run(self, work: str, what: str, shape: Hashable, run: Callable[..., Any]) -> Any:
         """Call `run`, having compiled its programs. If the fused ones do not compile, the plain ones run."""
@@ -197,7 +221,9 @@ class Runner:
         model, mode = (self._fused, FUSED) if is_fused else (self._plain, self._mode)
         if (key := (self._kind, self.tuning, work, shape, mode)) not in _compiled and self._mesh is None:
             try:
-                compile_all(what, lambda call: run(call, model, mode), self._sharding)
+                _compiled[key] = compile_all(
+                    what, lambda call: run(call, model, mode), self._sharding, is_fused
+                )
             except Exception as error:  # A compiler may raise anything.
                 if not is_fused:
                     raise
@@ -206,8 +232,10 @@ class Runner:
                     f"The fused kernels failed to compile, so {work} is slower: {fault}", stacklevel=2
                 )
                 return self._run(work, what, shape, run)
-            _compiled.add(key)
-        return run(operator.call, model, mode)
+        if not is_fused:
+            return run(operator.call, model, mode)
+        executables = iter(_compiled[key])
+        return run(lambda _, *arguments, **static: next(executables)(*arguments), model, mode)
 
 
 def _groups(columns: np.ndarray, size: int) -> list[np.ndarray]:
