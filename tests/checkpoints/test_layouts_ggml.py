@@ -174,5 +174,5 @@ def test_only_gguf_and_quantised_files_need_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert_same(stored(plain), tensors)
     for file in files:
-        with pytest.raises(CheckpointError, match=r"rwkv-jax\[gguf\]"):
+        with pytest.raises(CheckpointError, match=r"\.\[gguf\]"):
             open_source(file)
