@@ -65,4 +65,4 @@ def find_architecture(name: Any) -> Architecture:
 
 
 def is_ours(code: Any) -> bool:
-    return getattr(code, "__module__", "").startswith("rwkv_jax.")
+    return str(getattr(code, "__module__", "")).startswith("rwkv_jax.")
