@@ -59,6 +59,10 @@ def attend(
     if not may_forget:
         cache = cache.replace(overflowed=cache.overflowed | (valid & (positions >= cache.capacity)).any(1))
     k, v = (jnp.where(valid[..., None, None], t, 0) for t in (k, v))  # 0 * NaN is NaN.
+    if span.starts is not None:
+        k, v = _faults_in_keys(k, v)
+        keys, values = _faults_in_keys(cache.keys, cache.values)
+        cache = cache.replace(keys=keys, values=values)
     tokens = _rotate(q, positions, theta), _rotate(k, positions, theta), v, positions, valid
     step = functools.partial(_chunk, resets=span.starts is not None)
     if length <= _QUERIES_AT_ONCE:
@@ -70,6 +74,12 @@ def attend(
 
     cache, y = lax.scan(jax.checkpoint(step, prevent_cse=False), cache, jax.tree.map(split, tokens))
     return y.swapaxes(0, 1).reshape(batch, -1, *q.shape[2:])[:, :length], cache
+
+
+def _faults_in_keys(k: Heads, v: Heads) -> tuple[Heads, Heads]:
+    """Move what is not finite from a value to its key, which reaches only the queries that may see it."""
+    sound = (jnp.isfinite(k) & jnp.isfinite(v)).all(-1, keepdims=True)
+    return jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)
 
 
 def _chunk(cache: Cache, tokens: tuple[Array, ...], resets: bool) -> tuple[Cache, Heads]:

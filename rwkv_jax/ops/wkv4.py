@@ -32,13 +32,13 @@ def wkv4(
     """Each token's mean over itself, whose key gains `bonus`, and the tokens before. All is float32."""
     own = Sums(v, jnp.ones_like(v), k)
     if span.valid is not None:
-        own, log_w = _emptied(own, ~span.valid), jnp.where(span.valid[..., None], log_w, 0)
+        own, log_w = _emptied(own, ~span.valid[..., None]), jnp.where(span.valid[..., None], log_w, 0)
     if span.starts is not None:
         log_w = jnp.where(span.starts[..., None], EMPTY, log_w)
     run = _by_token if plain_mode(mode, k.shape[1]) == "rnn" else _by_halves
     before, last = run(sums, (own, log_w))
     if span.starts is not None:
-        before = _emptied(before, span.starts)
+        before = _emptied(before, span.starts[..., None])
     total = add(before, Sums(v, jnp.ones_like(v), k + bonus))
     return total.numerator / total.denominator, last
 
@@ -50,13 +50,16 @@ def add(p: Sums, q: Sums) -> Sums:
 
 
 def _follow(sums: Sums, later: Stretch) -> Sums:
-    return add(sums._replace(exponent=sums.exponent + later[1]), later[0])
+    decayed = sums._replace(exponent=sums.exponent + later[1])
+    return add(_emptied(decayed, later[1] <= EMPTY), later[0])  # A weight of 0 would keep a NaN.
+
+
+def _join(earlier: Stretch, later: Stretch) -> Stretch:
+    return _follow(earlier[0], later), jnp.where(later[1] <= EMPTY, EMPTY, earlier[1] + later[1])
 
 
 def _emptied(sums: Sums, where: Array) -> Sums:
-    return Sums(
-        *(jnp.where(where[..., None], empty, t) for empty, t in zip((0, 0, EMPTY), sums, strict=True))
-    )
+    return Sums(*(jnp.where(where, empty, t) for empty, t in zip((0, 0, EMPTY), sums, strict=True)))
 
 
 def _by_token(sums: Sums, tokens: Stretch) -> tuple[Sums, Sums]:
@@ -70,5 +73,5 @@ def _by_token(sums: Sums, tokens: Stretch) -> tuple[Sums, Sums]:
 def _by_halves(sums: Sums, tokens: Stretch) -> tuple[Sums, Sums]:
     first = sums, jnp.zeros_like(sums.exponent)
     every = jax.tree.map(lambda one, rest: jnp.concatenate([one[:, None], rest], 1), first, tokens)
-    after, _ = lax.associative_scan(lambda p, q: (_follow(p[0], q), p[1] + q[1]), every, axis=1)
+    after, _ = lax.associative_scan(_join, every, axis=1)
     return Sums(*(t[:, :-1] for t in after)), Sums(*(t[:, -1] for t in after))

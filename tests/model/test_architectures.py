@@ -1,5 +1,7 @@
 """One set of laws for every architecture. The tests share their shapes, since compiling is their cost."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,6 +60,22 @@ def test_split_padded_and_packed_rows_equal_whole_ones(lm, mode):
     inner, _ = read(lm, empty, tokens=np.roll(TOKENS, -4, 1))
     assert_equal((packed[0, :3], packed[0, 4:66]), (logits[0, :3], inner[0, :62]))
     assert_equal((packed[0, 66:], packed[1, :65], state), (alone[0, :4], alone[1, :65], wanted))
+
+
+@pytest.mark.parametrize("mode", ["rnn", "parallel"])
+def test_a_nan_stays_in_its_own_document(lm, mode):
+    start, starts, tokens = used(lm), NO_STARTS.copy(), TOKENS.copy()
+    starts[0, [10, 30]] = starts[1, 20] = True
+    tokens[tokens == 7], tokens[0, 15] = 8, 7
+    logits, end = read(lm, start, mode, tokens, starts=starts)
+
+    spoilt = types.SimpleNamespace(model=lm.model.replace(embedding=lm.model.embedding.at[7].set(np.nan)))
+    start = jax.tree.map(lambda x: x.at[1].set(np.nan) if x.dtype == jnp.float32 else x, start)
+    got, state = read(spoilt, start, mode, tokens, starts=starts)
+    is_nan = NO_STARTS.copy()
+    is_nan[0, 15:30] = is_nan[1, :20] = True
+    assert np.isnan(got[is_nan]).all()
+    assert_equal((got[~is_nan], state), (logits[~is_nan], end))
 
 
 def test_gradients_agree_across_modes_and_with_differences(lm):

@@ -12,8 +12,6 @@ from rwkv_jax.ops.wkv7 import modes
 
 # bfloat16 rounds by up to 2^-8, and a result passes through a few such roundings.
 BF16_ERROR = 8e-3
-# On one repeated token the erased value is a small difference of large ones, so rounding them shows.
-REPEAT_ERRORS = {"a": 0.02, "b": 0.25}
 
 
 @pytest.fixture(

@@ -1,6 +1,7 @@
 """The check of a kernel before its first use, on the TPU kernel as it is and with faults put in."""
 
 import json
+import types
 import warnings
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import rwkv_jax as rj
-from rwkv_jax import cli
+from rwkv_jax import cli, devices
 from rwkv_jax.ops.wkv7 import check, modes
 from tests.ops.cases import tpu_kernel
 
@@ -92,6 +93,38 @@ def test_the_trainer_checks_gradients(tries, monkeypatch, tmp_path):
     }
     with pytest.raises(rj.RWKVError, match="its d_b differs from the scan's by 2"):
         rj.train(config)
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """An accelerator with no kernel, which has checked nothing yet."""
+    monkeypatch.setattr(check, "_passed", set())
+    monkeypatch.setattr(modes, "faults", {})
+    monkeypatch.setattr(modes, "kernel_platform", lambda mode="pallas": None)
+    monkeypatch.setattr(modes, "devices", types.SimpleNamespace(**vars(devices) | {"on_cpu": lambda: False}))
+
+
+@pytest.mark.parametrize(
+    ("heads", "name"), [(16, "outcomes"), (modes.Wkv6Heads(16), "_wkv6_outcomes"), (None, "_wkv4_outcomes")]
+)
+def test_training_checks_the_chunked_form_of_each_recurrence(chunks, monkeypatch, heads, name):
+    check.check_kernel("auto", "bfloat16", heads)
+    assert not check._passed
+    check.check_kernel("auto", "bfloat16", heads, backward=True)
+    assert (len(check._passed), modes.choose_mode("auto", "bfloat16", heads, 4096)) == (1, "parallel")
+
+    def spoilt(x, state, starts, mode, backward):
+        found = sound(x, state, starts, mode, backward)
+        return found | {"d_log_w": found["d_log_w"] * (1 if mode == "rnn" else 3)}
+
+    sound = getattr(check, name)
+    monkeypatch.setattr(check, name, spoilt)
+    check._passed.clear()
+    with pytest.warns(UserWarning, match='"rnn".*chunked form failed.*d_log_w differs.* by 2'):
+        check.check_kernel("auto", "bfloat16", heads, backward=True)
+    assert modes.choose_mode("auto", "bfloat16", heads, 4096) == "rnn"
+    with pytest.raises(rj.RWKVError, match=r'"parallel" cannot run.*d_log_w'):
+        modes.choose_mode("parallel", "bfloat16", heads, 99)
 
 
 def test_the_benchmark_gives_a_verdict_and_both_times(tries, monkeypatch):

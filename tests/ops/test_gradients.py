@@ -8,7 +8,7 @@ from jax.test_util import check_grads
 
 import rwkv_jax as rj
 from tests.checks import relative_error
-from tests.ops.cases import BF16_ERROR, REPEAT_ERRORS, make, way_fixture  # noqa: F401
+from tests.ops.cases import BF16_ERROR, make, way_fixture  # noqa: F401
 
 NAMES = "r", "log_w", "k", "v", "a", "b", "state"
 
@@ -22,11 +22,11 @@ def gradients(run, x):
     )
 
 
-def check(way, run, x, wider=None, **span):
+def check(way, run, x, **span):
     wanted = gradients(lambda *x: rj.ops.wkv7(*x, mode="rnn", **span), [t.astype("float32") for t in x])
     for name, got, exact, given in zip(NAMES, gradients(run, x), wanted, x, strict=True):
         assert got.dtype == given.dtype
-        bound = 1e-5 if way[1] == "float32" else (wider or {}).get(name, BF16_ERROR)
+        bound = 1e-5 if way[1] == "float32" else BF16_ERROR
         assert relative_error(got, exact) < bound, name
 
 
@@ -45,11 +45,22 @@ def test_a_gradient_does_not_keep_a_state_for_every_token(mode):
 @pytest.mark.parametrize("case", ["mixed", "strong", "repeat"])
 def test_with_documents_that_start_anywhere(way, case):
     starts = np.isin(np.arange(300), [0, 5, 6, 40, 127, 128, 149, 214]).reshape(2, 150)
-    x, wider = (
-        make(2, 150, 1, way[1], case),
-        REPEAT_ERRORS if case == "repeat" and way[0] == "pallas" else None,
-    )
-    check(way, lambda *x: rj.ops.wkv7(*x, starts=starts, mode=way[0]), x, wider, starts=starts)
+    x = make(2, 150, 1, way[1], case)
+    check(way, lambda *x: rj.ops.wkv7(*x, starts=starts, mode=way[0]), x, starts=starts)
+
+
+def test_on_a_run_of_one_token_with_one_target_after_a_long_run(way):
+    """S a and dS b are then small differences of large terms."""
+    *x, _ = make(2, 4096, 1, way[1], "repeat")
+    x, state = [t[:, :150] for t in x], rj.ops.wkv7(*x, mode="rnn")[1]
+
+    def slopes(mode, *x):
+        _, pull = jax.vjp(lambda *x: rj.ops.wkv7(*x, mode=mode), *x, state)
+        return pull((x[3], jnp.zeros_like(state)))
+
+    wanted = slopes("rnn", *(t.astype("float32") for t in x))
+    for name, got, exact in zip(NAMES, slopes(way[0], *x), wanted, strict=True):
+        assert relative_error(got, exact) < (2e-3 if way[1] == "float32" else 0.015), name
 
 
 def test_with_padding(way):

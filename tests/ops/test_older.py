@@ -36,6 +36,17 @@ def test_rwkv4_with_huge_keys(mode):
     assert_equal((y[0], end.numerator / end.denominator), (np.concatenate(wanted), top / bottom))
 
 
+def test_rwkv6_gives_a_gradient_for_each_example_under_vmap():
+    """This shape can crash JAX 0.10.2 on a CPU."""
+    x = np.float32(np.random.default_rng(0).standard_normal((2, 1, 200, 4, 32)))
+
+    def loss(x, mode):
+        return wkv6(Inputs(x, -x * x, x, x, x[0, 0]), np.ones((1, 4, 32, 32), "f"), WHOLE, mode)[0].var()
+
+    slopes = jax.jit(jax.vmap(jax.grad(loss), (0, None)), static_argnums=1)
+    assert_equal(slopes(x, "parallel"), slopes(x, "rnn"))
+
+
 @pytest.mark.parametrize("mode", ["rnn", "parallel"])
 def test_rwkv6_with_decays_from_zero_to_one(mode):
     random = np.random.default_rng(0)

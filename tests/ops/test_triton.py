@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 import rwkv_jax as rj
 from rwkv_jax import devices
@@ -17,7 +18,7 @@ from rwkv_jax.ops.wkv7.inputs import Inputs
 from rwkv_jax.training.step import training_mode
 from tests import oracle
 from tests.checks import relative_error
-from tests.ops.cases import BF16_ERROR, REPEAT_ERRORS, make, triton_kernel
+from tests.ops.cases import BF16_ERROR, make, triton_kernel
 
 STARTS = np.isin(np.arange(300), [0, 5, 6, 40, 127, 128, 149, 214]).reshape(2, 150)
 
@@ -39,9 +40,7 @@ def test_results_and_gradients_with_documents_that_start_anywhere(case):
     _, wanted = differentiate("rnn", *jax.tree.map(np.float32, (x, cotangents)))
     for name, got, exact, given in zip([*Inputs._fields, "state"], gradients, wanted, x, strict=True):
         assert got.dtype == given.dtype
-        assert relative_error(got, exact) < (REPEAT_ERRORS if case == "repeat" else {}).get(
-            name, BF16_ERROR
-        ), name
+        assert relative_error(got, exact) < BF16_ERROR, name
 
 
 def test_auto_has_forward_mode_and_second_derivatives():
@@ -53,7 +52,7 @@ def test_auto_has_forward_mode_and_second_derivatives():
 
         return [jax.jvp(function, (state,), (state,))[1] for function in (loss, jax.grad(loss))]
 
-    with triton_kernel():
+    with pltpu.force_tpu_interpret_mode(True):  # On Hopper, "auto" would take another kernel.
         assert modes.choose_mode("auto", "bfloat16", 64, 70) == "triton"
         got = jax.jit(functools.partial(derivatives, "auto"))(x)
     wanted = jax.jit(functools.partial(derivatives, "rnn"))(jax.tree.map(np.float32, x))

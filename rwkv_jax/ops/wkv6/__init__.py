@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from rwkv_jax.ops.isolation import isolate_documents
 from rwkv_jax.ops.span import Span
-from rwkv_jax.ops.wkv6.plain import Inputs, Matrix, by_chunk, by_token, wkv6_plain
+from rwkv_jax.ops.wkv6.plain import Inputs, Matrix, wkv6_chunked, wkv6_scan
 from rwkv_jax.ops.wkv7.inputs import Starts, Vectors
 from rwkv_jax.ops.wkv7.modes import Wkv6Heads, choose_mode, interpreting
 
@@ -19,10 +20,14 @@ def wkv6(x: Inputs, state: Matrix, span: Span, mode: str) -> tuple[Vectors, Matr
         log_w, k, v = (jnp.where(span.valid[..., None, None], t, 0) for t in (x.log_w, x.k, x.v))
         x = x._replace(log_w=log_w, k=k, v=v)
     chosen = choose_mode(mode, jnp.result_type(x.r, x.k, x.v), Wkv6Heads(size), length, beside=x.r)
-    if chosen != "pallas":
-        return wkv6_plain(by_token if chosen == "rnn" else by_chunk, x, state, span.starts)
-    starts = jnp.zeros((batch, length), bool) if span.starts is None else span.starts
-    return _by_kernel(x, state, starts, mode == "auto" and not interpreting())
+    if chosen == "rnn":
+        return wkv6_scan(x, state, span.starts)
+    if chosen == "parallel":
+        results = wkv6_chunked(x, state, span.starts)
+    else:
+        starts = jnp.zeros((batch, length), bool) if span.starts is None else span.starts
+        results = _by_kernel(x, state, starts, mode == "auto" and not interpreting())
+    return results if span.starts is None else isolate_documents(wkv6_scan, results, x, state, span.starts)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -32,10 +37,9 @@ def _by_kernel(x: Inputs, state: Matrix, starts: Starts, portable: bool) -> tupl
 
     if not portable:
         return wkv6_hopper(x, state, starts)
-    scan = functools.partial(wkv6_plain, by_token)
-    return lax.platform_dependent(x, state, starts, cuda=wkv6_hopper, default=scan)
+    return lax.platform_dependent(x, state, starts, cuda=wkv6_hopper, default=wkv6_scan)
 
 
 @_by_kernel.defjvp
 def _derivative_of_chunks(portable: bool, primals: tuple[Inputs, Matrix, Starts], tangents: tuple) -> tuple:
-    return jax.jvp(functools.partial(wkv6_plain, by_chunk, starts=primals[2]), primals[:2], tangents[:2])
+    return jax.jvp(functools.partial(wkv6_chunked, starts=primals[2]), primals[:2], tangents[:2])

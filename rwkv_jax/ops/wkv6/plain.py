@@ -1,6 +1,5 @@
 """The recurrence of RWKV-5 and RWKV-6 in plain XLA, by tokens and by chunks."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -23,29 +22,32 @@ class Inputs(NamedTuple):
     u: Float[Array, "H N"]  # Or [H, 1].
 
 
-def wkv6_plain(
-    run: Callable[..., tuple[Vectors, Matrix]], x: Inputs, state: Matrix, starts: Starts | None
-) -> tuple[Vectors, Matrix]:
-    """`run` is `by_token` or `by_chunk`."""
-    own = (x.r.astype(jnp.float32) * x.u * x.k).sum(-1, keepdims=True) * x.v
+def wkv6_scan(x: Inputs, state: Matrix, starts: Starts | None) -> tuple[Vectors, Matrix]:
+    def step(s: Matrix, token: tuple) -> tuple[Matrix, Array]:
+        (r, w, k, v), start = token
+        if start is not None:  # Multiplying by 0 would keep a NaN.
+            s = jnp.where(start[:, None, None, None], 0, s)
+        return w[..., None] * s + k[..., None] * v[..., None, :], matmul(r[..., None, :], s)[..., 0, :]
+
+    vectors = [t.swapaxes(0, 1).astype(jnp.float32) for t in (x.r, jnp.exp(x.log_w), x.k, x.v)]
+    state, y = lax.scan(step, state, (vectors, None if starts is None else starts.T))
+    return y.swapaxes(0, 1) + _own_term(x), state
+
+
+def wkv6_chunked(x: Inputs, state: Matrix, starts: Starts | None) -> tuple[Vectors, Matrix]:
     r, w = x.r, jnp.exp(x.log_w)
     if starts is not None:
         r, w = (jnp.where(starts[..., None, None], 0, t) for t in (r, w))
-    y, state = run(r, w, x.k, x.v, state)
-    return y + own, state
+    y, state = _by_chunk(r, w, x.k, x.v, state)
+    return y + _own_term(x), state
 
 
-def by_token(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
-    def step(s: Matrix, token: list[Array]) -> tuple[Matrix, Array]:
-        r, w, k, v = token
-        return w[..., None] * s + k[..., None] * v[..., None, :], matmul(r[..., None, :], s)[..., 0, :]
-
-    state, y = lax.scan(step, state, [t.swapaxes(0, 1).astype(jnp.float32) for t in (r, w, k, v)])
-    return y.swapaxes(0, 1), state
+def _own_term(x: Inputs) -> Vectors:
+    return (x.r.astype(jnp.float32) * x.u * x.k).sum(-1, keepdims=True) * x.v
 
 
 @jax.checkpoint
-def by_chunk(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
+def _by_chunk(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
     """Decays are only ever multiplied, never divided, so they may be zero. docs/architectures.md explains."""
     (batch, length, heads, size), dtype = r.shape, r.dtype
 
@@ -72,8 +74,8 @@ def by_chunk(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> t
 
 def _scale_pairs(t: Float[Array, "... C N"], left: Array, right: Array) -> Float[Array, "... C N"]:
     """Scale the earlier block of each pair by its row of `left`, and the later by its row of `right`."""
-    # The pairs get no axis of their own: JAX 0.10.2 crashes a CPU when it sums a product of seven axes.
-    factors = jnp.stack([left, right], -2).reshape(*t.shape[:-2], -1, 1, t.shape[-1])
+    # Heads and blocks share an axis: JAX 0.10.2 crashes a CPU when it sums a product of seven axes.
+    factors = jnp.stack([left, right], -2).reshape(*t.shape[:2], -1, 1, t.shape[-1])
     return (t.reshape(*factors.shape[:-2], -1, t.shape[-1]) * factors).reshape(t.shape)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from rwkv_jax.errors import UsageError
+from rwkv_jax.ops.isolation import isolate_documents
 from rwkv_jax.ops.span import check_span
 from rwkv_jax.ops.wkv7.chunked import wkv7_chunked
 from rwkv_jax.ops.wkv7.inputs import Inputs, Matrix, Starts, Vectors, skip_padding
@@ -52,8 +53,10 @@ def wkv7(
     resets = jnp.zeros((batch, length), bool) if span.starts is None else span.starts
     platform = kernel_platform(chosen) if chosen in KERNEL_MODES else None
     run = _run_with_any_derivative if mode == "auto" and platform == "triton" else _run
-    y, state = run(x, state, resets, chosen, platform, mode == "auto" and not interpreting())
-    return y.astype(dtype), state
+    y, after = run(x, state, resets, chosen, platform, mode == "auto" and not interpreting())
+    if chosen != "rnn" and span.starts is not None:
+        y, after = isolate_documents(wkv7_scan, (y, after), x, state, span.starts)
+    return y.astype(dtype), after
 
 
 @functools.partial(jax.jit, static_argnames=("mode", "platform", "portable"))

@@ -36,7 +36,7 @@ class Scratch(NamedTuple):
 
     fetched: Ref  # r, log_w, k, v, a, b, the state, U and dY
     made: Ref  # The gradient of the state before its decay, and whichever result is leaving
-    system: Ref  # [dX | AB^T], while dX is solved for
+    system: Ref  # Where dX is solved for
     begins: Ref
     ends: Ref
     arrived: Ref
@@ -106,17 +106,19 @@ def _wkv7_backward(*refs: Ref) -> None:
 
         g = decay()
         undo = jnp.exp(-g)
+        b_high, b_low = tiles.split_digits(read(b) * undo)
         publish(
             (r, read(r) * jnp.exp(g)),
             (a, read(a) * jnp.exp(g - read(log_w))),
-            (b, read(b) * undo),
+            (b, b_high),
             (k, read(k) * undo),
         )
         ds *= jnp.exp(product((tiles.down(number(tiles.column_numbers() >= last_begin)), log_w)))
-        publish((dz, ds))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        publish(*zip((dz, leaving), tiles.split_digits(ds), strict=True))
 
-        known = _through(b, (r, after(), dy), onto=_in_rows(in_last, b, transposed(dz)))
-        dx = tiles.solve(_met(b, a, after(1)), known, scratch.system.at[zero], upper=True)
+        terms = (in_last, dz, leaving), (r, after(), dy), (a, after(1))
+        dx = tiles.solve_refined((b, b_low), *terms, scratch.system.at[zero], upper=True)
         emit(
             v_out, _through(k, (r, after(), dy), (a, after(1), dx), onto=_in_rows(in_last, k, transposed(dz)))
         )
@@ -143,8 +145,8 @@ def _wkv7_backward(*refs: Ref) -> None:
 
         # The terms of `dg` nearly cancel down the rows, so it is summed as two halves of its digits.
         dg += own
-        coarse = dg.astype(BF16)
-        sums = (u, coarse), (v, dg - coarse), (b, written), (k, read(dz).astype(F32) * read(s))
+        high, low = tiles.split_digits(dg)
+        sums = (u, high), (v, low), (b, written), (k, read(dz).astype(F32) * read(s))
         publish(*sums)
         masks = after(), after(), before(1), across(number(in_last)) * number(carried)
         emit(w_out, product(*((mask, ref) for mask, (ref, _) in zip(masks, sums, strict=True)), onto=-own))

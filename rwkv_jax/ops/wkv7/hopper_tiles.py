@@ -99,6 +99,46 @@ def solve(triangle: Array, known: Array, system: Ref, *, upper: bool = False) ->
     return x
 
 
+def split_digits(tile: Array) -> tuple[Array, Array]:
+    """Two bfloat16 tiles whose sum keeps 16 bits of a float32 one."""
+    high = tile.astype(jnp.bfloat16)
+    return high, (tile - high).astype(jnp.bfloat16)
+
+
+def solve_refined(
+    query: tuple[Ref, Array],
+    from_state: tuple[Bool[Array, " 64"], Ref, Ref],
+    from_values: tuple[Ref, Array, Ref],
+    from_itself: tuple[Ref, Array],
+    system: Ref,
+    *,
+    upper: bool = False,
+) -> Ref:
+    """Solve X = rows * Q S^T + (mask * Q K^T) V + (mask * Q B^T) X, though its terms nearly cancel.
+
+    The three terms are (rows, *S), (K, mask, V) and (B, mask), with Q and S from `split_digits`.
+    X is left in the right half of `system`.
+    """
+
+    def meet(key: Ref, *more: tuple[Ref, Ref]) -> Array:
+        return product(*((part, transposed(key)) for part in query), *more)
+
+    triangle, row = meet(from_itself[0]).astype(jnp.bfloat16) * from_itself[1], row_numbers()
+    inverse = solve(triangle, columns_between(row, row + 1).astype(jnp.float32), system, upper=upper)
+
+    (rows, high, low), (keys, mask, values) = from_state, from_values
+    known = meet(high, (query[0], transposed(low))) * across(number(rows, jnp.float32))
+    known = product(*((part * mask, values) for part in split_digits(meet(keys))), onto=known)
+
+    x = system.at[:, pl.ds(ROWS, ROWS)]
+    publish((x, known))
+    rough = product((inverse, x)).astype(jnp.bfloat16)
+    publish((x, rough))
+    publish((x, product((triangle, x), onto=known - rough)))  # The residual.
+    publish((x, product((inverse, x), onto=rough.astype(jnp.float32))))
+    return x
+
+
 # Masks are tiles of 0 and 1 in bfloat16, made from vectors. Multiplying by one takes an instruction for
 # two entries; comparing and selecting takes about eight.
 

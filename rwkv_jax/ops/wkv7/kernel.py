@@ -27,7 +27,7 @@ def wkv7_kernel(x: Inputs, state: Matrix, starts: Starts, platform: str, portabl
 
 
 def _primal(x: Inputs, state: Matrix, starts: Starts, platform: str, portable: bool) -> Results:
-    forward, _ = _kernels(platform)
+    forward, _, _ = _kernels(platform)
     return _by_platform(
         platform, portable, lambda: forward(x, state, starts)[:2], lambda: wkv7_scan(x, state, starts)
     )
@@ -36,10 +36,7 @@ def _primal(x: Inputs, state: Matrix, starts: Starts, platform: str, portable: b
 def _forward(
     x: Inputs, state: Matrix, starts: Starts, platform: str, portable: bool
 ) -> tuple[Results, Saved]:
-    forward, _ = _kernels(platform)
-
-    def keeping() -> tuple[Vectors, Matrix, Kept]:
-        return forward(x, state, starts, keep=True)
+    keeping = functools.partial(_kernels(platform)[1], x, state, starts)
 
     def scanned() -> tuple[Vectors, Matrix, Kept]:
         return *wkv7_scan(x, state, starts), jax.tree.map(jnp.zeros_like, jax.eval_shape(keeping)[2])
@@ -51,7 +48,7 @@ def _forward(
 def _backward(
     platform: str, portable: bool, saved: Saved, cotangents: Results
 ) -> tuple[Inputs, Matrix, None]:
-    _, backward = _kernels(platform)
+    _, _, backward = _kernels(platform)
     x, state, starts, kept = saved
     dx, d_state = _by_platform(
         platform,
@@ -62,20 +59,22 @@ def _backward(
     return dx, d_state, None
 
 
-def _kernels(platform: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Imported late: Pallas is slow to import, and the Hopper kernels need a newer JAX."""
+def _kernels(platform: str) -> tuple[Callable[..., Any], ...]:
+    """The forward kernel, the one that keeps what a gradient needs, and the backward kernel."""
+    # Imported late: Pallas is slow to import, and the Hopper kernels need a newer JAX.
     if platform == "tpu":
         from rwkv_jax.ops.wkv7.tpu import wkv7_tpu, wkv7_tpu_backward
 
-        return wkv7_tpu, wkv7_tpu_backward
+        return wkv7_tpu, functools.partial(wkv7_tpu, keep=True), wkv7_tpu_backward
     if platform == "triton":
         from rwkv_jax.ops.wkv7.triton import wkv7_triton, wkv7_triton_backward
 
-        return wkv7_triton, wkv7_triton_backward
+        return wkv7_triton, functools.partial(wkv7_triton, keep=True), wkv7_triton_backward
     from rwkv_jax.ops.wkv7.hopper import wkv7_hopper
     from rwkv_jax.ops.wkv7.hopper_backward import wkv7_hopper_backward
+    from rwkv_jax.ops.wkv7.hopper_keeping import wkv7_hopper_keeping
 
-    return wkv7_hopper, wkv7_hopper_backward
+    return wkv7_hopper, wkv7_hopper_keeping, wkv7_hopper_backward
 
 
 # Choosing inside the rules keeps the scan's far larger residuals out of the kernel's gradient.

@@ -20,10 +20,6 @@ _TRITON_CAPABILITY = (8, 0)  # Earlier tensor cores have no bfloat16.
 _SHORTEST = {"pallas": 2, "triton": 2, "parallel": 8}
 _INTERPRETERS = {"InterpretGPUParams": "cuda", "InterpretParams": "tpu", "bool": "triton"}
 
-# A device, its `kernel_platform`, the dtype, and whether the kernel is that of RWKV-5 and 6.
-KernelUse = tuple[Any, str | None, str, bool]
-faults: dict[KernelUse, str] = {}  # What `check_kernel` has found.
-
 
 class Wkv6Heads(NamedTuple):
     """The heads of RWKV-5 or RWKV-6."""
@@ -33,6 +29,14 @@ class Wkv6Heads(NamedTuple):
 
 # A plain size is that of RWKV-7's heads. None is for a recurrence that has no kernel.
 Heads = int | Wkv6Heads | None
+
+# A device; its `kernel_platform`, or "xla" for the chunked form; the dtype; and the heads.
+KernelUse = tuple[Any, str | None, str, Heads]
+faults: dict[KernelUse, str] = {}  # What `check_kernel` has found.
+
+
+def head_size(heads: Heads) -> int | None:
+    return heads.size if isinstance(heads, Wkv6Heads) else heads
 
 
 def choose_mode(
@@ -44,14 +48,15 @@ def choose_mode(
     """
     if mode not in MODES:
         raise UsageError(f"There is no mode {mode!r}; choose from {', '.join(MODES)}.")
-    if mode in ("rnn", "parallel"):
+    if mode == "rnn":
         return mode
-    obstacle = kernel_obstacle(dtype, heads, beside=beside, mode=mode)
-    if mode in KERNEL_MODES:
+    chunks_fault = faults.get(kernel_use(dtype, heads, "parallel"))
+    obstacle = chunks_fault if mode == "parallel" else kernel_obstacle(dtype, heads, beside=beside, mode=mode)
+    if mode != "auto":
         if obstacle:
             raise UsageError(f'Mode "{mode}" cannot run: {obstacle}. Use mode "auto".')
         return mode
-    if obstacle and devices.on_cpu():
+    if obstacle and (chunks_fault or devices.on_cpu()):
         return "rnn"
     best = "parallel" if obstacle else "triton" if kernel_platform() == "triton" else "pallas"
     return best if length >= _SHORTEST[best] else "rnn"
@@ -68,7 +73,7 @@ def kernel_obstacle(
     """Why the kernel that `kernel_platform(mode)` names cannot run here, or None if it can."""
     if heads is None:
         return "the kernels are for RWKV-5, 6 and 7"
-    platform, size = kernel_platform(mode), heads.size if isinstance(heads, Wkv6Heads) else heads
+    platform, size = kernel_platform(mode), head_size(heads)
     if obstacle := _wkv6_obstacle(mode) if isinstance(heads, Wkv6Heads) else _wkv7_obstacle(mode):
         return obstacle
     if platform != "tpu" and jnp.dtype(dtype) != jnp.bfloat16:
@@ -135,12 +140,9 @@ def kernel_platform(mode: str = "pallas") -> str | None:
 
 
 def kernel_use(dtype: DTypeLike, heads: Heads = 64, mode: str = "pallas") -> KernelUse:
-    return (
-        devices.default_device(),
-        kernel_platform(mode),
-        jnp.dtype(dtype).name,
-        isinstance(heads, Wkv6Heads),
-    )
+    platform = "xla" if mode == "parallel" else kernel_platform(mode)
+    # A recurrence with no kernel is float32 in any model.
+    return devices.default_device(), platform, jnp.dtype(jnp.float32 if heads is None else dtype).name, heads
 
 
 def interpreting() -> str | None:

@@ -54,14 +54,25 @@ def only(mask: Mask, x: Tile) -> Tile:
     return lax.select(mask, x, jnp.zeros_like(x))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # So that it is traced once for all tiles and shapes.
 def forward(tiles: Algebra, dtype: DTypeLike, masks: Masks, s: Tile, *x: Tile) -> tuple[Tile, ...]:
-    """The next state, Y, and what is kept."""
+    """The next state, and Y."""
+    return _forward(tiles, dtype, False, masks, s, *x)[:2]
+
+
+def keeping(tiles: Algebra, dtype: DTypeLike, masks: Masks, s: Tile, *x: Tile) -> tuple[Tile, ...]:
+    """The next state, Y, and what is kept for a gradient."""
+    return _forward(tiles, dtype, True, masks, s, *x)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # So that it is traced once for all tiles and shapes.
+def _forward(
+    tiles: Algebra, dtype: DTypeLike, refine: bool, masks: Masks, s: Tile, *x: Tile
+) -> tuple[Tile, ...]:
     dot, transposed = functools.partial(tiles.product, dtype=dtype), tiles.transposed
     meet = functools.partial(dot, transpose=True)
-    (r, _, k, v, a, b), _, decay = _fold_decay(tiles, masks, Inputs(*x), dtype)
-    ab, ak = (only(masks.strict, meet(a, key)) for key in (b, k))
-    u = dot(invert(ab, dot, *tiles.indices()), only(masks.first, meet(a, s)) + dot(ak, v))
+    (r, _, k, v, _, b), factors, decay = _fold_decay(tiles, masks, given := Inputs(*x), dtype)
+    terms = (masks.first, s), (k, masks.strict, v), (b, masks.strict)
+    u = _solve(tiles, dtype, refine, given.a * factors.a, *terms)
 
     rb, rk = (only(masks.lower, meet(r, key)) for key in (b, k))
     y = only(masks.first, meet(r, s)) + dot(rb, u) + dot(rk, v)
@@ -76,15 +87,12 @@ def backward_chain(
     """The part of the gradient that passes from chunk to chunk: the incoming state's, then dZ, X and dV."""
     dot, transposed = functools.partial(tiles.product, dtype=dtype), tiles.transposed
     meet = functools.partial(dot, transpose=True)
-    (r, _, k, _, a, b), _, decay = _fold_decay(tiles, masks, Inputs(*x), dtype)
-
-    def back(mask: Mask, query: Tile, key: Tile) -> Tile:
-        return transposed(only(mask, meet(query, key)))
+    (r, _, k, _, a, _), factors, decay = _fold_decay(tiles, masks, given := Inputs(*x), dtype)
+    upper, above = (transposed(_ones(mask)) > 0 for mask in (masks.lower, masks.strict))
 
     dz = ds * decay
-    inverse = invert(back(masks.strict, a, b), dot, *tiles.indices())
-    dx = dot(inverse, only(masks.last, meet(b, dz)) + dot(back(masks.lower, r, b), dy))
-    dv = only(masks.last, meet(k, dz)) + dot(back(masks.lower, r, k), dy) + dot(back(masks.strict, a, k), dx)
+    dx = _solve(tiles, dtype, True, given.b * factors.b, (masks.last, dz), (r, upper, dy), (a, above))
+    dv = only(masks.last, meet(k, dz)) + dot(only(upper, meet(k, r)), dy) + dot(only(above, meet(k, a)), dx)
     before = only(masks.unbroken, dz) + dot(transposed(only(masks.first, dy)), r)
     return before + dot(transposed(only(masks.first, dx)), a), dz, dx, dv
 
@@ -124,6 +132,39 @@ def backward_queries(
     # This sum nearly cancels, so its terms are not rounded.
     dw += tiles.sums(tiles.transposed(_ones(masks.lower)), dr * r + da * a - terms) - da * a
     return dr * factors.r, da * factors.a, dw
+
+
+def _solve(
+    tiles: Algebra,
+    dtype: DTypeLike,
+    refine: bool,
+    query: Tile,
+    from_state: tuple[Mask, Tile],
+    from_values: tuple[Tile, Mask, Tile],
+    from_itself: tuple[Tile, Mask],
+) -> Tile:
+    """Solve X = rows * Q S^T + (mask * Q K^T) V + (mask * Q B^T) X, given (rows, S), (K, mask, V), (B, mask).
+
+    The terms may nearly cancel. `refine` keeps 16 bits of Q, S and Q K^T, and corrects X by its residual.
+    """
+    dot, refine = functools.partial(tiles.product, dtype=dtype), refine and dtype != F32
+    (rows, s), (keys, mask, values) = from_state, from_values
+
+    def rounded(x: Tile) -> Tile:
+        return x.astype(dtype).astype(F32)
+
+    def wide_dot(x: Tile, y: Tile, transpose: bool = False) -> Tile:
+        high = dot(x, y, transpose=transpose)
+        return high + dot(x - rounded(x), y, transpose=transpose) if refine else high
+
+    triangle = only(from_itself[1], wide_dot(query, from_itself[0], True))
+    inverse = invert(triangle, dot, *tiles.indices())
+    known = only(rows, wide_dot(query, s, True)) + wide_dot(only(mask, wide_dot(query, keys, True)), values)
+    if not refine:
+        return dot(inverse, known)
+    known += only(rows, dot(query, s - rounded(s), transpose=True))
+    rough = rounded(dot(inverse, known))
+    return rough + dot(inverse, known + dot(triangle, rough) - rough)
 
 
 def _fold_decay(tiles: Algebra, masks: Masks, x: Inputs, dtype: DTypeLike) -> tuple[Inputs, Inputs, Tile]:

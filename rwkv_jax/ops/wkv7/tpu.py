@@ -15,7 +15,8 @@ def wkv7_tpu(
 ) -> tuple[Vectors, Matrix, Kept | None]:
     """With `keep`, it also returns what the backward kernel needs."""
     dtype = x.r.dtype
-    step, outputs = functools.partial(steps.forward, ALGEBRA, dtype), [dtype] * (3 if keep else 1)
+    step = functools.partial(steps.keeping if keep else steps.forward, ALGEBRA, dtype)
+    outputs = [dtype] * (3 if keep else 1)
     state, (y, *kept) = walk_chunks(step, state, starts, list(map(flatten, x)), outputs, name="wkv7")
     return unflatten(y, x.r.shape), state, Kept(*kept) if keep else None
 

@@ -50,7 +50,8 @@ def wkv7_triton(
 ) -> tuple[Vectors, Matrix, Kept | None]:
     """With `keep`, it also returns what the backward kernels need."""
     flat, begins = _flatten(x, starts)
-    state, y, *kept = _walk_chunks(steps.forward, _FORWARD, begins, state, flat, 3 if keep else 1)
+    step, launch, outputs = (steps.keeping, _CHAIN, 3) if keep else (steps.forward, _FORWARD, 1)
+    state, y, *kept = _walk_chunks(step, launch, begins, state, flat, outputs)
     return _unflatten(y, x.r.shape), state, Kept(*kept) if keep else None
 
 
