@@ -5,10 +5,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from rwkv_jax.ops.matmul import matmul
 from rwkv_jax.ops.wkv7.inputs import CHUNK, Starts, Vectors
+
+# Its exponential is exactly 0, and yet it is finite, so that a mask's zeros can multiply it.
+FORGET = -256.0
 
 Matrix = Float[Array, "B H key value"]
 Affine = tuple[Array, Array]
@@ -35,10 +38,10 @@ def wkv6_scan(x: Inputs, state: Matrix, starts: Starts | None) -> tuple[Vectors,
 
 
 def wkv6_chunked(x: Inputs, state: Matrix, starts: Starts | None) -> tuple[Vectors, Matrix]:
-    r, w = x.r, jnp.exp(x.log_w)
+    r, log_w = x.r, jnp.maximum(x.log_w, FORGET)
     if starts is not None:
-        r, w = (jnp.where(starts[..., None, None], 0, t) for t in (r, w))
-    y, state = _by_chunk(r, w, x.k, x.v, state)
+        r, log_w = (jnp.where(starts[..., None, None], *pair) for pair in ((0, r), (FORGET, log_w)))
+    y, state = _by_chunk(r, log_w, x.k, x.v, state)
     return y + _own_term(x), state
 
 
@@ -47,36 +50,37 @@ def _own_term(x: Inputs) -> Vectors:
 
 
 @jax.checkpoint
-def _by_chunk(r: Vectors, w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
-    """Decays are only ever multiplied, never divided, so they may be zero. docs/architectures.md explains."""
+def _by_chunk(r: Vectors, log_w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
+    """No decay is ever divided by, so one may be zero. docs/architectures.md explains."""
     (batch, length, heads, size), dtype = r.shape, r.dtype
 
-    def split(t: Vectors, padding: int) -> Float[Array, "chunks B H C N"]:
-        t = jnp.pad(t, [(0, 0), (0, -length % CHUNK), (0, 0), (0, 0)], constant_values=padding)
-        return t.reshape(batch, -1, CHUNK, heads, size).transpose(1, 0, 3, 2, 4)
+    # Axes are few, to leave room for `vmap`: JAX 0.10.2 crashes a CPU when it sums a product of seven.
+    def split(t: Vectors) -> Float[Array, "chunks B*H C N"]:
+        t = jnp.pad(t, [(0, 0), (0, -length % CHUNK), (0, 0), (0, 0)])
+        return lax.collapse(t.reshape(batch, -1, CHUNK, heads, size).transpose(1, 0, 3, 2, 4), 1, 3)
 
-    r, k, v, whole = split(r, 0), split(k, 0), split(v, 0), split(w, 1)
+    r, log_w, k, v = map(split, (r, log_w, k, v))
     row, col = jnp.indices((CHUNK, CHUNK))
+
+    # Each is summed afresh. XLA would fuse a chain of partial products into one huge kernel.
+    def decay_over(tokens: Bool[Array, "C C"]) -> Array:
+        return jnp.exp(matmul(jnp.broadcast_to(tokens, (*r.shape[:-1], CHUNK)).astype(jnp.float32), log_w))
+
     weights = jnp.zeros((*r.shape[:-1], CHUNK), jnp.float32)
-    # `r` carries the decay since its block began, `k` that until its block ends, and `whole` each block's.
     for level in range(CHUNK.bit_length() - 1):
-        across = ((row ^ col) >> level == 1) & (row > col)
-        weights = jnp.where(across, matmul(r.astype(dtype), k.astype(dtype).mT), weights)
-        left, right, ones = whole[..., ::2, :], whole[..., 1::2, :], jnp.ones_like(whole[..., ::2, :])
-        r, k, whole = _scale_pairs(r, ones, left), _scale_pairs(k, right, ones), left * right
+        # Of two neighbouring blocks, the later decays since it began, and the earlier until it ends.
+        is_later, apart = (row >> level) & 1 == 1, (row ^ col) >> level
+        decay = decay_over((apart == 0) & jnp.where(is_later, col < row, col > row)) if level else 1
+        met = matmul((r * decay).astype(dtype), (k * decay).astype(dtype).mT)
+        weights = jnp.where((apart == 1) & is_later, met, weights)
 
-    scale, shift = lax.associative_scan(_compose, (whole.mT, matmul(k.astype(dtype).mT, v)))
-    after = scale * state + shift
-    before = jnp.concatenate([state[None], after[:-1]])
-    y = matmul(r.astype(dtype), before) + matmul(weights.astype(dtype), v)
-    return y.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, size)[:, :length], after[-1]
-
-
-def _scale_pairs(t: Float[Array, "... C N"], left: Array, right: Array) -> Float[Array, "... C N"]:
-    """Scale the earlier block of each pair by its row of `left`, and the later by its row of `right`."""
-    # Heads and blocks share an axis: JAX 0.10.2 crashes a CPU when it sums a product of seven axes.
-    factors = jnp.stack([left, right], -2).reshape(*t.shape[:2], -1, 1, t.shape[-1])
-    return (t.reshape(*factors.shape[:-2], -1, t.shape[-1]) * factors).reshape(t.shape)
+    r, k = (r * decay_over(col < row)).astype(dtype), (k * decay_over(col > row)).astype(dtype)
+    scale, shift = lax.associative_scan(_compose, (jnp.exp(log_w.sum(-2))[..., None], matmul(k.mT, v)))
+    first = state.reshape(1, -1, size, size)
+    after = scale * first + shift
+    y = matmul(r, jnp.concatenate([first, after[:-1]])) + matmul(weights.astype(dtype), v)
+    y = y.reshape(-1, batch, heads, CHUNK, size).transpose(1, 0, 3, 2, 4)
+    return y.reshape(batch, -1, heads, size)[:, :length], after[-1].reshape(state.shape)
 
 
 def _compose(earlier: Affine, later: Affine) -> Affine:

@@ -118,7 +118,7 @@ def _wkv7_backward(*refs: Ref) -> None:
         publish(*zip((dz, leaving), tiles.split_digits(ds), strict=True))
 
         terms = (in_last, dz, leaving), (r, after(), dy), (a, after(1))
-        dx = tiles.solve_refined((b, b_low), *terms, scratch.system.at[zero], upper=True)
+        dx = tiles.solve_refined((b, b_low), *terms, scratch.system.at[zero], row, upper=True)
         emit(
             v_out, _through(k, (r, after(), dy), (a, after(1), dx), onto=_in_rows(in_last, k, transposed(dz)))
         )

@@ -79,7 +79,7 @@ def _wkv7_keeping(*refs: Ref) -> None:
         plgpu.copy_smem_to_gmem(s_high, window(states_out, chunk))
 
         terms = (begin < 0, s_high, s_low), (k, before(1), v), (b, before(1))
-        u = tiles.solve_refined((a, a_low), *terms, scratch.system.at[zero])
+        u = tiles.solve_refined((a, a_low), *terms, scratch.system.at[zero], row)
         tiles.send(read(u), leaving, window(u_out, chunk), wait=False)
 
         rb, rk = (product((r, transposed(key))).astype(BF16) * before() for key in (b, k))

@@ -111,6 +111,7 @@ def solve_refined(
     from_values: tuple[Ref, Array, Ref],
     from_itself: tuple[Ref, Array],
     system: Ref,
+    row: Array,
     *,
     upper: bool = False,
 ) -> Ref:
@@ -123,7 +124,7 @@ def solve_refined(
     def meet(key: Ref, *more: tuple[Ref, Ref]) -> Array:
         return product(*((part, transposed(key)) for part in query), *more)
 
-    triangle, row = meet(from_itself[0]).astype(jnp.bfloat16) * from_itself[1], row_numbers()
+    triangle = meet(from_itself[0]).astype(jnp.bfloat16) * from_itself[1]
     inverse = solve(triangle, columns_between(row, row + 1).astype(jnp.float32), system, upper=upper)
 
     (rows, high, low), (keys, mask, values) = from_state, from_values
