@@ -1,13 +1,14 @@
 """`rwkv-jax info`."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
 import rwkv_jax
+from rwkv_jax.cli.nvidia import unused_gpu
 from rwkv_jax.cli.options import Dtype, Lora, Mesh, Mode, Quantize, TokenizerName, model_option
 from rwkv_jax.errors import UsageError
 
@@ -16,7 +17,10 @@ if TYPE_CHECKING:
     from rwkv_jax.model.model import Model
     from rwkv_jax.ops.wkv7.modes import Heads
 
-_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+_ON_NEWER_PYTHON = (
+    "3.11 gets no JAX after 0.10. Python 3.12 gets the kernels for the H100 and H200: "
+    "a faster recurrence, and fused reading and decoding"
+)
 
 
 def info(
@@ -33,17 +37,9 @@ def info(
     import jax
 
     from rwkv_jax.checkpoints.files import open_checkpoint
-    from rwkv_jax.devices import make_mesh, on_cpu
+    from rwkv_jax.devices import make_mesh
 
-    kinds = Counter(device.device_kind for device in jax.devices())
-    lines = [
-        ("versions", f"rwkv-jax {rwkv_jax.__version__}, JAX {jax.__version__}"),
-        ("devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())),
-    ]
-    if on_cpu() and _NVIDIA_DRIVER.exists():
-        lines.append(
-            ("unused", "an NVIDIA GPU. It needs pip install 'rwkv-jax[cuda]', and JAX_PLATFORMS unset")
-        )
+    lines = [("versions", f"rwkv-jax {rwkv_jax.__version__}, JAX {jax.__version__}"), *_devices()]
     if (grid := make_mesh({} if mesh is None else mesh)) is not None:
         lines.append(("mesh", ",".join(f"{axis}={size}" for axis, size in grid.shape.items())))
     if name := model or source:
@@ -56,6 +52,23 @@ def info(
         lines += [*_how_it_runs(dtype, 64, mode), ("aliases", ", ".join(rwkv_jax.list_models()))]
     for label, text in lines:
         print(f"{label:13}{text}")
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    import jax
+
+    from rwkv_jax.devices import cuda_capability, default_device, on_cpu
+
+    try:
+        kinds = Counter(device.device_kind for device in jax.devices())
+    except RuntimeError as error:
+        found = f" Unused: {gpu}." if (gpu := unused_gpu()) else ""
+        raise UsageError(f"JAX cannot start: {error}{found}") from error
+    yield "devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    if unused := on_cpu() and unused_gpu():
+        yield "unused", unused
+    if sys.version_info < (3, 12) and (unused or any(cuda_capability(default_device()))):
+        yield "python", _ON_NEWER_PYTHON
 
 
 def _describe(

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -35,6 +36,7 @@ def test_float32_matches(data, name, mode):
     )
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the largest gap depends on the device's rounding")
 @pytest.mark.parametrize("mode", ["rnn", "parallel", "pallas"])
 @pytest.mark.parametrize("name", ["v7-random", "v7-small"])
 def test_bfloat16_errs_no_more_than_the_official_package(request, data, name, mode):
@@ -44,6 +46,19 @@ def test_bfloat16_errs_no_more_than_the_official_package(request, data, name, mo
     logits, _ = rj.forward(rj.load_model(path, dtype="bfloat16"), wanted["tokens"][None], mode=mode)
     gap = np.abs(logits[0, wanted["logit_positions"]] - wanted["logits"]).max()
     assert gap <= entry["logit_gap_cpu_bf16"]
+
+
+@pytest.mark.parametrize("mode", ["auto", "parallel"])
+def test_on_any_device_the_mean_bfloat16_error_is_below_the_official_packages(data, mode):
+    """tests/integrations/test_rwkv_peer.py measures the package's on these inputs."""
+    path, wanted, _ = golden(data, "v7-random")
+    tokens, random = wanted["tokens"][:60], np.random.default_rng(0)
+    rows = np.stack([tokens, *(random.permutation(tokens) for _ in range(39))])
+    exact, _ = rj.forward(rj.load_model(path, dtype="float32"), rows, mode="rnn")
+    logits, _ = rj.forward(rj.load_model(path, dtype="bfloat16"), rows, mode=mode)
+    error = float(np.abs(logits - exact).mean())
+    print(f"{mode}: {error:.2g}")
+    assert error < 0.020
 
 
 def test_the_oracle_matches_too(data):

@@ -11,6 +11,12 @@ from rwkv_jax.ops.wkv7.inputs import Inputs
 from tests.checks import assert_equal
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype("f")
 

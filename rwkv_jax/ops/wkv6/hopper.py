@@ -12,15 +12,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from rwkv_jax.ops.wkv6.plain import Inputs, Matrix
+from rwkv_jax.ops.wkv6.plain import FORGET, Inputs, Matrix
 from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
 from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, number, product, publish, read, transposed, window
 from rwkv_jax.ops.wkv7.inputs import CHUNK, Starts, Vectors, pad_time
 
 N = 64
 BF16, F32 = jnp.bfloat16, jnp.float32
-# Its exponential is exactly 0, and yet it is finite, so that a mask's zeros can multiply it.
-_FORGET = -256.0
 
 
 class Scratch(NamedTuple):
@@ -34,7 +32,7 @@ class Scratch(NamedTuple):
 
 def wkv6_hopper(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
     batch, length, heads, _ = x.r.shape
-    log_w = jnp.where(starts[..., None, None], _FORGET, jnp.maximum(x.log_w, _FORGET))
+    log_w = jnp.where(starts[..., None, None], FORGET, jnp.maximum(x.log_w, FORGET))
     vectors, starts = pad_time((x.r, log_w, x.k, x.v), starts, CHUNK)
     flat = [t.astype(BF16).reshape(batch, -1, heads * N) for t in vectors]
     scratch = Scratch(
