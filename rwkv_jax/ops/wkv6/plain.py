@@ -37,6 +37,9 @@ def wkv6_scan(x: Inputs, state: Matrix, starts: Starts | None) -> tuple[Vectors,
     return y.swapaxes(0, 1) + _own_term(x), state
 
 
+# Nothing is computed ahead of the checkpoint. On a GPU, XLA takes a value and its checkpointed twin for two
+# arrays, and may write a gradient over the one while it still reads the other.
+@jax.checkpoint
 def wkv6_chunked(x: Inputs, state: Matrix, starts: Starts | None) -> tuple[Vectors, Matrix]:
     r, log_w = x.r, jnp.maximum(x.log_w, FORGET)
     if starts is not None:
@@ -49,7 +52,6 @@ def _own_term(x: Inputs) -> Vectors:
     return (x.r.astype(jnp.float32) * x.u * x.k).sum(-1, keepdims=True) * x.v
 
 
-@jax.checkpoint
 def _by_chunk(r: Vectors, log_w: Vectors, k: Vectors, v: Vectors, state: Matrix) -> tuple[Vectors, Matrix]:
     """No decay is ever divided by, so one may be zero. docs/architectures.md explains."""
     (batch, length, heads, size), dtype = r.shape, r.dtype
@@ -62,7 +64,7 @@ def _by_chunk(r: Vectors, log_w: Vectors, k: Vectors, v: Vectors, state: Matrix)
     r, log_w, k, v = map(split, (r, log_w, k, v))
     row, col = jnp.indices((CHUNK, CHUNK))
 
-    # Each is summed afresh. XLA would fuse a chain of partial products into one huge kernel.
+    # Summed by a product, so that no fused elementwise kernel reads another token's decay.
     def decay_over(tokens: Bool[Array, "C C"]) -> Array:
         return jnp.exp(matmul(jnp.broadcast_to(tokens, (*r.shape[:-1], CHUNK)).astype(jnp.float32), log_w))
 
