@@ -20,7 +20,6 @@ from rwkv_jax.checkpoints.files import open_checkpoint, read_model, save_model
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
-from rwkv_jax.engine.step import COMPILER_OPTIONS
 from rwkv_jax.errors import UsageError
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import Config, kernel_heads, title
@@ -139,7 +138,7 @@ def _open_model(
     dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
     config = Config(**table.sizes) if container is None else read_config(container)
     check_kernel(
-        table.mode, dtypes[0], kernel_heads(config), backward=True, compiler_options=COMPILER_OPTIONS
+        table.mode, dtypes[0], kernel_heads(config), backward=True, compiler_options=devices.COMPILER_OPTIONS
     )
     _check_method(settings, config)
     check_mesh(config, mesh)
