@@ -43,7 +43,8 @@ def wkv6_scan(x: Inputs, state: Matrix, starts: Starts | None) -> tuple[Vectors,
 def wkv6_chunked(x: Inputs, state: Matrix, starts: Starts | None) -> tuple[Vectors, Matrix]:
     r, log_w = x.r, jnp.maximum(x.log_w, FORGET)
     if starts is not None:
-        r, log_w = (jnp.where(starts[..., None, None], *pair) for pair in ((0, r), (FORGET, log_w)))
+        fresh = starts[..., None, None]
+        r, log_w = jnp.where(fresh, 0, r), jnp.where(fresh, FORGET, log_w)
     y, state = _by_chunk(r, log_w, x.k, x.v, state)
     return y + _own_term(x), state
 

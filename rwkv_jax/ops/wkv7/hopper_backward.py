@@ -73,8 +73,7 @@ def _wkv7_backward(*refs: Ref) -> None:
     chunks = begins.shape[1]
 
     def fetch(chunk: Array | int) -> None:
-        for i, source in enumerate(inputs):
-            plgpu.copy_gmem_to_smem(window(source, chunk), scratch.fetched.at[i], scratch.arrived)
+        tiles.fetch_windows(inputs, chunk, scratch.fetched, scratch.arrived)
         for source, target in ((begins, scratch.begins), (ends, scratch.ends)):
             plgpu.copy_gmem_to_smem(source.at[sequence, chunk], target, scratch.arrived)
 

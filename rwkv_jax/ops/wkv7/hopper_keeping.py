@@ -54,8 +54,7 @@ def _wkv7_keeping(*refs: Ref) -> None:
     chunks = begins.shape[1]
 
     def fetch(chunk: Array | int) -> None:
-        for i, source in enumerate(inputs):
-            plgpu.copy_gmem_to_smem(window(source, chunk), scratch.fetched.at[i], scratch.arrived)
+        tiles.fetch_windows(inputs, chunk, scratch.fetched, scratch.arrived)
         plgpu.copy_gmem_to_smem(begins.at[sequence, chunk], scratch.begins, scratch.arrived)
 
     def step(chunk: Array, s: Array) -> Array:

@@ -40,6 +40,12 @@ def window(ref: Ref, chunk: Array | int) -> Ref:
     return ref.at[sequence, pl.ds(chunk * ROWS, ROWS), pl.ds(head * ROWS, ROWS)]
 
 
+def fetch_windows(sources: Sequence[Ref], chunk: Array | int, targets: Ref, arrived: Ref) -> None:
+    """Start to copy this program's tile of each source into a stack of tiles."""
+    for i, source in enumerate(sources):
+        plgpu.copy_gmem_to_smem(window(source, chunk), targets.at[i], arrived)
+
+
 def shared_tiles(*shape: int) -> pl.MemoryRef:
     """Shared memory in the layout that the tensor cores and the copy engine both read."""
     width = min(shape[-1], 64)
