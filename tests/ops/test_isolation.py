@@ -9,7 +9,7 @@ import rwkv_jax as rj
 from rwkv_jax.ops import attention, wkv6
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv4 import Sums, wkv4
-from tests.checks import assert_identical, relative_error
+from tests.checks import assert_equal, assert_identical, relative_error
 from tests.ops.cases import BF16_ERROR, make, way_fixture  # noqa: F401
 
 STARTS = np.isin(np.arange(300), [20, 40, 100, 220]).reshape(2, 150)
@@ -77,3 +77,9 @@ def test_under_vmap_and_a_gradient_the_results_are_the_same():
 
     y = jax.jit(jax.vmap(one))(*(t[:, None] for t in (STARTS, *x, state)))
     assert np.flatnonzero(np.isnan(y).any((1, 3, 4))).tolist() == list(range(30, 40))
+
+
+def test_a_function_with_starts_can_be_exported():
+    *x, state = make(2, 150, 1, size=8)
+    run = jax.jit(lambda *x: rj.ops.wkv7(*x, starts=STARTS, mode="parallel"))
+    assert_equal(jax.export.export(run)(*x, state).call(*x, state), run(*x, state))
