@@ -142,7 +142,7 @@ def _as_loaded(
     if spelling := spell_kinds(kinds, len(empty.layers)):
         yield "quantize", spelling
     yield "weights", f"{weight_bytes(empty, kinds) / 1e6:,.1f} MB on the device"
-    adapter = open_adapter(lora, empty.config)
+    adapter = open_adapter(lora, empty)
     if lora:
         yield (
             "adapters",

@@ -16,6 +16,7 @@ from rwkv_jax import devices
 from rwkv_jax.engine.request import MOST_ALTERNATIVES
 from rwkv_jax.engine.sampler import Rules, Scores, sample
 from rwkv_jax.engine.stops import Spellings, may_stop
+from rwkv_jax.model.block import is_plain
 from rwkv_jax.model.forward import embed, head, run_block
 from rwkv_jax.model.fusing import FUSED, fused_blocks
 from rwkv_jax.model.logprobs import judge_targets
@@ -53,12 +54,17 @@ def _logits(ends: Model, hidden: Float[Array, "R D"], mode: str) -> Float[Array,
     return keep_rows_split(head(ends, hidden), ends.mesh)
 
 
+def _opening(layers: Any, tokens: Array, mode: str) -> Any:
+    return None if mode == FUSED else layers[0].begin(tokens)
+
+
 def _blocks(layers: Any, x: Array, shared: Any, states: Any, span: Span | Segments, mode: str) -> Any:
-    """The stream, what the first of the layers would hand on, and their states."""
+    """The stream, what the layers hand on, and their states. Of fused ones, that is what the first would."""
     first, after = None, []
     for layer, before in zip(layers, states, strict=True):
         x, made, state = _block(layer, x, first if shared is None else shared, before, span, mode)
-        first = made if first is None else first
+        first = made if first is None or mode != FUSED else first
+        shared = shared if mode == FUSED else made
         after.append(state)
     return x, first, tuple(after)
 
@@ -67,14 +73,20 @@ def _blocks(layers: Any, x: Array, shared: Any, states: Any, span: Span | Segmen
 def begin(ends: Model, tokens: Array, layers: Any, states: Any, segments: Segments, *, mode: str) -> Any:
     """The embedding and any first layers. `ends` is the model without its layers."""
     x = embed(ends, tokens)
-    return _blocks(layers, x, None, states, segments, mode) if layers else (x, jnp.zeros_like(x), ())
+    return (
+        _blocks(layers, x, _opening(layers, tokens, mode), states, segments, mode)
+        if layers
+        else (x, jnp.zeros_like(x), ())
+    )
 
 
 # A product adds to the stream in place, so one that is not donated would be copied first.
 @functools.partial(_jit, static_argnames="mode", donate_argnames=("x", "states"))
 def go_on(x: Stream, shared: Any, layers: Any, states: Any, segments: Segments, *, mode: str) -> Any:
     x, made, states = _blocks(layers, x, shared, states, segments, mode)
-    return x, made if shared is None or mode == FUSED else None, states
+    # Plain blocks hand on what they got, which need not be copied out again.
+    is_same = shared is not None and mode != FUSED and all(map(is_plain, layers))
+    return x, None if is_same else made, states
 
 
 @functools.partial(_jit, static_argnames=("top", "mode"))
@@ -205,7 +217,9 @@ def decode(
             is_last, recent = is_last | found, jnp.where(fed[:, None], after, recent)
 
         x, span = embed(model, token[:, None]), Span(fed[:, None], None)
-        x, _, layers = _blocks(model.layers, x, None, state.layers, span, mode)
+        x, _, layers = _blocks(
+            model.layers, x, _opening(model.layers, token[:, None], mode), state.layers, span, mode
+        )
         logits = jnp.where(fed[:, None], _logits(model, model.last_norm(x[:, 0]), mode), logits)
         halted |= active & is_last & ~is_given
         tokens, logprobs = (

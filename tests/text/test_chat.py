@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rwkv_jax.errors import UsageError
-from rwkv_jax.text.chat import choose_template
+from rwkv_jax.text.chat import choose_template, likely_template
 
 
 def template(name):
-    return choose_template(name, 65536, None)
+    return choose_template(name)
 
 
 def messages(*turns):
@@ -44,7 +44,7 @@ def test_prompts_are_those_of_training(name, prompt):
     ],
 )
 def test_the_default_follows_the_model(vocab_size, model_name, name):
-    assert choose_template(None, vocab_size, model_name).name == name
+    assert likely_template(vocab_size, [model_name or ""]) == name
 
 
 def test_a_last_assistant_message_is_continued():

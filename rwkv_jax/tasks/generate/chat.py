@@ -10,7 +10,7 @@ from rwkv_jax.tasks.generate.results import Generation
 from rwkv_jax.tasks.generate.settings import with_stops
 from rwkv_jax.tasks.generate.streams import cleaned
 from rwkv_jax.tasks.prompts import Reader
-from rwkv_jax.text.chat import Template, choose_template
+from rwkv_jax.text.chat import Template
 
 
 class Turn(NamedTuple):
@@ -30,13 +30,10 @@ def next_turn(template: Template, messages: Any, tail: bytes, has_grammar: bool)
     return Turn(prompt, template.stops, str.rstrip if begun else template.reply)
 
 
-def chat(
-    reader: Reader, messages: Any, template: str | None, options: Mapping[str, Any], stream: bool
-) -> Any:
+def chat(reader: Reader, messages: Any, template: Template, options: Mapping[str, Any], stream: bool) -> Any:
     """`messages` is one conversation or a list of them."""
     if reader.tokenizer is None:
         raise UsageError("A chat is text, so it needs a tokenizer. Name one.")
-    chosen = choose_template(template, reader.model.config.vocab_size, reader.snapshots.name)
     if is_iterable(messages) and not isinstance(messages, str | Mapping):
         messages = list(messages)
     is_many = isinstance(messages, list) and bool(messages) and isinstance(messages[0], list | tuple)
@@ -46,7 +43,7 @@ def chat(
     if isinstance(options["grammar"], list | tuple) and None in options["grammar"]:
         raise UsageError("In a chat, give a grammar for every conversation or for none.")
     turns = [
-        next_turn(chosen, conversation, origin._tail if origin else b"", has_grammar)
+        next_turn(template, conversation, origin._tail if origin else b"", has_grammar)
         for conversation, origin in zip(conversations, origins, strict=True)
     ]
     prompts, cleaners = [turn.prompt for turn in turns], [turn.clean for turn in turns]
