@@ -40,7 +40,7 @@ def _remedy(fitting: list[Extra]) -> str:
         removal = "".join(
             f"pip uninstall {x.plugin} {x.plugin.replace('plugin', 'pjrt')}, then " for x in installed
         )
-        return f"It needs {removal}pip install 'rwkv-jax[{fitting[0].name}]'"
+        return f"It needs {removal}pip install '.[{fitting[0].name}]' in the clone"
     if (platforms := os.environ.get("JAX_PLATFORMS")) and not re.search("cuda|gpu", platforms):
         return f"JAX_PLATFORMS={platforms} leaves it out"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
