@@ -147,7 +147,9 @@ def _open_model(
     table, key = settings.model, jax.random.key(settings.train.seed)
     dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
     config, own_tokenizer, template = _describe(origin, table)
-    check_kernel(table.mode, dtypes[0], kernel_heads(config), backward=True)
+    check_kernel(
+        table.mode, dtypes[0], kernel_heads(config), backward=True, compiler_options=devices.COMPILER_OPTIONS
+    )
     _check_method(settings, config)
     check_mesh(config, mesh)
     over_data, named = settings.train.shard_weights, table.tokenizer or own_tokenizer
