@@ -48,9 +48,10 @@ class Stream(Iterator[str]):
     @explaining_memory("generating")
     def close(self) -> None:
         """Stop early. `result` then holds what was made, with the reason "stop"."""
-        (engine, self._engine), sample = (self._engine, None), self._sample
+        engine, self._engine = self._engine, None
         if engine is None:
             return
+        sample = self._sample
         if sample.finished and self._taken >= len(sample.draft.tokens):
             warn_of_failures([sample.is_finite])
             (result,) = sample.results
