@@ -28,8 +28,8 @@ from children import in_child, numbered_snapshot, report, write_corpus, write_mo
 from websockets.sync.client import connect
 
 import rwkv_jax as rj
+from rwkv_jax.data.finding import find_sources
 from rwkv_jax.data.rows import Fields, read_rows
-from rwkv_jax.data.sources import find_sources
 from rwkv_jax.serving.config import read_config
 from rwkv_jax.serving.server import in_background
 from rwkv_jax.serving.service import Service

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rwkv_jax.engine.prefix_cache import PrefixCache
     from rwkv_jax.integrations.batch_scorer import BatchScorer
     from rwkv_jax.integrations.export import export_model
+    from rwkv_jax.jobs.filtering.job import filter_files
     from rwkv_jax.lm import LanguageModel, load
     from rwkv_jax.model.config import Config
     from rwkv_jax.model.exchange import export_state, import_state, merge_state
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchScorer", "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores",
     "Snapshot", "SnapshotStore", "State", "Trace", "add_lora", "compare", "export_model", "export_state",
+    "filter_files",
     "forward", "get_lora", "head", "hidden_states", "hook_points", "import_state", "init_model", "init_state",
     "list_models", "load", "load_model", "logit_lens", "merge_lora", "merge_state", "ops", "patch",
     "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs", "trace", "train",
@@ -52,6 +54,7 @@ _HOMES = {
     "tasks.inspect.tracing": ("logit_lens", "trace"),
     "integrations.batch_scorer": ("BatchScorer",),
     "integrations.export": ("export_model",),
+    "jobs.filtering.job": ("filter_files",),
     "lm": ("LanguageModel", "load"),
     "model.config": ("Config",),
     "model.exchange": ("export_state", "import_state", "merge_state"),

@@ -22,6 +22,7 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.jobs.scoring.job import Job, PathLike, Shard
 from rwkv_jax.jobs.scoring.record import Options, identity
 from rwkv_jax.jobs.scoring.summary import Summary
+from rwkv_jax.jobs.scoring.worker import Worker
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import kernel_heads
 from rwkv_jax.model.dtypes import resolve_dtypes
@@ -195,6 +196,7 @@ class LanguageModel:
         id_field: str | None = None,
         context_field: str | None = None,
         keep_fields: str | Iterable[str] = (),
+        keep_all: bool = False,
         after: Saved | None = None,
         token_logprobs: bool = False,
         max_tokens: int | None = None,
@@ -214,7 +216,10 @@ class LanguageModel:
         is_list = is_iterable(keep_fields) and not isinstance(keep_fields, str)
         keep: tuple[Any, ...] = tuple(keep_fields) if is_list else (keep_fields,)
         options = Options(
-            Fields(text_field, id_field, context_field, keep), start_token, token_logprobs, max_tokens
+            Fields(text_field, id_field, context_field, keep, keep_all),
+            start_token,
+            token_logprobs,
+            max_tokens,
         )
         job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
         return self._run_job(job, after, batch_size, step_tokens)
@@ -377,10 +382,18 @@ class LanguageModel:
     def _run_job(
         self, job: Job, after: Saved | None, batch_size: int | None, step_tokens: int | None
     ) -> Summary:
-        options, origin = job.options, self._snapshots.origin(after)
-        encoder = self._encoder(options.start_token, options.max_tokens, origin)
-        scorer = self._scorer(batch_size, step_tokens, options.token_logprobs)
-        return job.run(scorer, encoder, lambda: identity(self._snapshots, origin))
+        return job.run(self._worker(job.options, after, batch_size, step_tokens))
+
+    def _worker(
+        self, options: Options, after: Saved | None, batch_size: int | None, step_tokens: int | None
+    ) -> Worker:
+        origin = self._snapshots.origin(after)
+        return Worker(
+            options,
+            self._encoder(options.start_token, options.max_tokens, origin),
+            lambda: self._scorer(batch_size, step_tokens, options.token_logprobs),
+            lambda: identity(self._snapshots, origin),
+        )
 
     def _encoder(self, start_token: bool, max_tokens: int | None, origin: Snapshot | None) -> Encoder:
         start = Start(origin.state, origin.logits) if origin else None

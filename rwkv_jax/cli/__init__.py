@@ -6,7 +6,20 @@ from typing import Any
 
 import typer
 
-from rwkv_jax.cli import bench, chat, convert, export, generate, info, read, score, serve, state, train
+from rwkv_jax.cli import (
+    bench,
+    chat,
+    convert,
+    export,
+    filter,
+    generate,
+    info,
+    read,
+    score,
+    serve,
+    state,
+    train,
+)
 from rwkv_jax.cli.groups import with_groups
 from rwkv_jax.cli.options import Version
 from rwkv_jax.errors import RWKVError
@@ -19,8 +32,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    score.score, read.read, generate.generate, chat.chat, serve.serve, train.train, info.info,
-    convert.convert, export.export,
+    score.score, filter.report, filter.filter, read.read, generate.generate, chat.chat, serve.serve,
+    train.train, info.info, convert.convert, export.export,
 ):  # fmt: skip
     app.command()(with_groups(command))
 app.add_typer(state.app, name="state")

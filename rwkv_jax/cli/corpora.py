@@ -1,4 +1,4 @@
-"""The options that `score` and `read` share."""
+"""The options that the commands over a corpus share."""
 
 from typing import Annotated
 
@@ -14,5 +14,11 @@ Follows = Annotated[
     str | None,
     Option("--after", metavar="SNAPSHOT", help="A snapshot or tuned state that every text follows."),
 ]
-Format = Annotated[str | None, Option(help="jsonl, json, parquet, csv, tsv or txt. [default: by suffix]")]
+Format = Annotated[
+    str | None, Option(help="jsonl, json, parquet, arrow, csv, tsv or txt. [default: by suffix]")
+]
+Ray = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on Ray: local, auto, or a cluster's HOST:PORT.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Start again, whatever the output holds.")]
 Lines = Annotated[bool, Option("--lines", help="Make each line of a text file a document.")]

@@ -34,7 +34,9 @@ def read(
     id_keys: Annotated[bool, Option("--id-keys", help="Use the ids as keys, in place of FILE:ROW.")] = False,
     format: Format = None,
     lines: Lines = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Empty the store, and start again.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Start again. The old states stay until the new are whole.")
+    ] = False,
 ) -> None:
     """Read a file into a snapshot, or a corpus into a store. Run the same command again to resume."""
     if (out is None) == (store is None):

@@ -1,15 +1,18 @@
 """`rwkv-jax score`."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, TextField
+from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, Overwrite, Ray, TextField
 from rwkv_jax.cli.groups import Loading
 from rwkv_jax.cli.hosts import Coordinator, NumProcesses, ProcessId
 from rwkv_jax.cli.options import BatchSize, StepTokens, keep_compilations
 from rwkv_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from rwkv_jax.lm import LanguageModel
 
 
 def score(
@@ -19,7 +22,7 @@ def score(
         Option(
             "-o",
             "--out",
-            help="A .parquet, .jsonl or .csv file, or a folder or its URL. [default: standard output]",
+            help="A .parquet, .jsonl[.gz|.zst] or .csv file, or a folder or its URL. [default: print them]",
         ),
     ] = None,
     loading: Loading = Loading(),
@@ -27,6 +30,7 @@ def score(
     id_field: IdField = None,
     context_field: Annotated[str | None, Option(help="A field that is read first, and not scored.")] = None,
     keep_field: KeepField = None,
+    keep_all: Annotated[bool, Option("--keep-all", help="Copy every field to the output.")] = False,
     after: Follows = None,
     token_logprobs: Annotated[bool, Option("--token-logprobs", help="Write each token's score too.")] = False,
     max_tokens: Annotated[int | None, Option(min=1, help="Score only this many tokens of each text.")] = None,
@@ -35,7 +39,7 @@ def score(
     ] = True,
     format: Format = None,
     lines: Lines = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Start again, whatever the output holds.")] = False,
+    overwrite: Overwrite = False,
     batch_size: BatchSize = None,
     step_tokens: StepTokens = None,
     shard: Annotated[
@@ -44,27 +48,43 @@ def score(
     coordinator: Coordinator = None,
     num_processes: NumProcesses = None,
     process_id: ProcessId = None,
+    ray: Ray = None,
 ) -> None:
     """Score each document of a corpus. Run the same command again to resume."""
     from rwkv_jax import hosts
     from rwkv_jax.data.rows import Fields
     from rwkv_jax.jobs.scoring.job import Job, can_be_shared
     from rwkv_jax.jobs.scoring.record import Options
-    from rwkv_jax.jobs.scoring.workers import HOSTS
+    from rwkv_jax.jobs.shards import HOSTS
 
-    fields = Fields(text_field, id_field, context_field, tuple(keep_field or ()))
+    fields = Fields(text_field, id_field, context_field, tuple(keep_field or ()), keep_all)
     options = Options(fields, start_token, token_logprobs, max_tokens)
     out, flags = None if out == "-" else out, (coordinator, num_processes, process_id)
     is_told = flags != (None, None, None)
     if shard is not None and is_told:
         raise UsageError("--shard is for jobs with no coordinator. Give it or the coordinator's flags.")
-    if shard is None and (is_told or can_be_shared(out, options)) and hosts.join(*flags, output=out or ""):
+    if ray is not None and (is_told or shard is not None or out is None):
+        raise UsageError(
+            "--ray needs an output, given with -o, and does not go with --shard or a coordinator."
+        )
+    if (
+        (shard, ray) == (None, None)
+        and (is_told or can_be_shared(out))
+        and hosts.join(*flags, output=out or "")
+    ):
         shard = HOSTS
     job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
-    keep_compilations()
     # The default dtype depends on the device, and a job may move to another.
-    lm = loading.load(dtype=loading.dtype or job.earlier_dtype())
-    summary = lm._run_job(job, after, batch_size, step_tokens)
+    dtype = loading.dtype or job.earlier_dtype()
+
+    def load() -> "LanguageModel":
+        keep_compilations()
+        return loading.load(dtype=dtype)
+
+    if ray is None:
+        summary = load()._run_job(job, after, batch_size, step_tokens)
+    else:
+        summary = job.run_on_ray(ray, lambda: load()._worker(options, after, batch_size, step_tokens))
     print(summary, file=sys.stderr)
     if summary.failed:
         raise Exit(3)

@@ -14,7 +14,7 @@ def train(
         str, Argument(metavar="CONFIG.toml", help="The run's settings. configs/train has examples.")
     ],
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Delete the earlier run, and start again.")
+        bool, Option("--overwrite", help="Start again. The earlier run stays until this one is done.")
     ] = False,
     mesh: Mesh = None,
     coordinator: Coordinator = None,

@@ -1,6 +1,7 @@
-"""Replacing a file in one step, so that a failure leaves any older one as it was."""
+"""Replacing a file in one step, so that a failure or a power cut leaves any older one as it was."""
 
 import contextlib
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,21 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def replace_durably(draft: Path, target: Path) -> None:
-    with draft.open("r+b") as file:
-        os.fsync(file.fileno())
+    """Rename `draft` so that it outlasts a power cut, and what `target` referred to can then be removed."""
+    if not draft.is_dir():
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
     draft.replace(target)
+    sync_folder(target.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network disks cannot sync a folder.
+                raise
+        finally:
+            os.close(descriptor)

@@ -1,16 +1,18 @@
-"""Cutting a corpus into ranges by the sizes of its files alone, and reading some of them.
+"""Cutting a corpus into ranges by the sizes of its files alone, and reading spans of its rows.
 
-Stored parts are numbered by this cut, so it is part of their format.
+Format 1 of a job in ranges numbers its parts by this cut, so it must not change.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple, TypeVar
 
 from rwkv_jax.data.rows import Fields, Row, count_rows, read_rows
 from rwkv_jax.data.sources import Source
+from rwkv_jax.data.urls import without_secrets
 from rwkv_jax.errors import DataError
 
 T = TypeVar("T")
@@ -26,6 +28,10 @@ class FileSlice(NamedTuple):
 
 # Either one piece of a large file, or small files that follow each other.
 Range = list[FileSlice]
+# An input's position in the job, and a row's in that input.
+Position = tuple[int, int]
+# The rows from one position up to another. (file + 1, 0) is the end of a file.
+Span = tuple[Position, Position]
 
 
 def cut(sources: Sequence[Source]) -> list[Range]:
@@ -55,47 +61,60 @@ def share_of(items: Sequence[T], index: int, count: int) -> Sequence[T]:
     return items[-(-index * len(items) // count) : -(-(index + 1) * len(items) // count)]
 
 
-class Selection:
-    """Pieces of a corpus, in order; by default all of it. `counts` has the rows of each one read."""
+def span_of(ranges: Sequence[Range], sources: Sequence[Source], fields: Fields) -> Span:
+    """The rows from the first of these ranges to the last. It counts those of a file that it ends in."""
+    count = functools.cache(lambda file: count_rows(sources[file], fields))
 
-    def __init__(
-        self, sources: Sequence[Source], fields: Fields, ranges: Iterable[Range] | None = None
-    ) -> None:
-        self._sources, self._fields = sources, fields
-        self._pieces = list(
-            map(FileSlice, range(len(sources))) if ranges is None else itertools.chain(*ranges)
-        )
-        self.counts: list[int] = []
+    def start(file: int, number: int, of: int) -> Position:
+        if number == of:
+            return file + 1, 0
+        return file, number and -(-number * count(file) // of)
 
-    def rows(self, first_file: int = 0) -> Iterator[tuple[int, Row, float]]:
-        """Each row, with its file's position and the share of the selection that is read."""
-        total, before = max(sum(map(self._size, self._pieces)), 1), 0.0
-        for file, group in itertools.groupby(self._pieces, lambda piece: piece.file):
-            pieces = list(group)
-            for place, row, done in self._read(pieces) if file >= first_file else ():
-                yield file, row, (before + (place + done) * self._size(pieces[0])) / total
-            before += sum(map(self._size, pieces))
+    if not ranges:
+        return (0, 0), (0, 0)
+    file, number, of = ranges[-1][-1]
+    return start(*ranges[0][0]), start(file, number + 1, of)
 
-    def _read(self, pieces: list[FileSlice]) -> Iterator[tuple[int, Row, float]]:
-        """One pass over a file, for all of its pieces."""
-        source, of = self._sources[pieces[0].file], pieces[0].of
-        if of == 1:
-            count = 0
-            for row in read_rows(source, self._fields):
-                count += 1
-                yield 0, row, row.done
-            self.counts.append(count)
-            return
-        total = count_rows(source, self._fields)
-        spans = [share_of(range(total), piece.number, of) for piece in pieces]
-        first = next((span[0] for span in spans if span), 0)
-        with closing(read_rows(source, self._fields, first)) as rows:
-            for place, span in enumerate(spans):
-                for number in span:
-                    if (found := next((row for row in rows if row.row == number), None)) is None:
-                        raise DataError(f"{source.name} changed while it was being read.")
-                    yield place, found, (number + 1 - span[0]) / len(span)
-                self.counts.append(len(span))
 
-    def _size(self, piece: FileSlice) -> float:
-        return (self._sources[piece.file].size or 0) / piece.of
+class RowFollower:
+    """Finds the positions of an output's rows, in order, from their `file` and `row`. Names may repeat."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._file, self._row = list(map(self._plain, names)), 0, -1
+
+    def position(self, name: str, row: int, count: int = 1) -> Position:
+        """That of the first of `count` rows that follow each other. ValueError if it can be no input's."""
+        self._file = self._names.index(self._plain(name), self._file + (row <= self._row))
+        self._row = row + count - 1
+        return self._file, row
+
+    @staticmethod
+    def _plain(name: str) -> str:
+        return without_secrets(name).replace("'", "")  # CSV may have put some in.
+
+
+def files_in(span: Span) -> range:
+    start, end = span
+    return range(start[0], end[0] + bool(end[1])) if start < end else range(0)
+
+
+def read_span(
+    sources: Sequence[Source],
+    fields: Fields,
+    span: Span,
+    opening: Callable[[int], object] = lambda file: None,
+) -> Iterator[tuple[int, Row, float]]:
+    """Each row, with its file's position and the share of the span that is read.
+
+    `opening` is told of each file before it is read.
+    """
+    start, end = span
+    total, before = max(sum(sources[file].size or 0 for file in files_in(span)), 1), 0
+    for file in files_in(span):
+        opening(file)
+        first, size = start[1] if file == start[0] else 0, sources[file].size or 0
+        with closing(read_rows(sources[file], fields, first)) as rows:
+            for row in itertools.islice(rows, end[1] - first if file == end[0] else None):
+                done = (row.row + 1 - first) / (end[1] - first) if file == end[0] else row.done
+                yield file, row, (before + done * size) / total
+        before += size

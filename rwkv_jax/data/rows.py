@@ -7,21 +7,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rwkv_jax.data.fields import Fields
-from rwkv_jax.data.formats import delimited, json_values, parquet, plain
+import numpy as np
+
+from rwkv_jax.data.fields import Fields, pick
+from rwkv_jax.data.formats import Records, columnar, delimited, json_values, plain, too_large
 from rwkv_jax.data.sources import Source, spool
+from rwkv_jax.errors import UsageError
+from rwkv_jax.text.chat import choose_template
 
-__all__ = ["Fields", "Row", "check_fields", "count_rows", "read_rows", "spool_checked"]
+__all__ = ["Fields", "Row", "check_fields", "count_rows", "read_records", "read_rows", "spool_checked"]
 
-_READERS = {
-    "jsonl": json_values.read,
-    "json": json_values.read,
-    "parquet": parquet.read,
-    "csv": delimited.read,
-    "tsv": delimited.read,
-    "txt": plain.read,
-    "lines": plain.read,
-}
+# These can pass over a file's first rows without parsing them.
+_SEEKING = dict.fromkeys(columnar.FORMATS, columnar.read) | dict.fromkeys(("jsonl", "json"), json_values.read)
+_READERS = {"csv": delimited.read, "tsv": delimited.read, "txt": plain.read, "lines": plain.read}
 
 
 class Row(NamedTuple):
@@ -31,38 +29,53 @@ class Row(NamedTuple):
     id: Any
     text: str | list | None  # A list is token ids, which the caller validates.
     context: str | list | None
-    kept: tuple[Any, ...]
+    kept: dict[str, Any]
     error: str | None
     done: float  # roughly how much of the source is read, from 0 to 1; always 0 for a stream
 
 
+def read_records(source: Source, fields: Fields, first: int = 0) -> Records:
+    """Yield rows from `first` on, as they are stored, with the columns that the source's path gives."""
+    read, partitions = _SEEKING.get(source.format), source.partitions
+    with closing(read(source, fields, first) if read else _READERS[source.format](source, fields)) as records:
+        for record in records if read else islice(records, first, None):
+            for name, value in partitions.items() if record[0] is not None else ():
+                record[0].setdefault(name, value)  # type: ignore[union-attr]
+            yield record
+
+
 def read_rows(source: Source, fields: Fields, first: int = 0) -> Generator[Row, None, None]:
     """Yield rows from `first` on. A bad one has an `error`; a wrong field or broken file is a DataError."""
-    nothing = (None,) * (3 + len(fields.keep))
     done = 0.0
-    can_seek = source.format == "parquet"
-    records = parquet.read(source, fields, first) if can_seek else _READERS[source.format](source, fields)
-    with closing(records):
-        wanted = records if can_seek else islice(records, first, None)
-        for index, (values, error, line, estimate) in enumerate(wanted, first):
-            text, id, context, *kept = values or nothing
-            error = error or _text_error(text, fields.text)
-            if fields.context is not None:
-                error = error or _text_error(context, fields.context)
-            if not (_is_writable(id) and all(map(_is_writable, kept))):
+    with closing(read_records(source, fields, first)) as records:
+        for index, (record, error, line, estimate) in enumerate(records, first):
+            record = {} if record is None or error == too_large() else record
+            id, text, context, kept = None, None, None, dict.fromkeys(fields.keep)
+            try:
+                id, kept = pick(record, fields.id or "id"), _kept(record, fields)
+                text = _text(record, fields.texts)
+                if fields.context is not None:
+                    context = _text(record, (fields.context,), is_prompt=True)
+            except ValueError as fault:
+                error = error or str(fault)
+            if not (_is_writable(id) and (not kept or all(map(_is_writable, (*kept, *kept.values()))))):
                 error = error or "the id or a kept field is not valid Unicode, or is nested too deep"
-                id, *kept = (value if _is_writable(value) else None for value in (id, *kept))
+                id = id if _is_writable(id) else None
+                kept = {
+                    name: x if _is_writable(x) else None for name, x in kept.items() if _is_writable(name)
+                }
             if error:
                 text = context = None
                 error = f"line {line}: {error}" if line else error
             done = max(done, estimate)
-            yield Row(index, id, text, context, tuple(kept), error, done)
+            yield Row(index, id, text, context, kept, error, done)
 
 
 def count_rows(source: Source, fields: Fields) -> int:
-    if source.format == "parquet":
-        return parquet.count(source)
-    return sum(1 for _ in _READERS[source.format](source, fields))
+    if source.format in columnar.FORMATS:
+        return columnar.count(source)
+    rows = json_values.read_lines(source) if json_values.is_lines(source) else read_records(source, fields)
+    return sum(1 for _ in rows)
 
 
 def check_fields(source: Source, fields: Fields) -> None:
@@ -73,26 +86,56 @@ def check_fields(source: Source, fields: Fields) -> None:
 
 def spool_checked(source: Source, path: Path, fields: Fields) -> Source:
     """Like `spool`, but a wrong field stops it before the stream's end, which may be far off."""
-    if source.format != "parquet":
+    if source.format not in columnar.FORMATS:
         return spool(source, path, lambda start: _read_first(start, fields))
     copy = spool(source, path)  # Parquet names its columns at the end.
     check_fields(copy, fields)
     return copy
 
 
+def chat_as_text(value: Any, *, is_prompt: bool = False) -> Any:
+    """A list of messages as the text of that conversation, and anything else as it is.
+
+    Every model gets the same text, so that their scores can be compared. A prompt ends where a reply begins.
+    """
+    is_list = isinstance(value, list | tuple | np.ndarray)
+    if not (is_list and len(value) and isinstance(value[0], dict)):
+        return value
+    template = choose_template("world", 0, None)
+    text = template.render(value)
+    is_asked = value[-1]["role"] != "assistant"
+    return text.removesuffix(template.assistant).rstrip() if is_asked and not is_prompt else text
+
+
 def _read_first(source: Source, fields: Fields) -> None:
-    with closing(_READERS[source.format](source, fields)) as records:
+    with closing(read_records(source, fields)) as records:
         next(records, None)
 
 
-def _text_error(value: Any, name: str) -> str | None:
-    if isinstance(value, str):
-        return None if _is_writable(value) else f"field {name!r} holds a lone surrogate, which is not text"
-    if value is None:
-        return f"field {name!r} is missing or null"
-    if not isinstance(value, list):
-        return f"field {name!r} is of type {type(value).__name__}, not text or a list of ids"
-    return None
+def _kept(record: dict[str, Any], fields: Fields) -> dict[str, Any]:
+    kept = {name: pick(record, name) for name in fields.keep}
+    if not fields.keep_all:
+        return kept
+    copied = fields.moved_to_id(list(record))
+    return {name: value for name, value in record.items() if name not in copied} | kept
+
+
+def _text(record: dict[str, Any], names: tuple[str, ...], is_prompt: bool = False) -> str | list:
+    """The value of the first of these fields that has one. ValueError if it is no text."""
+    for name in names:
+        if (value := pick(record, name)) is None:
+            continue
+        if isinstance(value, list):
+            try:
+                value = chat_as_text(value, is_prompt=is_prompt)
+            except UsageError as error:
+                raise ValueError(f"field {name!r} is not a conversation. {error}") from None
+        elif not isinstance(value, str):
+            raise ValueError(f"field {name!r} is of type {type(value).__name__}, not text or a list of ids")
+        if isinstance(value, str) and not _is_writable(value):
+            raise ValueError(f"field {name!r} holds a lone surrogate, which is not text")
+        return value
+    raise ValueError(f"field {names[0]!r} is missing or null")
 
 
 def _is_writable(value: Any) -> bool:

@@ -1,42 +1,38 @@
-"""Rows in forms that can be appended to a file: JSON Lines, CSV, a table for people, and Arrow."""
+"""Rows as text: JSON Lines, CSV cells, and a table for people."""
 
-import csv
-import io
 import json
 import math
-import os
 import re
 import textwrap
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
-from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
 
-# Each column's type, or None for a user's own values, whose type is found from them.
-Columns = Mapping[str, pa.DataType | None]
-Rows = Sequence[Sequence[Any]]
-# What Arrow raises for values that do not fit a type.
-UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
+Rows = Sequence[dict[str, Any]]
 
-_FORMULA = re.compile(r"(?![+-]?[\d.]+\Z)[=+\-@\t\r].", re.DOTALL)
+# Where a formula could begin a cell. A spreadsheet that parts cells at semicolons or tabs pays no heed to
+# the quotes around a comma's cell, so it begins one after each of those, and after each line break.
+_FORMULA = re.compile(
+    r'(?:\A|(?<=[;\t\r\n]))(?=[ "]*(?![+-]?[\d.]+(?:[;\t\r\n]|\Z))[=+\-@].)|\A(?=[\t\r].)', re.DOTALL
+)
+_BARE = re.compile(r"[\w.+-]*")
 _NUMBER_WIDTH, _LABEL_WIDTH = 12, 40
 
 
-def json_lines(columns: Columns, rows: Rows) -> str:
+def json_lines(rows: Rows) -> str:
     """In ASCII, which any terminal takes and in which no reader finds a stray line break."""
-    records = (dict(zip(columns, map(as_json, row), strict=True)) for row in rows)
-    return "".join(json.dumps(record) + "\n" for record in records)
+    return "".join(json.dumps(as_json(row)) + "\n" for row in rows)
 
 
-def csv_lines(rows: Rows) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows([_csv_cell(value) for value in row] for row in rows)
-    return text.getvalue()
+def csv_cell(value: Any, *, guarded: bool = True) -> str:
+    """Quoted unless it is one word or number. If `guarded`, a `'` keeps text from running as a formula."""
+    text = as_text(value) or ""
+    if guarded and not isinstance(value, int | float):
+        text = _FORMULA.sub("'", text)
+    return text if _BARE.fullmatch(text) else '"' + text.replace('"', '""') + '"'
 
 
 def table_row(label: Any, numbers: Sequence[Any], notes: Mapping[str, Any], width: int) -> str:
@@ -53,52 +49,10 @@ def table_row(label: Any, numbers: Sequence[Any], notes: Mapping[str, Any], widt
     return "".join(line.rstrip() + "\n" for line in lines)
 
 
-def arrow_stream(columns: Columns, rows: Rows, stored: Columns) -> bytes:
-    """One self-contained Arrow stream, since the users' columns may change type from batch to batch.
-
-    `stored` has the types that such columns are known to have in the input.
-    """
-    arrays = {}
-    for i, (name, kind) in enumerate(columns.items()):
-        values = [row[i] for row in rows]
-        arrays[name] = _infer(values, stored.get(name)) if kind is None else pa.array(values, kind)
-    table, sink = pa.table(arrays), io.BytesIO()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
-
-
-def read_arrow_streams(path: Path) -> Iterator[pa.Table]:
-    with pa.OSFile(os.fsencode(path)) as file:
-        while file.tell() < file.size():
-            yield pa.ipc.open_stream(file).read_all()
-
-
 def as_text(value: Any) -> str | None:
     """A string as it is, and anything else as JSON."""
     value = as_json(value, strict=False)
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def exact_array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
-    """ValueError if a value would change: Arrow makes 1.0 of 1 and of True, and adds keys to objects."""
-    array = pa.array(values, kind)
-    before, after = (json.dumps(each, sort_keys=True, default=repr) for each in (values, array.to_pylist()))
-    if before != after:
-        raise ValueError(f"{array.type} does not hold these values as they are")
-    return array
-
-
-def _infer(values: list[Any], stored: pa.DataType | None) -> pa.Array:
-    if stored is not None:
-        # Older pyarrow gives a UUID as an object, and takes it only as bytes.
-        plain = [value.bytes if isinstance(value, UUID) else value for value in values]
-        with suppress(*UNFIT):
-            return pa.array(plain, stored)
-    for kind in (None, pa.uint64()):
-        with suppress(*UNFIT):
-            return exact_array(values, kind)
-    return pa.array(map(as_text, values), pa.string())
 
 
 def as_json(value: Any, strict: bool = True) -> Any:
@@ -116,11 +70,6 @@ def as_json(value: Any, strict: bool = True) -> Any:
     if isinstance(value, pa.Scalar):
         return value.cast(pa.string()).as_py()
     return value.hex() if isinstance(value, bytes) else str(value)
-
-
-def _csv_cell(value: Any) -> str | None:
-    # A leading apostrophe keeps a spreadsheet from running text as a formula.
-    return "'" + value if isinstance(value, str) and _FORMULA.match(value) else as_text(value)
 
 
 def _shown(value: Any) -> str:

@@ -14,7 +14,8 @@ def bytes_bar(label: str, total: int) -> tqdm:
 class TokenBar:
     """Tokens a second and, where the share that is done is known, the time left."""
 
-    def __init__(self, label: str, *, done: float | None = 0.0) -> None:
+    def __init__(self, label: str, *, done: float | None = 0.0, unit: str = "tokens") -> None:
+        self._unit = unit
         share = "" if done is None else "{percentage:3.0f}%|{bar}| {remaining} left, "
         layout = "{desc}: " + share + "{elapsed} so far{postfix}"
         self._bar = _bar(desc=label, total=1.0, initial=done or 0.0, bar_format=layout, miniters=0)
@@ -31,7 +32,7 @@ class TokenBar:
         now = time.monotonic()
         if self._first is not None and now > self._first[0]:
             rate = (tokens - self._first[1]) / (now - self._first[0])
-            self._bar.set_postfix_str(f"{rate:,.0f} tokens/s{note and ', '}{note}", refresh=False)
+            self._bar.set_postfix_str(f"{rate:,.0f} {self._unit}/s{note and ', '}{note}", refresh=False)
         elif tokens:
             self._first = now, tokens
         self._bar.update(min(done, 1.0) - self._bar.n)

@@ -1,33 +1,42 @@
 """A scorer to hand to `datasets.map`, Ray Data, Beam or Spark."""
 
+import contextlib
 import inspect
 import math
 import os
 import pickle
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from rwkv_jax.data.fields import Fields
-from rwkv_jax.errors import UsageError
+from rwkv_jax import __version__
+from rwkv_jax.checkpoints.sources import list_models, locate
+from rwkv_jax.data.fields import Fields, apart_from, dotted_names, pick
+from rwkv_jax.data.rows import chat_as_text
+from rwkv_jax.errors import RWKVError, UsageError
 from rwkv_jax.jobs.scoring.corpus import encode_row
 from rwkv_jax.lm import LanguageModel, load
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.texts import check_count, is_iterable
-from rwkv_jax.tasks.score.documents import Document
+from rwkv_jax.tasks.score.documents import Document, Encoder
 from rwkv_jax.tasks.score.scores import bits_per_byte, perplexity
 
-# Frameworks unpickle a scorer again for each task, so models belong to the process.
-_models: dict[str, LanguageModel] = {}
+# Frameworks unpickle a scorer again for each task, so models belong to the process, with their versions.
+_models: dict[str, tuple[Any, LanguageModel]] = {}
 _loading = threading.Lock()
 _forked_while_running = False
+_CHECKED_ROWS = 1000
 
 
 class BatchScorer:
-    """Pickles as its arguments alone. Each process loads the model once, with `rj.load`'s `options`."""
+    """Scores batches for a data framework. Each process loads the model once, with `rj.load`'s `options`.
+
+    It pickles as its arguments and the dates of its files, so a framework's cache notices new weights.
+    """
 
     def __init__(
         self,
@@ -48,29 +57,46 @@ class BatchScorer:
         self._source, self._options = source, options
         self._fields = Fields(text_field, context=context_field)
         self._max_tokens, self._start_token = max_tokens, bool(start_token)
+        self._version: Any = None  # Only a pickled copy has one, and so keeps to one model for its whole job.
+        self._fetched: Path | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_version": self._version or self._current_version(), "_fetched": None}
 
     @explaining_memory("scoring")
     def __call__(self, batch: Any) -> dict[str, Any]:
         """A dict of columns, a pandas DataFrame or a list of texts, as a dict with the scores' columns added.
 
-        A bad row has NaN scores and a reason in `error`, which is otherwise empty.
+        A bad row has NaN scores and a reason in `error`, which is otherwise empty. A column that
+        has the name of one of ours is kept as `input_NAME`.
         """
         columns = self._columns(batch)
-        names = list(columns)
-        text, _, context = self._fields.require(list(map(str, names)), "The batch")
-        texts = columns[names[text or 0]]
-        contexts = [""] * len(texts) if context is None else columns[names[context]]
+        rows = [
+            dict(zip(map(str, columns), row, strict=False)) for row in zip(*columns.values(), strict=False)
+        ]
+        nested = (name for row in rows[:_CHECKED_ROWS] for name in dotted_names(row))
+        self._fields.require(list(dict.fromkeys([*map(str, columns), *nested])), "The batch")
         lm = self._model()
         encoder = lm._encoder(self._start_token, self._max_tokens, lm._snapshots.origin(None))
-        documents = [
-            Document(error="the text or its context is missing")
-            if not (is_iterable(own) and is_iterable(before))
-            else encode_row(encoder, own, None if context is None else before)
-            for own, before in zip(texts, contexts, strict=True)
-        ]
+        documents = [self._document(encoder, row) for row in rows]
         for _ in lm._scorer(None, None, False).run(documents):
             pass
-        return columns | _scores(documents)
+        scores = _scores(documents)
+        if any(name in scores for name in columns):
+            columns = {apart_from(scores, n) if isinstance(n, str) else n: x for n, x in columns.items()}
+        return columns | scores
+
+    def _document(self, encoder: Encoder, row: dict[str, Any]) -> Document:
+        fields = self._fields
+        text = next((found for name in fields.texts if (found := pick(row, name)) is not None), None)
+        context = None if fields.context is None else pick(row, fields.context)
+        if not (is_iterable(text) and (fields.context is None or is_iterable(context))):
+            return Document(error="the text or its context is missing")
+        try:
+            text, context = chat_as_text(text), chat_as_text(context, is_prompt=True)
+        except UsageError as error:
+            return Document(error=str(error))
+        return encode_row(encoder, text, context)
 
     def _columns(self, batch: Any) -> dict[str, Any]:
         if isinstance(batch, list | tuple):
@@ -92,9 +118,36 @@ class BatchScorer:
             )
         key = repr((self._source, sorted(self._options.items())))
         with _loading:
-            if key not in _models:
-                _models[key] = load(self._source, **self._options)
-            return _models[key]
+            version = self._version or self._current_version()
+            if key not in _models or _models[key][0] != version:
+                _models.pop(key, None)  # There may be no room for both.
+                _models[key] = version, load(self._source, **self._options)
+            return _models[key][1]
+
+    def _current_version(self) -> list[Any]:
+        """The sizes and dates of the files that the arguments name."""
+        is_local = Path(self._source).expanduser().exists()
+        if not (is_local or self._fetched or self._source in list_models()):  # An alias never changes.
+            with contextlib.suppress(RWKVError):  # The workers may have what this machine lacks.
+                self._fetched = locate(self._source)
+        files = sorted(_files([self._source, self._options]))
+        stamps = [
+            (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, files)
+        ]
+        # The hub's cache has the commit in its paths.
+        return [__version__, str(self._fetched), stamps]
+
+
+def _files(value: Any) -> Iterator[Path]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _files(item)
+    elif isinstance(value, str | os.PathLike) and os.path.exists(path := os.path.expanduser(value)):  # noqa: PTH110, PTH111
+        is_folder, is_index = Path(path).is_dir(), path.endswith(".index.json")
+        found = (
+            Path(path).iterdir() if is_folder else Path(path).parent.iterdir() if is_index else [Path(path)]
+        )
+        yield from filter(Path.is_file, found)
 
 
 def _scores(documents: list[Document]) -> dict[str, Any]:

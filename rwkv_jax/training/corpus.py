@@ -10,14 +10,16 @@ import numpy as np
 from jaxtyping import Int
 
 from rwkv_jax.data.binidx import binidx_files, read_binidx
-from rwkv_jax.data.rows import Fields, Row, check_fields, read_rows
-from rwkv_jax.data.sources import Source, digest, find_sources
+from rwkv_jax.data.durable import replacing
+from rwkv_jax.data.finding import find_sources
+from rwkv_jax.data.rows import Fields, check_fields
+from rwkv_jax.data.sources import Source, digest
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import DataError, TokenizerError, UsageError
+from rwkv_jax.jobs import inputs
 from rwkv_jax.model.config import Config, special_ids
 from rwkv_jax.model.ids import check_ids
 from rwkv_jax.model.texts import NO_IDS, as_ids
-from rwkv_jax.snapshots.arrays import replace_synced
 from rwkv_jax.text import Tokenizer
 from rwkv_jax.training.settings import DataTable
 
@@ -56,7 +58,7 @@ class Inputs:
             [name for name in names if not pairs[name]],
             format=data.format,
             lines=data.lines,
-            skip=lambda path: path.resolve().is_relative_to(output.resolve()),
+            skip=lambda source: Path(source.location).resolve().is_relative_to(output.resolve()),
         )
         if self.binidx and data.prompt_field:
             raise UsageError(f"{self.binidx[0][0]} has no fields, so it cannot go with data.prompt_field.")
@@ -68,13 +70,15 @@ class Inputs:
                     f"Training reads its data more than once, and {source.name} is a stream. Save it."
                 )
             check_fields(source, self._fields)
+        self._files = inputs.Inputs(self._sources)
+        # These are read in place for as long as the run lasts.
+        self.mapped = inputs.Inputs([_source(file) for pair in self.binidx for file in pair])
 
     def digests(self) -> list[str]:
-        raw = [Source(str(file), 0, "", None, str(file)) for pair in self.binidx for file in pair]
-        return [digest(source) for source in (*self._sources, *raw)]
+        return [*self._files.digests(), *self.mapped.digests()]
 
     def texts(self) -> Iterator[str]:
-        rows = (row for _, row in self._rows())
+        rows = (row for _, row in self._files.rows(self._fields))
         return (text for row in rows for text in (row.context, row.text) if isinstance(text, str))
 
     def corpus(self, cache: Path, tokenizer: Tokenizer | None, config: Config) -> Corpus:
@@ -84,27 +88,28 @@ class Inputs:
         if self._sources:
             ids, index = cache.with_suffix(".ids"), cache.with_suffix(".npy")
             dtype = np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
-            if not (index.exists() and ids.exists()):
+            # Version 1 of a run may have no such file. Tokenising again gives the same ids.
+            sealed = cache.with_suffix(".checksum")
+            if not (sealed.exists() and sealed.read_bytes() == _checksum(ids, index)):
+                if sealed.exists():
+                    warnings.warn(f"{ids} or its index is damaged. Tokenising again.", stacklevel=1)
                 self._tokenise(ids, index, dtype, tokenizer, vocab_size)
+                with replacing(sealed) as draft:
+                    draft.write_bytes(_checksum(ids, index))
             lengths, prompts = np.load(index)
-            if ids.stat().st_size != lengths.sum() * dtype.itemsize:
-                raise DataError(f"{ids} is truncated. Delete it, and it will be made again.")
             found.append((np.memmap(ids, dtype, "r"), lengths.cumsum() - lengths, lengths, prompts))
         arrays, *columns = zip(*found, strict=True)
         parts = np.repeat(np.arange(len(found)), list(map(len, columns[0])))
         firsts, lengths, prompts = map(np.concatenate, columns)
         return Corpus(list(arrays), parts, firsts, lengths, prompts, start_id, end_id)
 
-    def _rows(self) -> Iterator[tuple[int, Row]]:
-        return ((n, row) for n, source in enumerate(self._sources) for row in read_rows(source, self._fields))
-
     def _tokenise(
         self, ids: Path, index: Path, dtype: np.dtype, tokenizer: Tokenizer | None, size: int
     ) -> None:
         lengths, prompts = array("q"), array("q")
         failed, first_fault, total = 0, "", 0
-        with (draft := ids.with_suffix(".draft")).open("wb") as file, TokenBar("Tokenising") as bar:
-            for n, row in self._rows():
+        with replacing(ids) as draft, draft.open("wb") as file, TokenBar("Tokenising") as bar:
+            for n, row in self._files.rows(self._fields):
                 try:
                     if row.error:
                         raise UsageError(row.error)
@@ -125,10 +130,16 @@ class Inputs:
             )
         if failed:
             warnings.warn(f"Left out {failed:,} bad rows. The first is {first_fault}", stacklevel=1)
-        replace_synced(draft, ids)
-        with draft.open("wb") as file:
+        with replacing(index) as draft, draft.open("wb") as file:
             np.save(file, np.array([lengths, prompts]))
-        replace_synced(draft, index)
+
+
+def _source(file: Path) -> Source:
+    return Source(str(file), file.stat().st_size, "", None, str(file))
+
+
+def _checksum(*files: Path) -> bytes:
+    return " ".join(digest(_source(file)) if file.exists() else "absent" for file in files).encode()
 
 
 def _from_binidx(data: Path, index: Path, vocab_size: int, end_id: int) -> tuple[np.ndarray, ...]:

@@ -20,6 +20,7 @@ from rwkv_jax.checkpoints.files import open_checkpoint, read_model, save_model
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
+from rwkv_jax.data.durable import replacing
 from rwkv_jax.errors import UsageError
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import Config, kernel_heads, title
@@ -32,7 +33,6 @@ from rwkv_jax.model.placing import shard_model, to_host, unshard_model
 from rwkv_jax.model.quantizing import quantization
 from rwkv_jax.model.sharding import check_mesh
 from rwkv_jax.ops.wkv7.check import check_kernel
-from rwkv_jax.snapshots.arrays import replace_synced
 from rwkv_jax.snapshots.packing import as_folder
 from rwkv_jax.text import Tokenizer, open_tokenizer
 from rwkv_jax.text.learning import learn_sentencepiece
@@ -96,8 +96,8 @@ def train(
             if is_leader():
                 stack.enter_context(folder.held())
                 folder.claim(identity, overwrite, _needed(settings, container))
-            result = folder.path / RESULTS[settings.train.method]
-            found = [folder.progress(), result.exists()] if is_leader() else None
+            result = folder.output / RESULTS[settings.train.method]
+            found = [folder.progress(), (folder.path / result.name).exists()] if is_leader() else None
         saved, is_published = hosts.exchange(found)[0]
         with together():
             if not is_leader():
@@ -113,6 +113,9 @@ def train(
                             tokenizer = _learnt_tokenizer(folder.path / TOKENIZER, splits["train"], size)
                         batches = _batches(settings, splits, folder, tokenizer, model.config)
             _run(settings, folder, model, tokenizer, batches, progress)
+        with together():
+            if is_leader():
+                folder.publish()
     return Trained(result, progress.steps, progress.tokens, progress.loss, progress.valid_loss)
 
 
@@ -124,7 +127,8 @@ def _mesh(layout: devices.MeshLike | None) -> Mesh | None:
 
 def _splits(settings: Settings, folder: RunFolder) -> dict[str, Inputs]:
     names = {"train": settings.data.train, "valid": settings.data.valid}
-    splits = {split: Inputs(files, settings.data, folder.path) for split, files in names.items() if files}
+    splits = {split: Inputs(files, settings.data, folder.output) for split, files in names.items() if files}
+    folder.watched = [inputs.mapped for inputs in splits.values()]
     if settings.model.tokenizer == LEARN and any(inputs.binidx for inputs in splits.values()):
         raise UsageError('binidx holds the ids of the tokenizer that made it. Name that one, not "learn".')
     return splits
@@ -195,8 +199,9 @@ def _identity(
 
 def _learnt_tokenizer(file: Path, inputs: Inputs, vocab_size: int) -> Tokenizer:
     if not file.exists():
-        (draft := file.with_suffix(".draft")).write_bytes(learn_sentencepiece(inputs.texts(), vocab_size))
-        replace_synced(draft, file)
+        model = learn_sentencepiece(inputs.texts(), vocab_size)
+        with replacing(file) as draft:
+            draft.write_bytes(model)
     return open_tokenizer(file)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rwkv_jax.data.sources import find_sources
+from rwkv_jax.data.finding import find_sources
 
 
 @pytest.fixture

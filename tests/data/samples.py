@@ -1,17 +1,25 @@
 """Small corpora in every format, and reading them back."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from rwkv_jax.data.rows import Fields, read_rows
+from rwkv_jax.data.tables import to_stream
 
-COMPRESS = {"gz": gzip.compress, "zst": lambda content: pa.compress(content, "zstd", asbytes=True)}
+COMPRESS = {
+    "gz": gzip.compress,
+    "xz": lzma.compress,
+    "bz2": bz2.compress,
+    "zst": lambda content: pa.compress(content, "zstd", asbytes=True),
+}
 
 
 def read(source, **fields):
@@ -31,6 +39,8 @@ def parquet(table, **options):
 def encode(records, format):
     if format == "parquet":
         return parquet(pa.Table.from_pylist(records))
+    if format == "arrow":
+        return to_stream(pa.Table.from_pylist(records))
     if format == "json":
         return json.dumps(records, indent=1).encode()
     if format == "jsonl":
@@ -46,4 +56,4 @@ def numbered(count):
     return [{"id": str(i), "text": f"text {i * 7919 % 10007}"} for i in range(count)]
 
 
-every_table = pytest.mark.parametrize("format", ["jsonl", "json", "csv", "tsv", "parquet"])
+every_table = pytest.mark.parametrize("format", ["jsonl", "json", "csv", "tsv", "parquet", "arrow"])

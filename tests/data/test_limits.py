@@ -1,6 +1,7 @@
 """Files that are damaged, or too large to hold."""
 
 import gzip
+import re
 import tracemalloc
 
 import pyarrow as pa
@@ -21,42 +22,65 @@ def test_compressed_files_are_read_whole_or_refused(save, suffix):
     for name in (f"a.jsonl.{suffix}", "unmarked.jsonl"):
         assert pairs(save(name, whole)) == [tuple(record.values()) for record in records]
     cuts = [0, 1, 5, 100, len(first) - 1, len(first) + 1, len(first) + 9, len(first) + 99, -4, -1]
-    for content in [*(whole[:cut] for cut in cuts), whole + b"junk and more", b"not compressed"]:
+    for content in [*(whole[:cut] for cut in cuts), whole + b"junk" * 9000, b"not compressed"]:
         with pytest.raises(DataError, match=rf"a\.jsonl\.{suffix} is "):
             read(save(f"a.jsonl.{suffix}", content))
 
 
+def test_zstd_with_a_long_window_is_read(save):
+    # A frame as `zstd --long=31` begins one on a pipe: a window of 2 GiB, and then one raw block.
+    line = b'{"text": "far"}\n'
+    frame = b"\x28\xb5\x2f\xfd\x00" + bytes([21 << 3]) + (len(line) << 3 | 1).to_bytes(3, "little") + line
+    assert pairs(save("a.jsonl.zst", frame)) == [(None, "far")]
+
+
 @pytest.mark.parametrize(
-    ("name", "start", "filler"),
+    ("name", "start", "filler", "message"),
     [
-        ("a.jsonl.gz", b'"', b"a"),
-        ("a.json.gz", b'["', "é".encode()),
-        ("a.csv.gz", b'id,text\n1,"', b"abcdefghijklmnopqrstuvwxyz" * 4 + b"\n"),
-        ("a.txt.gz", b"", b"a\n"),
+        ("a.jsonl.gz", b'\n"', b"a", "line 2: more than 1 MiB"),
+        ("a.json.gz", b'[\n"', "é".encode(), "line 2 of .* more than 1 MiB"),
+        ("a.csv.gz", b"id,text\n1,", b"a", "line 2: more than 1 MiB"),
+        (
+            "a.csv.gz",
+            b'id,text\n1,"',
+            b"abcdefghijklmnopqrstuvwxyz" * 40 + b"\n",
+            "line 2: a quote is not closed",
+        ),
+        ("a.txt.gz", b"", b"a\n", "more than 1 MiB"),
     ],
-    ids=["jsonl", "json", "csv", "txt"],
+    ids=["jsonl", "json", "csv", "csv-quote", "txt"],
 )
-def test_an_endless_row_is_refused_without_being_held(save, monkeypatch, name, start, filler):
+def test_an_endless_row_is_named_without_being_held(save, monkeypatch, name, start, filler, message):
     monkeypatch.setattr(formats, "ROW_LIMIT", 1 << 20)
-    source = save(name, gzip.compress(start) + gzip.compress(filler * ((1 << 20) // len(filler))) * 100)
+    source = save(name, gzip.compress(start) + gzip.compress(filler * ((1 << 20) // len(filler))) * 30)
     tracemalloc.start()
     try:
-        with pytest.raises(DataError, match="more than 1 MiB"):
-            read(source)
+        try:
+            error = next(read_rows(source, Fields())).error
+        except DataError as refusal:
+            error = str(refusal)
+        assert re.search(message, error)
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
 
 
 @every_table
-def test_the_limit_is_on_a_row_and_not_on_the_file(save, monkeypatch, format):
+def test_a_row_past_the_limit_spoils_only_itself(save, monkeypatch, format):
     monkeypatch.setattr(formats, "ROW_LIMIT", 1 << 20)
-    records = [{"text": letter * 1_000_000} for letter in "abc"]
-    assert [row.text for row in read(save(f"a.{format}", encode(records, format)))] == [
-        record["text"] for record in records
-    ]
-    with pytest.raises(DataError, match="more than 1 MiB"):
-        read(save(f"a.{format}", encode([{"text": "é" * 600_000}], format)))
+    texts = ["a" * 1_000_000, "é" * 600_000, "c" * 1_000_000]
+    first, large, last = read(
+        save(
+            f"a.{format}",
+            encode([{"text": text} for text in texts], format).replace(b"\\u00e9", "é".encode()),
+        )
+    )
+    assert (first.text, large.text, last.text, "more than 1 MiB" in large.error) == (
+        texts[0],
+        None,
+        texts[2],
+        True,
+    )
 
 
 def test_a_damaged_parquet_file_is_refused(save):
@@ -77,7 +101,7 @@ def test_a_parquet_row_group_is_not_held_whole(save):
 @pytest.mark.parametrize("size", [900_000, 1_100_000])
 def test_a_long_value_that_parquet_stores_once_is_decoded_a_few_rows_at_a_time(save, monkeypatch, size):
     monkeypatch.setattr(formats, "ROW_LIMIT", 1 << 20)
-    monkeypatch.setattr("rwkv_jax.data.formats.parquet._BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr("rwkv_jax.data.formats.columnar._BATCH_BYTES", 1 << 20)
     texts = pa.DictionaryArray.from_arrays([0] * 100, ["a" * size])
     source = save("a.parquet", parquet(pa.table({"text": texts}), store_schema=False))
     decoded, batches = [], pq.ParquetFile.iter_batches
@@ -91,8 +115,7 @@ def test_a_long_value_that_parquet_stores_once_is_decoded_a_few_rows_at_a_time(s
     if size < formats.ROW_LIMIT:
         assert [len(row.text) for row in read_rows(source, Fields())] == [size] * 100
     else:
-        with pytest.raises(DataError, match="more than 1 MiB"):
-            read(source)
+        assert all("more than 1 MiB" in row.error for row in read(source))
     assert max(decoded) <= 4 * formats.ROW_LIMIT
 
 

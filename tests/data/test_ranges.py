@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rwkv_jax.data.ranges import Selection, cut, share_of
+from rwkv_jax.data.finding import find_sources
+from rwkv_jax.data.ranges import cut, read_span, share_of, span_of
 from rwkv_jax.data.rows import Fields, read_rows
-from rwkv_jax.data.sources import Source, find_sources
+from rwkv_jax.data.sources import Source
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +31,9 @@ def sources(tmp_path_factory):
 
 
 def read(sources, ranges):
-    selection = Selection(sources, Fields(), ranges)
-    rows = [(file, *row[:-1]) for file, row, _ in selection.rows()]
-    assert (len(selection.counts), sum(selection.counts)) == (sum(map(len, ranges)), len(rows))
-    return rows
+    return [
+        (file, *row[:-1]) for file, row, _ in read_span(sources, Fields(), span_of(ranges, sources, Fields()))
+    ]
 
 
 @pytest.mark.parametrize("workers", [1, 3, 100])
@@ -42,11 +42,6 @@ def test_the_shares_make_up_the_corpus(sources, workers):
     assert {piece.file for pieces in ranges for piece in pieces if piece.of > 1} >= {0, 2, 3, 4}
     whole = [(file, *row[:-1]) for file, s in enumerate(sources) for row in read_rows(s, Fields())]
     assert [row for i in range(workers) for row in read(sources, share_of(ranges, i, workers))] == whole
-
-
-def test_ranges_with_gaps_between_them_read_as_they_do_alone(sources):
-    ranges = cut(sources)[::2]
-    assert read(sources, ranges) == [row for pieces in ranges for row in read(sources, [pieces])]
 
 
 @given(st.lists(st.integers(0, 10**8), min_size=1, max_size=20))

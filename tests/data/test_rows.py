@@ -8,9 +8,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from rwkv_jax.data import formats
+from rwkv_jax.data.finding import find_sources
 from rwkv_jax.data.formats import json_values
 from rwkv_jax.data.rows import Fields, check_fields, read_rows, spool_checked
-from rwkv_jax.data.sources import find_sources
 from rwkv_jax.errors import DataError
 from tests.data.samples import COMPRESS, encode, every_table, numbered, pairs, parquet, read
 
@@ -31,7 +31,7 @@ def test_every_field_is_read_as_stored(save, format):
     records = [{"N": f"00{i}", " Text": t, "before": t[:3], "tag": "t"} for i, t in enumerate(AWKWARD)]
     rows = read(save(f"a.{format}", encode(records, format)), id="n", context="BEFORE", keep=("tag", "n"))
     assert [row[:-1] for row in rows] == [
-        (i, f"00{i}", text, text[:3], ("t", f"00{i}"), None) for i, text in enumerate(AWKWARD)
+        (i, f"00{i}", text, text[:3], {"tag": "t", "n": f"00{i}"}, None) for i, text in enumerate(AWKWARD)
     ]
 
 
@@ -97,8 +97,8 @@ def test_a_bad_json_line_spoils_only_its_row(save, line, id, cause):
 def test_a_missing_context_is_an_error_but_a_missing_kept_field_is_not(save):
     source = save("a.jsonl", '{"text": "a", "c": ""}\n{"text": "b", "k": 0.5}')
     assert [row[2:-1] for row in read(source, context="c", keep=("k",))] == [
-        ("a", "", (None,), None),
-        (None, None, (0.5,), "line 2: field 'c' is missing or null"),
+        ("a", "", {"k": None}, None),
+        (None, None, {"k": 0.5}, "line 2: field 'c' is missing or null"),
     ]
 
 
@@ -316,6 +316,50 @@ def test_a_stream_is_checked_as_it_is_copied(monkeypatch, tmp_path, format):
     assert format == "parquet" or sys.stdin.buffer.tell() < len(content) / 2
     sys.stdin.buffer.seek(0)
     assert spool_checked(stream, tmp_path / "copy", Fields()).local_path.read_bytes() == content
+
+
+@pytest.mark.parametrize("format", ["jsonl", "json", "parquet", "arrow"])
+def test_dotted_names_lead_into_nested_fields(save, format):
+    records = [{"Doc": {"text": "a", "meta": {"n": 1}}, "doc.id": "flat"}, {"Doc": None, "doc.id": "x"}]
+    source = save(f"a.{format}", encode(records, format))
+    first, second = read(source, text="doc.text", id="doc.id", keep=("doc.meta.n",))
+    assert (first.text, first.id, first.kept) == ("a", "flat", {"doc.meta.n": 1})
+    assert "field 'doc.text' is missing or null" in second.error
+    with pytest.raises(DataError, match=r"no field 'doc\.body'.*'Doc\.text'"):
+        read(source, text="doc.body")
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_a_conversation_is_read_as_its_text(save, format):
+    ask, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}
+    chats = [[ask, answer], [ask], [{"role": "robot", "content": "x"}]]
+    source = save(f"a.{format}", encode([{"messages": chat, "reply": " No"} for chat in chats], format))
+    whole, asked, bad = read(source)
+    assert (whole.text, asked.text, "role 'robot'" in bad.error) == (
+        "User: Hi\n\nAssistant: Yes?",
+        "User: Hi",
+        True,
+    )
+    assert read(source, text="reply", context="messages")[1].context == "User: Hi\n\nAssistant:"
+
+
+@every_table
+def test_folders_named_key_equals_value_are_columns(save, tmp_path, format):
+    (tmp_path / (folder := "lang=pt%2FBR/year=__HIVE_DEFAULT_PARTITION__")).mkdir(parents=True)
+    source = save(f"{folder}/a.{format}", encode([{"id": "1", "text": "a"}], format))
+    assert read(source, keep=("lang", "year"))[0].kept == {"lang": "pt/BR", "year": None}
+    assert read(source, keep_all=True)[0].kept == {"text": "a", "lang": "pt/BR", "year": None}
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_both_forms_of_arrow_are_read_from_any_row_or_refused_if_cut(save, new):
+    table, sink = pa.Table.from_pylist(numbered(9)), io.BytesIO()
+    with new(sink, table.schema) as writer:
+        writer.write_table(table, 4)
+    source = save("a.arrow", sink.getvalue())
+    assert [(row.row, row.id) for row in read_rows(source, Fields(), 5)] == [(i, str(i)) for i in range(5, 9)]
+    with pytest.raises(DataError, match=r"a\.arrow is truncated"):
+        read(save("a.arrow", sink.getvalue()[:-30]))
 
 
 def test_lambada(data):

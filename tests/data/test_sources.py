@@ -10,10 +10,12 @@ import fsspec
 import pytest
 import xxhash
 
+from rwkv_jax.data.finding import find_sources
 from rwkv_jax.data.rows import Fields, check_fields, read_rows
-from rwkv_jax.data.sources import digest, find_sources, spool
+from rwkv_jax.data.sources import digest, spool
 from rwkv_jax.errors import DataError
 
+pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 LINE = b'{"text": "a"}\n'
 TREE = ["b.jsonl", "a é.CSV", "sub/c.ndjson.gz", "notes.md", ".x.jsonl", "_y.jsonl", "_tmp/z.jsonl"]
 
@@ -48,7 +50,7 @@ def test_a_folder_gives_its_known_files_sorted_and_as_spelled(corpus):
     assert [(s.name, s.format, s.compression, s.size, s.local_path) for s in find_sources(["./corpus/"])] == [
         ("./corpus/a é.CSV", "csv", None, 14, corpus / "a é.CSV"),
         ("./corpus/b.jsonl", "jsonl", None, 14, corpus / "b.jsonl"),
-        ("./corpus/sub/c.ndjson.gz", "jsonl", "gzip", 14, corpus / "sub/c.ndjson.gz"),
+        ("./corpus/sub/c.ndjson.gz", "jsonl", "gz", 14, corpus / "sub/c.ndjson.gz"),
     ]
 
 
@@ -69,8 +71,8 @@ def test_the_home_folder_is_expanded_unless_the_name_exists(corpus, monkeypatch)
 
 
 def test_skip_applies_to_members_only(corpus):
-    def skip(path):
-        return path == corpus / "b.jsonl"
+    def skip(source):
+        return source.local_path == corpus / "b.jsonl"
 
     assert names("corpus", skip=skip) == ["corpus/a é.CSV", "corpus/sub/c.ndjson.gz"]
     assert names("corpus/[ab]*", skip=skip) == ["corpus/a é.CSV"]
@@ -82,6 +84,30 @@ def test_linked_folders_are_followed_but_not_round_a_loop(corpus):
     Path("links/more").symlink_to(corpus / "sub")
     Path("links/loop").symlink_to(".")
     assert names("links") == ["links/more/c.ndjson.gz"]
+
+
+@pytest.mark.parametrize("spelling", ["corpus", "corpus/**/*.jsonl"])
+def test_each_shard_is_read_once_and_what_is_skipped_is_named(corpus, spelling):
+    Path("corpus/LICENSE.txt").write_text("Free")
+    Path("corpus/a-latest.jsonl").symlink_to("b.jsonl")
+    Path("corpus/latest").symlink_to("sub")
+    Path("corpus/sub/d.jsonl").touch()
+    with pytest.warns(UserWarning) as caught:
+        found = names(spelling)
+    assert [name for name in found if name.endswith(".jsonl")] == ["corpus/b.jsonl", "corpus/sub/d.jsonl"]
+    assert "corpus/a-latest.jsonl (the same file as corpus/b.jsonl)" in (said := str(caught[0].message))
+    if spelling == "corpus":
+        assert len(found) == 4
+        assert all(f"corpus/{name} (" in said for name in ("LICENSE.txt", "notes.md", "_y.jsonl", "_tmp"))
+    assert names("corpus/LICENSE.txt") == ["corpus/LICENSE.txt"]
+
+
+def test_a_folder_that_datasets_saved_gives_its_rows_once(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"text": list("abc")}).save_to_disk(tmp_path / "saved", num_shards=2)
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: row | {"n": 1})  # It caches in that folder.
+    assert list((tmp_path / "saved").glob("cache-*.arrow"))
+    assert [text for source in find_sources([tmp_path / "saved"]) for text in texts(source)] == list("abc")
 
 
 def test_format_and_lines_override_the_suffix(corpus):

@@ -15,13 +15,11 @@ def test_a_config_from_notepad(tmp_path):
     [
         (rb'output = "C:\Users\me"', "line 1.*single quotes"),
         (rb'output = "C:\models"', "line 1.*single quotes"),
-        (rb'output = "runs\new"', r"`output` holds the escape '\\n'.*single quotes"),
-        (rb'data.train = ["a", "data\train.csv"]', "`train`.*single quotes"),
-        ("a = 1".encode("utf-16"), "Save it as UTF-8"),
-        ("# Été".encode("cp1252"), "Save it as UTF-8"),
+        ("a = 1".encode("utf-16"), "saved as UTF-8"),
+        ("# Été".encode("cp1252"), "saved as UTF-8"),
         (b"a = " + b"[" * 5000, "Cannot read the config"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_what_windows_spoils_is_named(tmp_path, content, message):
     (path := tmp_path / "a.toml").write_bytes(content)

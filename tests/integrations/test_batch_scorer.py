@@ -77,6 +77,23 @@ def test_texts_follow_a_merged_tuned_state(lm, tmp_path, monkeypatch):
     np.testing.assert_allclose(rj.BatchScorer(path, dtype="float32")(TEXTS)["logprob"], wanted, rtol=1e-5)
 
 
+def test_new_weights_give_new_scores_and_no_column_is_lost(lm, other_lm, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(batch_scorer, "_models", {})
+    own = {"text": TEXTS, "perplexity": list(range(6)), "error": list("abcdef")}
+    datasets.Dataset.from_dict(own).save_to_disk(tmp_path / "saved")
+    scorer, fingerprints = rj.BatchScorer(path := tmp_path / "m.safetensors", dtype="float32"), []
+    for each in (lm, other_lm):
+        rj.save_model(each.model, path)
+        for _ in range(2):
+            scored = datasets.load_from_disk(tmp_path / "saved").map(scorer, batched=True)
+            fingerprints.append(scored._fingerprint)
+        found = scored.to_dict()
+        np.testing.assert_allclose(found["logprob"], each.score(TEXTS).logprob, rtol=1e-5)
+        assert (found["input_perplexity"], found["input_error"]) == (own["perplexity"], own["error"])
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+
 def test_mistakes_are_named_before_a_model_is_loaded():
     with pytest.raises(rj.RWKVError, match="dtpye"):
         rj.BatchScorer("absent", dtpye="float32")

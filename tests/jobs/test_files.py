@@ -6,6 +6,7 @@ import decimal
 import io
 import json
 import os
+import re
 import sys
 
 import numpy as np
@@ -14,7 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.jobs.scoring import corpus, outputs
+from rwkv_jax.jobs import outputs
+from rwkv_jax.jobs.scoring import corpus
 from tests.checks import assert_equal
 
 COLUMNS = "file row id n_tokens n_bytes logprob perplexity bits_per_byte greedy error".split()  # noqa: SIM905
@@ -27,14 +29,15 @@ def jsonl(path, rows):
 
 
 def read(path):
-    if path.suffix == ".jsonl":
-        return [json.loads(line) for line in path.read_text().splitlines()]
+    if ".jsonl" in path.suffixes:
+        with pa.input_stream(path) as file:  # It decompresses by the suffix.
+            return [json.loads(line) for line in file.read().splitlines()]
     if path.suffix == ".csv":
         return list(csv.DictReader(io.StringIO(path.read_bytes().decode(), newline="")))
     return pq.read_table(path).to_pylist()
 
 
-@pytest.mark.parametrize("name", ["s.parquet", "s.jsonl", "s.csv", "parts"])
+@pytest.mark.parametrize("name", ["s.parquet", "s.jsonl", "s.jsonl.gz", "s.jsonl.zst", "s.csv", "parts"])
 def test_each_form_holds_one_row_for_each_input_row(tmp_path, lm, name):
     texts = ["long " * 40, "a", "", "é"]
     first = jsonl(tmp_path / "b.jsonl", [{"id": f"d{i}", "text": text} for i, text in enumerate(texts[:3])])
@@ -215,15 +218,63 @@ def test_text_stays_text_in_a_spreadsheet(tmp_path, lm):
     assert float(rows[0]["logprob"]) < 0
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_no_cell_is_a_formula_however_a_spreadsheet_parts_them(tmp_path, lm, delimiter):
+    ids = ["a;=1+1;", "a\t@x", 'a;"=1', "a\n+b", "a; -2+3", {"k": ";=1"}, "a;b", "a;-5;"]
+    lm.score_files(
+        jsonl(tmp_path / "in.jsonl", [{"id": id, "text": "a"} for id in ids]), tmp_path / "s.csv", **LANES
+    )
+    text = (tmp_path / "s.csv").read_bytes().decode()
+    cells = [
+        cell.strip() for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter) for cell in row
+    ]
+    assert [cell for cell in cells if re.match(r"[=@+]|-(?![\d.]+$)", cell)] == []
+    assert [row["id"] for row in read(tmp_path / "s.csv")][-2:] == ids[-2:]
+    assert ',"a;b",' in text
+
+
+@pytest.mark.parametrize("name", ["s.parquet", "s.jsonl", "s.csv"])
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_keeping_all_loses_no_column_to_ours(tmp_path, lm, monkeypatch, format, name):
+    monkeypatch.setattr(corpus, "_WRITE_BATCH", 1)
+    rows = [
+        {"id": "a", "text": "x" * 48, "error": "mine", "input_error": "too"},
+        {"id": "b", "text": "y", "late": "z"},
+    ]
+    source = jsonl(tmp_path / "in.jsonl", rows)
+    if format == "parquet":
+        pq.write_table(
+            pa.Table.from_pylist([rows[0] | {"late": None}, rows[1]]), source := tmp_path / "in.parquet"
+        )
+    lm.score_files(source, tmp_path / name, keep_all=True, **LANES)
+    first, second = read(tmp_path / name)
+    assert (first["id"], first["text"], first["input_error"], first["input_input_error"]) == (
+        "a",
+        "x" * 48,
+        "mine",
+        "too",
+    )
+    assert (second["late"], first["error"] or None, "input_id" in first) == ("z", None, False)
+
+
 def test_a_folder_is_cut_into_parts_of_one_schema(tmp_path, lm, monkeypatch):
     monkeypatch.setattr(outputs, "_ROWS_PER_PART", 4)
     source = jsonl(tmp_path / "in.jsonl", [{"text": "a", "id": i if i > 5 else None} for i in range(10)])
     lm.score_files(source, tmp_path / "out", **LANES)
-    assert [pq.read_metadata(part).num_rows for part in sorted((tmp_path / "out").iterdir())] == [4, 4, 2]
+    assert [pq.read_metadata(part).num_rows for part in sorted((tmp_path / "out").glob("part-*"))] == [
+        4,
+        4,
+        2,
+    ]
     assert [row["id"] for row in read(tmp_path / "out")] == [None] * 6 + [6, 7, 8, 9]
     (tmp_path / "out/_notes").write_text("mine")
     lm.score_files(jsonl(source, [{"text": "a"}]), tmp_path / "out", overwrite=True, **LANES)
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["_notes", "part-00000.parquet"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "_SUCCESS",
+        "_job.json",
+        "_notes",
+        "part-00000.parquet",
+    ]
 
 
 def test_an_input_without_rows_gives_an_empty_table(tmp_path, lm):
@@ -273,7 +324,6 @@ def test_an_output_that_cannot_be_one_is_refused_at_once(tmp_path, lm, monkeypat
     ("out", "options", "message"),
     [
         ("s.parquet", {"text_field": "body"}, "no field 'body'.*'text', 'row'"),
-        ("s.parquet", {"keep_fields": ["row"]}, "Cannot keep the field 'row'"),
         ("s.parquet", {"max_tokens": 0}, "max_tokens is 0"),
         ("s.xlsx", {}, r"Cannot write \.xlsx"),
         ("in.jsonl", {"overwrite": True}, "would replace the input"),

@@ -1,5 +1,6 @@
 """Jobs in ranges: shards, hosts on loopback, and an object store."""
 
+import gzip
 import json
 import os
 import shutil
@@ -17,7 +18,12 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.data.shared_folder import SharedFolder
-from rwkv_jax.jobs.scoring import sharded
+from rwkv_jax.jobs import outputs
+from rwkv_jax.jobs.fragments import Fragments
+from rwkv_jax.jobs.journal import Journal
+from rwkv_jax.jobs.outputs import PartsFolder
+from rwkv_jax.jobs.scoring import worker
+from rwkv_jax.jobs.table_job import TableJob
 from rwkv_jax.tasks.score.documents import Encoder
 from tests.jobs.test_files import LANES, jsonl, read
 
@@ -45,10 +51,10 @@ def assert_each_row_once(rows, wanted):
 
 
 def stamps(folder):
-    return {path.name: path.stat().st_mtime_ns for path in folder.glob("[_p]*")}
+    return {path.name: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
 
 
-def test_shards_tokenise_their_own_rows_and_make_the_same_parts_however_many(
+def test_shards_tokenise_their_own_rows_and_make_the_output_of_a_plain_run(
     tmp_path, lm, inputs, wanted, monkeypatch
 ):
     seen, text = [], Encoder.text
@@ -66,7 +72,7 @@ def test_shards_tokenise_their_own_rows_and_make_the_same_parts_however_many(
         assert sum(summary.logprob for summary in summaries) == pytest.approx(wanted.sum(), rel=1e-5)
         layouts.append({path.name: path.suffix == ".parquet" and len(read(path)) for path in out.iterdir()})
     assert layouts[0] == layouts[1]
-    assert {"_job.json", "_SUCCESS", "part-00000.parquet", "part-00009.parquet"} < set(layouts[0])
+    assert layouts[0] == {"_job.json": False, "_SUCCESS": False, "part-00000.parquet": 60}
 
 
 def test_a_shard_may_have_a_file_of_its_own(tmp_path, lm, inputs, wanted, command):
@@ -88,13 +94,12 @@ def test_a_shard_may_have_a_file_of_its_own(tmp_path, lm, inputs, wanted, comman
 
 def test_a_plain_run_scores_only_what_is_missing_or_cut_short(tmp_path, lm, inputs, wanted):
     out = tmp_path / "out"
-    first = lm.score_files(inputs, out, shard="0/2", **LANES)
-    torn = out / "part-00001.parquet"
-    lost = len(read(torn))
+    kept = [lm.score_files(inputs, out, shard=(index, 4), **LANES).rows for index in (0, 2)][1]
+    (torn,) = out.glob("_partial/*/rows-0.0-*")
     torn.write_bytes(torn.read_bytes()[:-20])
-    (out / "part-00009.parquet").touch()
-    summary = lm.score_files(inputs, out, **LANES)
-    assert (summary.rows, summary.resumed_rows) == (60, first.rows - lost)
+    with pytest.warns(UserWarning, match="damaged"):
+        summary = lm.score_files(inputs, out, **LANES)
+    assert (summary.rows, summary.resumed_rows) == (60, kept)
     assert_each_row_once(read(out), wanted)
     before = stamps(out)
     again = lm.score_files(inputs, out)
@@ -121,53 +126,118 @@ def test_a_changed_job_is_refused_until_it_is_overwritten(tmp_path, lm, other_lm
     assert [row["n_tokens"] for row in read(out)] == [min(len(text), 3) for text in TEXTS]
 
 
-def test_it_is_not_complete_while_another_shards_parts_are_from_older_inputs(tmp_path, lm, inputs):
+def test_it_is_not_published_while_another_shards_rows_are_from_older_inputs(tmp_path, lm, inputs):
     out, first = tmp_path / "out", inputs / "a.jsonl"
-    lm.score_files(inputs, out, shard="0/1", **LANES)
+    lm.score_files(inputs, out, shard="0/2", **LANES)
     first.write_text(first.read_text().replace("Row 1", "Row 2"))
-    lm.score_files(inputs, out, shard="1/2", overwrite=True, **LANES)
+    with pytest.warns(UserWarning, match="waits for shards"):
+        lm.score_files(inputs, out, shard="1/2", overwrite=True, **LANES)
     assert not (out / "_SUCCESS").exists()
     lm.score_files(inputs, out, shard="0/2", overwrite=True, **LANES)
     assert sorted(path.name for path in out.glob("_*")) == ["_SUCCESS", "_job.json"]
 
 
+@pytest.mark.parametrize(
+    "moment", ["before it adds rows", "as it adds rows", "before it commits", "as it moves the first file"]
+)
+def test_a_late_worker_changes_nothing(tmp_path, lm, other_lm, inputs, monkeypatch, moment):
+    out, after = tmp_path / "out", {}
+    owner, name = {
+        "before it adds rows": (TableJob, "add"),
+        "as it adds rows": (Fragments, "add"),
+        "before it commits": (Journal, "commit"),
+        "as it moves the first file": (SharedFolder, "move"),
+    }[moment]
+    original = getattr(owner, name)
+
+    def paused(*arguments, **options):
+        monkeypatch.undo()
+        for shard in ("0/2", "1/2"):
+            other_lm.score_files(inputs, out, shard=shard, overwrite=True, **LANES)
+        after.update({path.name: path.read_bytes() for path in out.iterdir()})
+        return original(*arguments, **options)
+
+    lm.score_files(inputs, out, shard="0/2", **LANES)
+    monkeypatch.setattr(owner, name, paused)
+    with pytest.raises(rj.RWKVError, match="Another job has taken over"):
+        lm.score_files(inputs, out, shard="1/2", **LANES)
+    assert {path.name: path.read_bytes() for path in out.iterdir() if path.is_file()} == after
+    assert_each_row_once(read(out), other_lm.score(TEXTS, **LANES).logprob)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(PartsFolder, "draft"), (Journal, "commit"), (Journal, "recover")]
+)
+def test_two_shards_may_publish_at_once(tmp_path, lm, inputs, wanted, monkeypatch, owner, name):
+    out, original = tmp_path / "out", getattr(owner, name)
+
+    def overtaken(*arguments):
+        if name != "recover" or list(out.glob("_partial/*/result/commit.json")):
+            monkeypatch.undo()
+            lm.score_files(inputs, out, shard="0/2", **LANES)
+        return original(*arguments)
+
+    lm.score_files(inputs, out, shard="0/2", **LANES)
+    monkeypatch.setattr(owner, name, overtaken)
+    lm.score_files(inputs, out, shard="1/2", **LANES)
+    assert_each_row_once(read(out), wanted)
+    assert sorted(path.name for path in out.glob("_*")) == ["_SUCCESS", "_job.json"]
+
+
+def test_the_old_result_stays_whole_until_the_new_one_is(tmp_path, lm, other_lm, inputs, wanted, monkeypatch):
+    monkeypatch.setattr(outputs, "_ROWS_PER_PART", 25)
+    lm.score_files(inputs, out := tmp_path / "out", **LANES)
+    (bad := inputs / "c.jsonl.gz").write_bytes(gzip.compress(b'"text"\n' * 99)[:-9])
+    with pytest.raises(rj.RWKVError, match="truncated"):
+        other_lm.score_files(inputs, out, shard="0/1", overwrite=True, **LANES)
+    bad.unlink()
+    for shard in ("0/3", "2/3", "1/3"):
+        assert_each_row_once(read(out), wanted)
+        assert (out / "_SUCCESS").exists()
+        other_lm.score_files(inputs, out, shard=shard, overwrite=True, **LANES)
+    assert_each_row_once(read(out), other_lm.score(TEXTS, **LANES).logprob)
+    (out / "part-00001.parquet").unlink()
+    with pytest.raises(rj.RWKVError, match="not all of it"):
+        other_lm.score_files(inputs, out)
+
+
+def test_rows_that_two_workers_did_are_written_once(tmp_path, lm, inputs, wanted, monkeypatch):
+    out, add = tmp_path / "out", TableJob.add
+
+    def raced(*arguments, **options):
+        monkeypatch.undo()
+        lm.score_files(inputs, out, shard="1/3", **LANES)
+        add(*arguments, **options)
+
+    monkeypatch.setattr(TableJob, "add", raced)
+    for shard in ("0/2", "1/2"):
+        lm.score_files(inputs, out, shard=shard, **LANES)
+    assert_each_row_once(read(out), wanted)
+
+
 def test_what_is_not_the_jobs_own_is_left_alone(tmp_path, lm, inputs):
-    lm.score_files(inputs, tmp_path / "single", **LANES)
+    (tmp_path / "theirs").mkdir()
+    shutil.copy(inputs / "b.parquet", tmp_path / "theirs" / "part-00000.parquet")
     with pytest.raises(rj.RWKVError, match=r"part-00000\.parquet exists"):
-        lm.score_files(inputs, tmp_path / "single", shard="0/2")
-    with pytest.raises(rj.RWKVError, match="would replace inputs"):
-        lm.score_files(tmp_path / "single", tmp_path / "single", shard="0/2", overwrite=True)
-    lm.score_files(inputs, inputs / "out", shard="0/2", **LANES)
-    shutil.copy(inputs / "b.parquet", inputs / "out" / "part-00000.parquet")
-    with pytest.raises(rj.RWKVError, match="not as this job wrote it"):
-        lm.score_files(inputs, inputs / "out", shard="0/2")
+        lm.score_files(inputs, tmp_path / "theirs", shard="0/2")
+    with pytest.raises(rj.RWKVError, match="would replace the input"):
+        lm.score_files(tmp_path / "theirs", tmp_path / "theirs", shard="0/2", overwrite=True)
 
 
-def test_parts_read_as_one_table_where_some_have_no_ids_or_no_rows(tmp_path, lm):
+def test_parts_have_one_schema_though_a_field_first_appears_late(tmp_path, lm, monkeypatch):
+    monkeypatch.setattr(outputs, "_ROWS_PER_PART", 8)
+    metas = [None, *({"url": "u"} for _ in range(20)), {"url": "v", "license": "MIT"}]
     rows = [
-        {"text": "a" * 900, "n": None},
-        *({"text": "b" * 40, "id": i, "n": [i]} for i in range(20)),
-        "bad",
+        {"text": "a" * 40, "id": i or None, "meta": meta, "n": [i] * (i > 15)} for i, meta in enumerate(metas)
     ]
-    summary = lm.score_files(
-        jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out", shard="0/1", keep_fields="n", **LANES
-    )
-    table = pq.read_table(tmp_path / "out")
-    assert (table["id"].to_pylist(), table["n"][1].as_py(), summary.failed) == (
-        [None, *range(20), None],
-        [0],
-        1,
-    )
-    lm.score_files(jsonl(tmp_path / "one.jsonl", rows[:1]), tmp_path / "one", shard="0/1", **LANES)
-    assert [len(read(part)) for part in sorted((tmp_path / "one").glob("part-*"))] == [1, 0, 0, 0]
-
-
-def test_an_id_unlike_the_first_is_kept_with_a_warning(tmp_path, lm, monkeypatch):
-    monkeypatch.setattr("rwkv_jax.jobs.scoring.part_writer._SAMPLED_ROWS", 1)
-    rows = [{"text": "a" * 200, "id": id} for id in (1, "x")]
-    with pytest.warns(UserWarning, match="unlike the first rows"):
-        lm.score_files(jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out", shard="0/1", **LANES)
-    assert [row["id"] for part in sorted((tmp_path / "out").glob("part-*")) for row in read(part)] == [1, "x"]
+    for shard in ("0/3", "1/3", "2/3"):
+        source = tmp_path / "in.jsonl" if shard != "0/3" else jsonl(tmp_path / "in.jsonl", rows)
+        lm.score_files(source, tmp_path / "out", shard=shard, keep_fields=["meta", "n"], **LANES)
+    assert len({pq.read_schema(part) for part in (tmp_path / "out").glob("part-*")}) == 1
+    found = read(tmp_path / "out")
+    assert [(r["id"], json.loads(r["meta"] or "null"), r["n"]) for r in found] == [
+        (r["id"], r["meta"], r["n"]) for r in rows
+    ]
 
 
 @pytest.mark.parametrize(
@@ -203,8 +273,7 @@ def bucket(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "test", "secret": "test"})
-    for renaming in ("mv", "_cp_file"):
-        monkeypatch.setattr(s3fs.S3FileSystem, renaming, lambda *_, **__: pytest.fail("It renamed."))
+    monkeypatch.setattr(s3fs.S3FileSystem, "mv", lambda *_, **__: pytest.fail("It renamed."))
     fsspec.filesystem("s3").mkdir("corpus")
     yield "s3://corpus"
     server.stop()
@@ -215,21 +284,27 @@ def test_a_job_in_an_object_store_stops_and_resumes_with_other_shards(
 ):
     store, out = fsspec.filesystem("s3", use_listings_cache=False), f"{bucket}/scores"
     store.put(str(inputs), "corpus/in", recursive=True)
-    write = SharedFolder.write
+    write, left = SharedFolder.write, iter(range(5))
     with monkeypatch.context() as patch, pytest.raises(rj.RWKVError, match="Earlier work is intact"):
-        patch.setattr(sharded, "WRITE_EVERY_SECONDS", 0)
+        patch.setattr(worker, "SAVE_EVERY_SECONDS", 0)
         missing = SharedFolder("s3://no-such-bucket/scores")
         patch.setattr(
-            SharedFolder, "write", lambda to, name, data: write(missing if "3" in name else to, name, data)
+            SharedFolder, "write", lambda to, *rest: write(missing if next(left, None) is None else to, *rest)
         )
         lm.score_files(f"{bucket}/in", out, **LANES)
-    assert len(store.glob("corpus/scores/part-*")) == 3
+    assert len(store.glob("corpus/scores/_partial/*/rows-*")) == 3
     summaries = [lm.score_files(f"{bucket}/in", out, shard=(i, 2), **LANES) for i in range(2)]
     assert summaries[0].resumed_rows > summaries[1].resumed_rows == 0
     assert_each_row_once(pq.read_table("corpus/scores", filesystem=store).to_pylist(), wanted)
     assert (store.exists("corpus/scores/_SUCCESS"), store.exists("no-such-bucket")) == (True, False)
     with pytest.raises(rj.RWKVError, match="start-token"):
         lm.score_files(f"{bucket}/in", out, start_token=False)
+    assert rj.filter_files(out, f"{bucket}/best/", best=1).kept == sum(map(bool, TEXTS))
+    assert [path.rpartition("/")[2] for path in store.find("corpus/best")] == [
+        "_SUCCESS",
+        "_job.json",
+        "part-00000.parquet",
+    ]
 
 
 # With no library for collectives, any program that needed one would fail.
@@ -239,11 +314,11 @@ from rwkv_jax import cli
 from rwkv_jax.data.shared_folder import SharedFolder
 jax.config.update("jax_cpu_collectives_implementation", None)
 write = SharedFolder.write
-def mortal(folder, name, data):
-    if name == os.environ["DIES_AT"]:
-        write(folder, name, data[:100])
+def mortal(folder, name, *data):
+    if os.environ["DIES_AT"] and os.environ["DIES_AT"] in name:
+        write(folder, name, data[0])
         os.kill(os.getpid(), signal.SIGKILL)
-    write(folder, name, data)
+    write(folder, name, *data)
 SharedFolder.write = mortal
 if os.environ["DIES_AT"]:  # Processes are dear, so these first try folders that they do not share.
     try:
@@ -296,20 +371,18 @@ def hosts(checkpoint, inputs):
 
 def test_a_host_is_killed_and_another_number_of_them_resume(tmp_path, hosts, wanted):
     out = tmp_path / "out"
-    survivor, victim = hosts([out] * 2, dies_at="part-00011.parquet")
+    survivor, victim = hosts([out] * 2, dies_at="-2.0-")
     assert victim.wait(300) == -signal.SIGKILL, victim.stderr.read()
     survivor.kill()  # As its heartbeat would, later.
     for process in (survivor, victim):
         assert "that every host shares" in process.communicate()[1]
-    kept = {name: stamp for name, stamp in stamps(out).items() if name != "part-00011.parquet"}
-    assert ("part-00010.parquet" in kept, "_SUCCESS" in kept) == (True, False)
+    assert not (out / "_SUCCESS").exists()
     for process in hosts([out] * 3):
         report = process.communicate(timeout=300)[1]
         assert (process.returncode, "60 rows" in report, "after resuming" in report) == (0, True, True), (
             report
         )
     assert_each_row_once(read(out), wanted)
-    assert stamps(out).items() > kept.items()
     assert (out / "_SUCCESS").exists()
 
 
@@ -322,3 +395,8 @@ def test_a_job_in_format_1_resumes(tmp_path, monkeypatch):
     )
     np.testing.assert_allclose([row["logprob"] for row in read(Path("scores"))], wanted.logprob, rtol=1e-5)
     assert (summary.rows, summary.resumed_rows) == (8, 3)
+    assert sorted(path.name for path in Path("scores").iterdir()) == [
+        "_SUCCESS",
+        "_job.json",
+        "part-00000.parquet",
+    ]

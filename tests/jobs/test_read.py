@@ -161,6 +161,51 @@ def test_a_store_of_ones_own_is_left_alone_and_an_emptied_one_is_noticed(command
         command(*JOB)
 
 
+def test_a_lost_batch_or_key_is_named(command):
+    command(*JOB, "--every=100")
+    (batch,) = Path("store").glob("batch-*")
+    batch.rename("aside")
+    with pytest.raises(rj.RWKVError, match=f"{batch.name} is missing or damaged"):
+        command(*JOB, "--every=100")
+    Path("aside").rename(batch)
+    del rj.SnapshotStore("store")["in.jsonl:0"]
+    with pytest.raises(rj.RWKVError, match="has lost 1 of its"):
+        command(*JOB, "--every=100")
+
+
+def test_the_old_states_stay_until_the_new_ones_are_whole(command, lm):
+    command(*JOB, "--every=300")
+    stop_after(2, command, *JOB, "--overwrite")
+    assert_whole(lm, 300)
+    assert "after resuming" in command(*JOB).stderr
+    assert_whole(lm)
+    assert [path.name for path in Path("store").rglob("*") if path.name.startswith(("batch-", "next"))] == []
+
+
+def test_damaged_progress_is_found_and_the_rows_are_read_again(command, lm):
+    stop_after(2, command, *JOB)
+    progress = Path("store/read-job/progress")
+    progress.write_bytes(progress.read_bytes()[:-2000] + bytes(2000))
+    with pytest.warns(UserWarning, match="damaged"):
+        command(*JOB)
+    assert_whole(lm)
+
+
+def test_a_job_that_cannot_fit_is_refused_before_it_begins(command, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(rj.RWKVError, match="will not fit"):
+        command(*JOB)
+    assert not rj.SnapshotStore("store")
+
+
+def test_an_input_that_changes_while_it_is_read_is_refused(command, source, monkeypatch):
+    size = corpus.Corpus.size
+    monkeypatch.setattr(corpus.Corpus, "size", lambda self: (size(self), jsonl(source, [{"text": "a"}]))[0])
+    with pytest.raises(rj.RWKVError, match="changed while the job was running"):
+        command(*JOB)
+
+
 def test_standard_input_and_a_store_inside_the_input_folder(command, source):
     command("read", "-", "--store=a/piped", input=source.read_text())
     assert list(rj.SnapshotStore("a/piped"))[-1] == "-:6"

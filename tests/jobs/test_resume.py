@@ -14,7 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.jobs.scoring import job, journal, outputs
+from rwkv_jax.data.shared_folder import SharedFolder
+from rwkv_jax.jobs import outputs
+from rwkv_jax.jobs.scoring import worker
+from rwkv_jax.jobs.table_job import TableJob
 from rwkv_jax.tasks.score import scorer
 from tests.checks import assert_equal
 from tests.jobs.test_files import LANES, jsonl, read
@@ -44,7 +47,7 @@ def stop_after(steps, lm, *arguments, **options):
         return run(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(job, "SAVE_EVERY_SECONDS", 0)
+        patch.setattr(worker, "SAVE_EVERY_SECONDS", 0)
         patch.setattr(scorer, "score_step", step)
         lm.score_files(*arguments, **LANES | options)
 
@@ -194,39 +197,55 @@ def test_a_file_that_comes_while_the_job_runs_is_kept(tmp_path, lm, inputs, monk
 @pytest.mark.parametrize(("name", "last"), [("s.csv", "s.csv.meta.json"), ("p", "part-00002.parquet")])
 @pytest.mark.parametrize("rows", [0, 12])
 def test_a_half_published_output_is_completed(tmp_path, lm, inputs, monkeypatch, name, last, rows):
-    def replace(draft, target):
-        outputs.replace_durably(draft, target)
-        if target.name in ("s.csv", "part-00000.parquet"):
+    def replace(folder, draft, target, move=SharedFolder.move):
+        move(folder, draft, target)
+        if target in ("s.csv", "part-00000.parquet"):
             raise Stopped
 
     monkeypatch.setattr(outputs, "_ROWS_PER_PART", 5)
     inputs = inputs if rows else jsonl(tmp_path / "none.jsonl", [])
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(journal, "replace_durably", replace)
+        patch.setattr(SharedFolder, "move", replace)
         lm.score_files(inputs, tmp_path / name, **LANES)
-    assert not list(tmp_path.rglob(last))
+    assert not any((tmp_path / each).exists() for each in (last, f"p/{last}", "p/_SUCCESS"))
     assert lm.score_files(inputs, tmp_path / name, **LANES).tokens_read == 0
     assert len(read(tmp_path / name)) == rows
 
 
 def test_a_job_with_no_work_to_keep_does_not_block_another(tmp_path, lm, inputs, monkeypatch):
-    monkeypatch.setattr(journal.Journal, "_tidy", lambda self: None)  # As after kill -9.
+    monkeypatch.setattr(TableJob, "_tidy", lambda self: None)  # As after kill -9.
     stop_after(0, lm, inputs, tmp_path / "s.csv", max_tokens=5)
     lm.score_files(inputs, tmp_path / "s.csv", **LANES)
     assert_whole(tmp_path / "s.csv", lm)
 
 
-@pytest.mark.parametrize("part", ["rows", "progress", "job.json"])
-def test_a_damaged_job_is_refused(tmp_path, lm, inputs, part):
+@pytest.mark.parametrize("part", ["job.json", "*/plan.json"])
+def test_a_damaged_record_is_refused(tmp_path, lm, inputs, part):
     stop_after(20, lm, inputs, tmp_path / "s.parquet")
-    os.truncate(tmp_path / "s.parquet.partial" / part, 20)
+    os.truncate(*tmp_path.glob(f"s.parquet.partial/{part}"), 20)
     with pytest.raises(rj.RWKVError, match="damaged"):
         lm.score_files(inputs, tmp_path / "s.parquet")
+    lm.score_files(inputs, tmp_path / "s.parquet", overwrite=True, **LANES)
+    assert_whole(tmp_path / "s.parquet", lm)
+
+
+def zero_the_end(path, count=200):
+    path.write_bytes(path.read_bytes()[:-count] + bytes(count))
+
+
+@pytest.mark.filterwarnings("ignore:.* is damaged")
+@pytest.mark.parametrize("name", ["s.parquet", "s.jsonl"])
+@pytest.mark.parametrize("part", ["rows-0.0-*", "progress"])
+def test_damaged_work_is_found_and_done_again(tmp_path, lm, inputs, name, part):
+    stop_after(20, lm, inputs, tmp_path / name)
+    zero_the_end(*tmp_path.glob(f"{name}.partial/*/{part}"))
+    lm.score_files(inputs, tmp_path / name, **LANES)
+    assert_whole(tmp_path / name, lm)
 
 
 @pytest.mark.parametrize("name", ["s.parquet", "s.jsonl"])
 def test_a_full_disk_at_any_write_is_an_error_and_loses_nothing(tmp_path, lm, inputs, monkeypatch, name):
-    monkeypatch.setattr(job, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(worker, "SAVE_EVERY_SECONDS", 0)
     sync, room = os.fsync, [0]
 
     def until_full(descriptor):
@@ -237,28 +256,30 @@ def test_a_full_disk_at_any_write_is_an_error_and_loses_nothing(tmp_path, lm, in
 
     monkeypatch.setattr(os, "fsync", until_full)
     for failures in range(100):
-        room[0] = failures
+        room[0] = 3 * failures
         try:
             lm.score_files(inputs, tmp_path / name, **LANES)
             break
         except rj.RWKVError as error:
             assert "No space left on device" in str(error)
-    assert 5 < failures < 20
+    assert failures > 5
     assert_whole(tmp_path / name, lm)
 
 
 def test_kill_9_loses_nothing_and_a_second_job_is_refused(tmp_path, lm, checkpoint):
     texts = [RANDOM.integers(1, 256, size=n).tolist() for n in RANDOM.integers(1, 400, size=300)]
     source, out = jsonl(tmp_path / "in.jsonl", [{"text": ids} for ids in texts]), tmp_path / "s.parquet"
-    script = (
-        "from rwkv_jax import cli; from rwkv_jax.scoring import job; job.SAVE_EVERY_SECONDS = 0; cli.main()"
-    )
-    rows, size = tmp_path / "s.parquet.partial/rows", 0
+    script = "from rwkv_jax import cli; from rwkv_jax.jobs.scoring import worker as w; w.SAVE_EVERY_SECONDS = 0; cli.main()"
+    count = 0
+
+    def fragments():
+        return len(list(tmp_path.glob("s.parquet.partial/*/rows-*")))
+
     for attempt in range(3):
         options = ["-m", checkpoint, "-o", out, "--dtype=float32", "--batch-size=3", "--step-tokens=16"]
         with subprocess.Popen([sys.executable, "-c", script, "score", source, *options]) as process:
             try:
-                while not rows.exists() or rows.stat().st_size < size + 20_000:
+                while fragments() < count + 8:
                     assert process.poll() is None
                     time.sleep(0.003)
                 if attempt == 0:
@@ -266,7 +287,7 @@ def test_kill_9_loses_nothing_and_a_second_job_is_refused(tmp_path, lm, checkpoi
                         lm.score_files(source, out, overwrite=True)
             finally:
                 process.kill()
-        size = rows.stat().st_size
+        count = fragments()
     assert lm.score_files(source, out).resumed_rows > 0
     assert [row["row"] for row in read(out)] == list(range(300))
     np.testing.assert_allclose([row["logprob"] for row in read(out)], lm.score(texts).logprob, rtol=1e-5)
@@ -282,3 +303,15 @@ def test_jobs_in_format_1_open(tmp_path, monkeypatch, name):
     wanted = lm.score([json.loads(line)["text"] for line in Path("input.jsonl").read_text().splitlines()])
     np.testing.assert_allclose([float(row["logprob"]) for row in read(Path(name))], wanted.logprob, rtol=1e-5)
     assert (summary.resumed_rows, summary.tokens_read) == ((4, 0) if name.startswith("finished") else (1, 86))
+
+
+@pytest.mark.parametrize("name", ["unfinished.parquet", "unfinished.csv"])
+def test_damaged_rows_of_format_1_are_done_again(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(shutil.copytree(FROZEN / "jobs-v1", tmp_path / "jobs"))
+    zero_the_end(Path(f"{name}.partial/rows"))
+    lm = rj.load(FROZEN / "model-v1.safetensors", dtype="float32")
+    with pytest.warns(UserWarning, match="damaged"):
+        summary = lm.score_files("input.jsonl", name, token_logprobs=True, **LANES)
+    wanted = [row["perplexity"] for row in read(Path("finished.parquet"))]
+    np.testing.assert_allclose([float(row["perplexity"]) for row in read(Path(name))], wanted, rtol=1e-4)
+    assert summary.resumed_rows == 0

@@ -1,5 +1,6 @@
 """Whole runs, from a config to a result."""
 
+import gzip
 import json
 import shutil
 import subprocess
@@ -135,21 +136,42 @@ def test_a_run_never_deletes_what_it_begins_from(unbroken):
     assert files_in(Path("run")) == before
 
 
-def test_starting_again_deletes_only_what_the_earlier_run_wrote(unbroken):
+@pytest.mark.filterwarnings("ignore:The earlier run stays")
+def test_the_earlier_run_stays_until_the_new_one_is_whole_and_then_only_its_files_go(unbroken):
     shutil.copytree(unbroken.path.parent, "run")
     Path("run/state.pth").write_text("mine")
-    jsonl(Path("in.jsonl"), [{"text": ""}])  # Each run then fails before its first save.
-    tables = config(model=NEW | {"tokenizer": "bytes"})
-    with pytest.raises(rj.RWKVError, match="nothing to train on"):
-        rj.train(tables, overwrite=True)
-    assert {file.name for file in Path("run").iterdir()} == {"state.pth", "training"}
-    shutil.copy(unbroken.path, "run")
-    with pytest.raises(rj.RWKVError, match="nothing to train on"):
-        rj.train(config(model={"source": "run/model.safetensors"}, train={"method": "lora"}))
-    with pytest.raises(rj.RWKVError, match=r"No run here wrote .*model.safetensors"):
-        rj.train(tables, overwrite=True)
-    assert Path("run/model.safetensors").read_bytes() == unbroken.path.read_bytes()
-    assert Path("run/state.pth").read_text() == "mine"
+    Path("cut.jsonl.gz").write_bytes(gzip.compress(b'{"text": "abc"}\n' * 40_000)[:-9])
+    before = files_in(Path("run"))
+    with pytest.raises(rj.RWKVError, match="truncated"):
+        rj.train(config(data={"train": "cut.jsonl.gz"}), overwrite=True)
+    assert rj.train(config()).loss == unbroken.loss
+    assert files_in(Path("run")) == before
+    with pytest.raises(rj.RWKVError, match=r"No run here wrote .*state.pth"):
+        rj.train(
+            config(model={"source": "demo"}, train={"method": "state"}, data={"carry_state": False}),
+            overwrite=True,
+        )
+    tables = config(model=NEW | {"tokenizer": "bytes"}, train={"steps": 3})
+    result = rj.train(tables, overwrite=True)
+    assert {file.name for file in Path("run").iterdir()} == {
+        "state.pth",
+        "training",
+        "model.safetensors",
+        "metrics.csv",
+        "loss.png",
+    }
+    assert (list(losses("run").step), rj.load(result.path).tokenizer.name) == ([1, 2, 3], "bytes")
+    assert (rj.train(tables), len(list(Path("run").rglob("arrays-*")))) == (result, 1)
+
+
+def test_damaged_ids_are_found_and_made_again(unbroken, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Stepper, "step", lambda *_: 1 / 0)
+        rj.train(config())
+    ids = Path("run/training/data/train.ids")
+    ids.write_bytes(bytes(ids.stat().st_size))
+    with pytest.warns(UserWarning, match="damaged"):
+        assert_equal(rj.train(config()).loss, unbroken.loss)
 
 
 def test_accumulating_changes_no_loss(unbroken):

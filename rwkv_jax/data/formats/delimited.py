@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from rwkv_jax.data import formats
 from rwkv_jax.data.fields import Fields, listed, matches
-from rwkv_jax.data.formats import ROW_LIMIT, Records
+from rwkv_jax.data.formats import Records, too_large
 from rwkv_jax.data.formats.stream import HEAD_BYTES, open_text
 from rwkv_jax.data.sources import Source
 from rwkv_jax.errors import DataError
@@ -39,27 +40,29 @@ class _Header(NamedTuple):
 
 def read(source: Source, fields: Fields) -> Records:
     csv.field_size_limit(
-        max(csv.field_size_limit(), 2 * ROW_LIMIT)
+        max(csv.field_size_limit(), 4 * formats.ROW_LIMIT)
     )  # The module has only this global setting.
     with open_text(source) as stream:
         if not stream.head.strip(",; \t\r\n") and len(stream.head) < HEAD_BYTES - 3:
             return
         header = _find_header(stream.head, fields.text, source)
-        places, width = fields.require(header.names, source.name), len(header.names)
-        if any(places) and all(name.startswith(" ") for name in header.names[1:]):
+        fields.require(header.names, source.name, source.partitions)
+        names, width = _distinct(header.names), len(header.names)
+        if set(fields.columns(names)) - {names[0]} and all(name.startswith(" ") for name in names[1:]):
             warnings.warn(
                 f"The header of {source.name} has a space after each delimiter. If its rows do too, that "
                 "space is read as part of the cell. Remove those spaces if they are only layout.",
                 stacklevel=1,
             )
-        for line in islice(stream.text, header.end):
+        text = stream.lines()
+        for line in islice(text, header.end):
             stream.consume(line)
         # In a single column, commas and semicolons are text: a spreadsheet quotes only its own kind.
         delimiter = header.delimiter if width > 1 else _NO_DELIMITER
         tabbed = header.delimiter == "\t"
         quoted = not (tabbed and _has_bare_quotes(islice(_split(stream.head), header.end, None), delimiter))
         number = header.end + 1
-        entries = _entries(stream.text, delimiter, quoted)
+        entries = _entries(text, delimiter, quoted)
         for raw, lines, cells, doubt in _unmerged(entries, width) if delimiter == "\t" else entries:
             error = stream.consume(raw) or doubt
             first, number = number, number + lines
@@ -70,11 +73,16 @@ def read(source: Source, fields: Fields) -> Records:
                 cells = _before_quote(raw, delimiter)
             elif raw.isspace() or (width > 1 and not "".join(cells).strip()):
                 continue
-            elif len(cells) != width:
+            elif len(cells) != width and error != too_large():
                 error = f"found {len(cells)} cells, expected {width}"
                 error += f" (a quoted cell runs to line {number - 1})" if lines > 1 else ""
-            values = [None if place is None or place >= len(cells) else cells[place] for place in places]
-            yield values, error, first, stream.done
+            yield dict(zip(names, cells, strict=False)), error, first, stream.done
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A name that is repeated gets its column's number, so that no cell is lost."""
+    first = {name: place for place, name in reversed(list(enumerate(names)))}
+    return [name if first[name] == place else f"{name}_{place + 1}" for place, name in enumerate(names)]
 
 
 def _split(text: str) -> Iterator[str]:
@@ -105,7 +113,7 @@ def _entries(lines: Iterator[str], delimiter: str, quoted: bool = True) -> Itera
             continue
         cells, is_open = _parse(line, delimiter)
         rest, count = "", 1
-        while is_open and (more := next(again, "") or next(lines, "")):
+        while is_open and len(rest) <= formats.ROW_LIMIT and (more := next(again, "") or next(lines, "")):
             rest += more
             count += 1
             if '"' in more:

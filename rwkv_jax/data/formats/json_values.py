@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
-from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from rwkv_jax.data import formats
-from rwkv_jax.data.fields import Fields
-from rwkv_jax.data.formats import Records
+from rwkv_jax.data.fields import Fields, dotted_names
+from rwkv_jax.data.formats import Records, too_large
 from rwkv_jax.data.formats.stream import HEAD_BYTES, TextStream, open_text
 from rwkv_jax.data.sources import Source
 from rwkv_jax.errors import DataError
@@ -24,49 +23,65 @@ _DECODER = json.JSONDecoder()
 _Item = tuple[Any, str | None, int, float]  # value, error, line, share read
 
 
-def read(source: Source, fields: Fields) -> Records:
-    @lru_cache(maxsize=32)  # Most files repeat a few sets of keys.
-    def keys_among(names: tuple[str, ...]) -> list[str | None]:
-        return [None if place is None else names[place] for place in fields.locate(names)]
-
+def read(source: Source, fields: Fields, first: int = 0) -> Records:
     with open_text(source) as stream:
-        items = _items(stream, source)
-        for value, error, line, done in chain(_check(items, stream, fields, source.name), items):
-            values = None
+        items = _items(stream, source, first)
+        checked = () if first else _check(items, stream, fields, source)
+        for value, error, line, done in chain(checked, items):
             if isinstance(value, str):
                 value = {fields.text: value}
-            if isinstance(value, dict):
-                try:
-                    values = [value.get(key) for key in keys_among(tuple(value))]
-                except ValueError as ambiguity:
-                    error = str(ambiguity)
-            elif not error:
-                error = f"expected a JSON object or string, found {type(value).__name__}"
-            yield values, error, line, done
+            elif not isinstance(value, dict):
+                value, error = (
+                    None,
+                    error or f"expected a JSON object or string, found {type(value).__name__}",
+                )
+            yield value, error, line, done
 
 
-def _check(items: Iterator[_Item], stream: TextStream, fields: Fields, file: str) -> Iterator[_Item]:
+def read_lines(source: Source) -> Iterator[str]:
+    """Each row of JSON Lines as it is stored, unparsed. Another layout must have been ruled out."""
+    with open_text(source) as stream:
+        for line in stream.lines():
+            if not (line := line.lstrip("\ufeff")).isspace() and line:
+                yield line
+
+
+def is_lines(source: Source) -> bool:
+    """Whether the source is JSON with one row a line."""
+    if source.format not in ("json", "jsonl"):
+        return False
+    with open_text(source) as stream:
+        return _document(stream, source) is None
+
+
+def _check(items: Iterator[_Item], stream: TextStream, fields: Fields, source: Source) -> Iterator[_Item]:
     """Read ahead until every field has been seen, and give back what was read."""
     held = []
     seen: dict[str, None] = {}
-    absent, any_row = set(fields.required), False
+    absent, any_row = set(fields.absent(list(source.partitions))), False
     for item in items:
         held.append(item)
         if isinstance(item[0], (dict, str)):
-            names = list(item[0]) if isinstance(item[0], dict) else [fields.text]
+            names = list(dict.fromkeys(dotted_names(item[0]))) if isinstance(item[0], dict) else [fields.text]
             seen.update(dict.fromkeys(names))
             absent &= set(fields.absent(names))
             any_row = True
             if not fields.absent(names):
-                fields.require(names, file)  # Refuses an ambiguous name.
+                fields.require(names, source.name)  # Refuses an ambiguous name.
         if not absent or len(held) == CHECKED_ROWS or stream.consumed > CHECKED_BYTES:
             break
     if absent and any_row:
-        fields.require(list(seen), file)
+        fields.require(list(seen), source.name, source.partitions)
     return iter(held)
 
 
-def _items(stream: TextStream, source: Source) -> Iterator[_Item]:
+def _items(stream: TextStream, source: Source, first: int) -> Iterator[_Item]:
+    items = _document(stream, source)
+    return _lines(stream, first) if items is None else islice(items, first, None)
+
+
+def _document(stream: TextStream, source: Source) -> Iterator[_Item] | None:
+    """The items of JSON that is not one to a line."""
     head = stream.head.strip()
     first, _, rest = head.partition("\n")
     # A whole array with more after it is a bad first row of JSON Lines.
@@ -75,7 +90,7 @@ def _items(stream: TextStream, source: Source) -> Iterator[_Item]:
         return _Document(stream, source.name).array()
     if _INDENTED_OBJECT.match(head):
         return _Document(stream, source.name).sequence()
-    return _lines(stream)
+    return None
 
 
 def _begins_as_one_value(stream: TextStream) -> bool:
@@ -91,12 +106,14 @@ def _begins_as_one_value(stream: TextStream) -> bool:
     return True
 
 
-def _lines(stream: TextStream) -> Iterator[_Item]:
-    for number, line in enumerate(stream.text, 1):
-        undecodable = stream.consume(line)
-        if line := line.lstrip("\ufeff").rstrip():  # Files joined end to end keep their marks.
-            value, error = _parse(line)
-            yield value, undecodable or error, number, stream.done
+def _lines(stream: TextStream, skipped: int) -> Iterator[_Item]:
+    for number, line in enumerate(stream.lines(), 1):
+        unusable = stream.consume(line)
+        if not (line := line.lstrip("\ufeff").rstrip()):  # Files joined end to end keep their marks.
+            continue
+        if (skipped := skipped - 1) < 0:
+            value, error = (None, None) if unusable == too_large() else _parse(line)
+            yield value, unusable or error, number, stream.done
 
 
 def _parse(line: str) -> tuple[Any, str | None]:
@@ -178,6 +195,8 @@ class _Document:
 
     def _extend(self) -> bool:
         """Double what is unread, so that parsing a long value again and again takes linear time."""
+        if self._stream.held > formats.ROW_LIMIT + 2 * HEAD_BYTES:  # Buffers account for the margin.
+            raise DataError(f"The row at line {self._line} of {self._file} is {too_large()}.")
         pieces = [self._window[self._at :]]
         while piece := self._stream.text.read(_PIECE):
             pieces.append(piece)

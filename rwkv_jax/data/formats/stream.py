@@ -1,21 +1,22 @@
 """A source as text: decompressed, decoded as UTF-8, and metered."""
 
 import io
-import re
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
-import pyarrow as pa
+from xopen import xopen
 
-from rwkv_jax.data.formats import NOT_UTF8, check_row_size
+from rwkv_jax.data import formats
+from rwkv_jax.data.formats import NOT_UTF8, too_large
 from rwkv_jax.data.sources import Source, open_stored
+from rwkv_jax.data.urls import explained
 from rwkv_jax.errors import DataError
 
 HEAD_BYTES = 1 << 18
-# Neither can begin UTF-8 text, so they also settle what a pipe carries.
-_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-_UTF16_OR_32 = re.compile(rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|(?:[^\0]\0){4}|(?:\0[^\0]){4}")
+# Stands for a line past the limit. Decoding never yields it.
+TOO_LONG = "\ud801\n"
 
 
 class _Counted(io.RawIOBase):
@@ -43,36 +44,44 @@ class TextStream:
     """
 
     def __init__(self, source: Source, file: BinaryIO, newline: str) -> None:
-        self._source = source
+        self._source, self._ends = source, ("\n",) if newline else ("\n", "\r")
         self.consumed = 0
-        magic = file.read(4)
-        codec = source.compression or _MAGIC.get(magic) or _MAGIC.get(magic[:2])
-        if codec and not magic:
-            raise DataError(f"{source.name} is empty, which no whole {codec} file is. Copy it again.")
         # A decompressor fed in sips cannot run far ahead, so the stored position tells the progress.
-        sip = max((source.size or 0) // 500, 512) if codec else HEAD_BYTES
-        self._stored = _Counted(magic, lambda size: file.read(min(size, sip)))
-        self._plain = (
-            pa.CompressedInputStream(self._stored, codec) if codec else io.BufferedReader(self._stored)
-        )
-        self._codec = codec
+        sip = max((source.size or 0) // 500, 512) if source.compression and source.size else HEAD_BYTES
+        self._stored = _Counted(b"", lambda size: file.read(min(size, sip)))
+        if source.compression and source.size == 0:
+            raise self._broken("it is empty")
+        # With no suffix to go by, xopen peeks at the first bytes, which needs a buffer.
+        self._input = cast(BinaryIO, self._stored if source.compression else io.BufferedReader(self._stored))
+        self._plain = xopen(self._input, "rb", threads=0, format=source.compression)
         head = self._inflate(HEAD_BYTES)
-        if _UTF16_OR_32.match(head):
+        if not json.detect_encoding(head).startswith("utf-8"):
             raise DataError(f"{source.name} looks like UTF-16 or UTF-32 text. Save it as UTF-8.")
         self.head = head.decode("utf-8-sig", "surrogateescape")
-        self._raw = _Counted(head, self._fetch)
-        self.text = io.TextIOWrapper(io.BufferedReader(self._raw), "utf-8-sig", "surrogateescape", newline)
+        self._raw = _Counted(head, self._inflate)
+        buffer = io.BufferedReader(self._raw, 1 << 16)
+        self.text = io.TextIOWrapper(buffer, "utf-8-sig", "surrogateescape", newline)
+
+    def lines(self) -> Iterator[str]:
+        """Each line with its ending, or TOO_LONG for one that is passed over without being held."""
+        read, limit, ends = self.text.readline, formats.ROW_LIMIT + 2, self._ends
+        while line := read(limit):
+            if len(line) == limit:
+                while line and not line.endswith(ends):
+                    self.consumed += len(line)
+                    line = read(HEAD_BYTES)
+                line = TOO_LONG
+            yield line
 
     def consume(self, piece: str) -> str | None:
-        """Count a piece as read. Returns its error, if it was not UTF-8."""
+        """Count a piece as read. Returns its error, if it is too large or not UTF-8."""
         error = None
         try:
             size = len(piece) if piece.isascii() else len(piece.encode())
         except UnicodeEncodeError:
-            size, error = len(piece.encode(errors="surrogateescape")), NOT_UTF8
-        check_row_size(size, self._source.name)
+            size, error = len(piece), too_large() if TOO_LONG in piece else NOT_UTF8
         self.consumed += size
-        return error
+        return too_large() if size > formats.ROW_LIMIT else error
 
     @property
     def held(self) -> int:
@@ -85,20 +94,21 @@ class TextStream:
             return 0.0
         return min(self.consumed / self._raw.count * self._stored.count / self._source.size, 1.0)
 
-    def _fetch(self, size: int) -> bytes:
-        # Checked on the way in, so that a row without end is never held. Buffers account for the margin.
-        check_row_size(self.held - HEAD_BYTES, self._source.name)
-        return self._inflate(size)
-
     def _inflate(self, size: int) -> bytes:
         try:
-            return self._plain.read(size)
-        except OSError as error:
-            if not self._codec:
+            chunk = self._plain.read(size)
+        except Exception as error:  # Each decompressor has exceptions of its own.
+            if self._plain is self._input or isinstance(error, MemoryError):
                 raise
-            raise DataError(
-                f"{self._source.name} is truncated, corrupt or not {self._codec} ({error}). Copy it again."
-            ) from error
+            raise self._broken(explained(error, self._source.location)) from None
+        # The readers of xz and bzip2 stop in silence at a later stream whose header is damaged.
+        if not chunk and self._input.read(1):
+            raise self._broken("more follows its end")
+        return chunk
+
+    def _broken(self, cause: str) -> DataError:
+        kind = f" or not {self._source.compression}" if self._source.compression else ""
+        return DataError(f"{self._source.name} is truncated, corrupt{kind} ({cause}). Copy it again.")
 
 
 @contextmanager

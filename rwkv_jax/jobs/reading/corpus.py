@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwkv_jax.data.prefetch import prefetch
-from rwkv_jax.data.rows import Fields, Row, read_rows
+from rwkv_jax.data.rows import Fields, Row
 from rwkv_jax.data.sources import Source
 from rwkv_jax.data.writers import as_json, as_text
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.engine.prefix_cache import Entry
 from rwkv_jax.engine.reading import Prompt, Reached, Reader
 from rwkv_jax.errors import TokenizerError, UsageError
-from rwkv_jax.jobs.reading.journal import Journal, Progress
+from rwkv_jax.jobs.inputs import Inputs
+from rwkv_jax.jobs.reading.journal import Progress, ReadJournal
 from rwkv_jax.model.texts import NO_IDS
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.snapshots.store import SnapshotStore
@@ -47,7 +48,7 @@ class _Document:
 
 @dataclasses.dataclass
 class Corpus:
-    sources: list[Source]
+    inputs: Inputs
     fields: Fields
     id_keys: bool
     every: int | None
@@ -74,7 +75,7 @@ class Corpus:
             states += max(-(-length // self.every), 1) if self.every else 1
         return Size(states, tokens)
 
-    def archive(self, store: SnapshotStore, journal: Journal, progress: Progress, size: Size) -> None:
+    def archive(self, store: SnapshotStore, journal: ReadJournal, progress: Progress, size: Size) -> None:
         """Go on from `progress`, which is kept up to date."""
         waiting: deque[_Document] = deque()
         total, before = max(size.tokens, 1), progress.n_tokens
@@ -118,7 +119,8 @@ class Corpus:
             while not progress.finished:
                 errors: list[dict[str, Any]] = []
                 store.update(stretch())
-                journal.commit(progress, errors)
+                self.inputs.check(self.inputs.reading)
+                journal.save_progress(progress, errors)
 
     def _fault(
         self, at: Reached, key: str, document: _Document, owners: dict[str, Any], store: SnapshotStore
@@ -135,12 +137,12 @@ class Corpus:
         return None
 
     def _rows(self) -> Iterator[tuple[Source, Row]]:
-        return ((source, row) for source in self.sources for row in read_rows(source, self.fields))
+        return ((self.inputs.sources[file], row) for file, row in self.inputs.rows(self.fields))
 
     def _documents(self, done: int, begun: Entry | None) -> Iterator[_Document]:
         for source, row in itertools.islice(self._rows(), done, None):
             metadata = {"file": source.name, "row": row.row, "id": row.id}
-            metadata = as_json(metadata | dict(zip(self.fields.keep, row.kept, strict=True)))
+            metadata = as_json(metadata | row.kept)
             key = as_text(row.id) if self.id_keys else f"{source.name}:{row.row}"
             # A bad row keeps its place in the queue, with nothing to read.
             document = _Document(key or "", metadata, Prompt(NO_IDS, 0, None), row.error)

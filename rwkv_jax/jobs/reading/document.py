@@ -3,8 +3,8 @@
 import contextlib
 from typing import Any
 
+from rwkv_jax.data.finding import find_sources
 from rwkv_jax.data.rows import Fields, read_rows
-from rwkv_jax.data.sources import find_sources
 from rwkv_jax.errors import DataError
 
 _USE_A_STORE = "A snapshot is of one document; for many, use --store in place of -o."

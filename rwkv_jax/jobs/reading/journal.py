@@ -4,28 +4,23 @@ States go into the store first, and then `progress` is replaced whole. A job tha
 the same keys again.
 """
 
-import contextlib
 import dataclasses
 import json
 import os
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
+import xxhash
 
-from rwkv_jax.checkpoints.containers import open_container, write_safetensors
+from rwkv_jax.data.shared_folder import SharedFolder
 from rwkv_jax.engine.prefix_cache import Entry
-from rwkv_jax.errors import CheckpointError, JobError
-from rwkv_jax.jobs.errors import explaining_writes
-from rwkv_jax.jobs.scoring.outputs import replace_durably
-from rwkv_jax.jobs.scoring.record import START_AGAIN, Record, parse_record
+from rwkv_jax.jobs.journal import RECORD, Journal, Record
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import state_from_leaves
 
-FORMAT, VERSION = "rwkv-jax read job", 1
+FORMAT, VERSION = "rwkv-jax read job", 2
+HOME, PROGRESS, ERRORS = "read-job", "progress", "errors.jsonl"
 
 
 @dataclasses.dataclass
@@ -41,75 +36,47 @@ class Progress:
     begun: Entry | None = None
 
 
-class Journal:
+class ReadJournal(Journal):
     def __init__(self, store: Path) -> None:
-        self._store, self.folder = store, store / "read-job"
-        self._record, self._progress = self.folder / "job.json", self.folder / "progress"
-        self.errors = self.folder / "errors.jsonl"
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Be the only job on this store. The system frees the lock when a process dies."""
-        with explaining_writes(self._store, "store"):
-            self.folder.mkdir(exist_ok=True)
-            with filelock.FileLock(self.folder / "lock", blocking=False):
-                try:
-                    yield
-                finally:
-                    for draft in self.folder.glob("draft-*"):
-                        draft.unlink()
-                    for draft in self.folder.glob(".partial-*"):
-                        shutil.rmtree(draft)
-
-    def stream_copy(self, index: int) -> Path:
-        return self.folder / f"draft-input-{index}"
+        super().__init__(SharedFolder(store), HOME, FORMAT, VERSION)
+        self._errors_digest = xxhash.xxh3_128()
 
     def record(self) -> Record | None:
-        if not self._progress.exists():
-            return None
-        text = self._record.read_bytes() if self._record.exists() else b""
-        if record := parse_record(text, self._record, FORMAT, VERSION):
-            return record
-        raise self._damaged("its record is unreadable")
-
-    def forget(self) -> None:
-        self._progress.unlink(missing_ok=True)
+        return self.read() if PROGRESS in self.names() else None
 
     def begin(self, record: Record) -> Progress:
-        draft = self.folder / "draft-job"
-        draft.write_text(json.dumps(record), encoding="utf-8")
-        replace_durably(draft, self._record)
-        self.errors.write_bytes(b"")
-        self.commit(progress := Progress(), [])
+        self.write(RECORD, record)
+        self.path(ERRORS).write_bytes(b"")
+        self._errors_digest.reset()
+        self.save_progress(progress := Progress(), [])
         return progress
 
-    def resume(self, model: Model) -> Progress:
-        try:
-            container = open_container(self._progress)
-            scalars = json.loads(container.metadata["progress"])
-            if read := scalars.pop("read"):
-                *leaves, logits = jax.device_put(
-                    [container.tensors[str(n)].read() for n in range(len(container.tensors))]
-                )
-                scalars["begun"] = Entry(read, state_from_leaves(model, leaves), logits)
-            progress = Progress(**scalars)
-        except (CheckpointError, KeyError, TypeError, ValueError) as error:
-            raise self._damaged("its progress is unreadable") from error
-        if self.errors.exists() and self.errors.stat().st_size > progress.errors_size:
-            os.truncate(self.errors, progress.errors_size)
-        return progress
+    def resume(self, model: Model) -> Progress | None:
+        """None if the progress or the list of failed rows is damaged."""
+        if (saved := self.load(PROGRESS)) is None:
+            return None
+        scalars, tensors = saved
+        errors = (self.root.read(f"{HOME}/{ERRORS}") or b"")[: scalars["errors_size"]]
+        self._errors_digest = xxhash.xxh3_128(errors)
+        if scalars.pop("errors_digest", self._errors_digest.hexdigest()) != self._errors_digest.hexdigest():
+            return None
+        if read := scalars.pop("read"):
+            *leaves, logits = jax.device_put([tensors[str(n)] for n in range(len(tensors))])
+            scalars["begun"] = Entry(read, state_from_leaves(model, leaves), logits)
+        if self.path(ERRORS).exists() and self.path(ERRORS).stat().st_size > len(errors):
+            os.truncate(self.path(ERRORS), len(errors))
+        return Progress(**scalars)
 
-    def commit(self, progress: Progress, errors: list[dict[str, Any]]) -> None:
-        with self.errors.open("ab") as file:
-            file.write("".join(json.dumps(error) + "\n" for error in errors).encode())
+    def save_progress(self, progress: Progress, errors: list[dict[str, Any]]) -> None:
+        with self.path(ERRORS).open("ab") as file:
+            file.write(text := "".join(json.dumps(error) + "\n" for error in errors).encode())
             file.flush()
             os.fsync(file.fileno())
             progress.errors_size = file.tell()
+        self._errors_digest.update(text)
         scalars = dict(vars(progress))
+        scalars["errors_digest"] = self._errors_digest.hexdigest()
         begun = scalars.pop("begun")
         leaves = jax.device_get(jax.tree.leaves((begun.state, begun.logits))) if begun else []
-        metadata = {"progress": json.dumps(scalars | {"read": begun.length if begun else 0})}
-        write_safetensors(self._progress, {str(n): leaf for n, leaf in enumerate(leaves)}, metadata)
-
-    def _damaged(self, how: str) -> JobError:
-        return JobError(f"The job in {self.folder} is damaged: {how}. {START_AGAIN}")
+        scalars["read"] = begun.length if begun else 0
+        self.save(PROGRESS, scalars, {str(n): leaf for n, leaf in enumerate(leaves)})

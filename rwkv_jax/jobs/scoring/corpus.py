@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -10,10 +11,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from rwkv_jax.data.fields import apart_from
 from rwkv_jax.data.prefetch import prefetch
-from rwkv_jax.data.ranges import Selection
+from rwkv_jax.data.ranges import Span, read_span
 from rwkv_jax.data.sources import Source
-from rwkv_jax.data.writers import Columns, Rows
+from rwkv_jax.data.tables import Columns
+from rwkv_jax.data.writers import Rows
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import TokenizerError, UsageError
 from rwkv_jax.jobs.scoring.progress import Progress, RowKey
@@ -43,7 +46,7 @@ _READ_BATCH, _WRITE_BATCH = 2**14, 2**21
 class _Origin(NamedTuple):
     key: RowKey
     id: Any
-    kept: tuple[Any, ...]
+    kept: dict[str, Any]
     share: float
 
 
@@ -51,11 +54,15 @@ def output_columns(options: Options) -> Columns:
     columns = dict(_COLUMNS)
     if options.token_logprobs:
         columns["token_logprobs"] = pa.list_(pa.float32())
-    for name in options.fields.keep:
-        if name in columns:
-            raise UsageError(f"Cannot keep the field {name!r}: the output has a column of that name already.")
-        columns[name] = None
     return columns
+
+
+def kept_names(options: Options) -> Callable[[str], str]:
+    """From a kept field's name to its column's. They differ only if one could clash with ours."""
+    ours, fields = output_columns(options), options.fields
+    if fields.keep_all or any(name in ours for name in fields.keep):
+        return functools.lru_cache(1024)(functools.partial(apart_from, ours))
+    return str
 
 
 def encode_row(encoder: Encoder, text: Any, context: Any) -> Document:
@@ -74,13 +81,15 @@ class Corpus:
     options: Options
     encoder: Encoder
     scorer: Scorer
-    selection: Selection | None = None  # By default, every row.
+    span: Span
+    opening: Callable[[int], object] = lambda file: None  # Told of each file before it is read.
 
-    def score(self, progress: Progress, write: Callable[[Rows, Progress], None], interval: float) -> Progress:
-        """Go on from `progress`, passing new rows and the progress to `write` every `interval` seconds."""
+    def score(self, progress: Progress, write: Callable[[Rows, Progress], None], interval: float) -> None:
+        """Score the span, passing new rows and the progress to `write` every `interval` seconds."""
         held: list[Document] = []
         weight, due, began = 0, time.monotonic() + interval, progress.share
         writing: Future[None] | None = None
+        named = kept_names(self.options)
 
         def flush() -> None:
             nonlocal progress, held, weight, due, writing
@@ -88,7 +97,9 @@ class Corpus:
                 writing.result()
             documents, held, weight, due = held, [], 0, time.monotonic() + interval
             progress = self._advance(progress, documents)
-            writing = writer.submit(lambda now: write([self._row(d) for d in documents], now), progress)
+            writing = writer.submit(
+                lambda now: write([self._row(d, named) for d in documents], now), progress
+            )
 
         known = all(source.size is not None for source in self.sources)
         with (
@@ -112,28 +123,22 @@ class Corpus:
             flush()
         if writing is not None:
             writing.result()
-        return progress
 
     def _documents(self, progress: Progress) -> Iterator[Document]:
-        selection = self.selection or Selection(self.sources, self.options.fields)
-        for file, row, share in selection.rows(progress.last[0]):
-            if (key := (file, row.row)) > progress.last:
-                document = (
-                    Document(error=row.error)
-                    if row.error
-                    else encode_row(self.encoder, row.text, row.context)
-                )
-                document.origin = _Origin(key, row.id, row.kept, share)
-                document.tally = progress.tallies.get(key, document.tally)
-                yield document
+        for file, row, share in read_span(self.sources, self.options.fields, self.span, self.opening):
+            key = file, row.row
+            document = (
+                Document(error=row.error) if row.error else encode_row(self.encoder, row.text, row.context)
+            )
+            document.origin = _Origin(key, row.id, row.kept, share)
+            document.tally = progress.tallies.get(key, document.tally)
+            yield document
 
     def _advance(self, progress: Progress, written: list[Document]) -> Progress:
         """A copy that the scorer will not change while it is being saved."""
         if written:
             origin = written[-1].origin
-            progress = Progress(
-                progress.totals.plus(written), origin.key, share=origin.share, tallies=progress.tallies
-            )
+            progress = Progress(origin.key, origin.share, progress.tallies)
         # After a resume, there may be saved tallies that the scorer has yet to reach.
         reached = self.scorer.pending[-1].origin.key if self.scorer.pending else progress.last
         tallies = {key: tally for key, tally in progress.tallies.items() if key > reached}
@@ -144,7 +149,7 @@ class Corpus:
                 tallies[document.origin.key] = tally.copy()
         return dataclasses.replace(progress, tallies=tallies)
 
-    def _row(self, document: Document) -> list[Any]:
+    def _row(self, document: Document, named: Callable[[str], str]) -> dict[str, Any]:
         (file, row), id, kept, _ = document.origin
         if document.error is None:
             n_tokens, n_bytes, logprob = document.n_tokens, document.n_bytes, document.tally.logprob
@@ -158,8 +163,10 @@ class Corpus:
             ]
         else:
             scores = [0, 0, None, None, None, None]
-        each = [None if document.error else document.token_logprobs] if self.options.token_logprobs else []
-        return [self.sources[file].name, row, id, *scores, document.error, *each, *kept]
+        found = dict(zip(_COLUMNS, (self.sources[file].name, row, id, *scores, document.error), strict=True))
+        if self.options.token_logprobs:
+            found["token_logprobs"] = None if document.error else document.token_logprobs
+        return found | {named(name): value for name, value in kept.items()}
 
 
 def _weigh(document: Document) -> int:

@@ -1,61 +1,42 @@
-"""Scoring files: finding the inputs, and deciding whether to begin, resume, refuse or do nothing."""
+"""Scoring files: finding the inputs, and running the job alone, as a shard, on many hosts or on Ray."""
 
-import dataclasses
+import functools
 import os
-import shutil
-import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from tqdm import tqdm
-
-from rwkv_jax.data.formats.parquet import shared_types
-from rwkv_jax.data.ranges import Selection, cut, share_of
-from rwkv_jax.data.rows import check_fields, spool_checked
-from rwkv_jax.data.shared_folder import SharedFolder
-from rwkv_jax.data.sources import Source, find_sources
-from rwkv_jax.data.writers import Rows, json_lines, table_row
+from rwkv_jax import hosts
+from rwkv_jax.data.finding import find_sources
+from rwkv_jax.data.ranges import FileSlice, Range, Span, cut, files_in, share_of, span_of
+from rwkv_jax.data.rows import check_fields
+from rwkv_jax.data.sources import stamp
 from rwkv_jax.errors import JobError, UsageError
-from rwkv_jax.jobs.scoring.corpus import Corpus, output_columns
-from rwkv_jax.jobs.scoring.journal import Journal
-from rwkv_jax.jobs.scoring.outputs import Output, PartsFolder, choose_output, output_url
-from rwkv_jax.jobs.scoring.parts import PLAN, Parts
-from rwkv_jax.jobs.scoring.progress import Progress
-from rwkv_jax.jobs.scoring.record import (
-    START_AGAIN,
-    Options,
-    Record,
-    finished_record,
-    make_record,
-    named_as,
-    unchanged,
-)
-from rwkv_jax.jobs.scoring.sharded import ShardedJob
-from rwkv_jax.jobs.scoring.summary import Summary, Totals
-from rwkv_jax.jobs.scoring.workers import HOSTS, Worker, read_shard
-from rwkv_jax.tasks.score.documents import Encoder
-from rwkv_jax.tasks.score.scorer import Scorer
-
-SAVE_EVERY_SECONDS = 10.0
-# A terminal's columns, and their headings.
-_SHOWN = {
-    "n_tokens": "tokens",
-    "logprob": "logprob",
-    "perplexity": "perplexity",
-    "bits_per_byte": "bits/byte",
-}
+from rwkv_jax.jobs import ranges_v1
+from rwkv_jax.jobs.fragments import Stale
+from rwkv_jax.jobs.inputs import Inputs, changed, how_found, path_list, spooled
+from rwkv_jax.jobs.journal import Record
+from rwkv_jax.jobs.outputs import SCORES, PartsFolder, choose_output
+from rwkv_jax.jobs.record import unchanged
+from rwkv_jax.jobs.scoring import migration
+from rwkv_jax.jobs.scoring.corpus import Corpus
+from rwkv_jax.jobs.scoring.printing import print_scores
+from rwkv_jax.jobs.scoring.record import Options
+from rwkv_jax.jobs.scoring.summary import Summary
+from rwkv_jax.jobs.scoring.worker import Worker
+from rwkv_jax.jobs.shards import HOSTS, read_shard
+from rwkv_jax.jobs.table_job import TableJob, summed
+from rwkv_jax.memory import explaining_memory
 
 PathLike = str | os.PathLike[str]
 Shard = str | tuple[int, int]
+T = TypeVar("T")
 
 
-def can_be_shared(out: str | None, options: Options) -> bool:
+def can_be_shared(out: str | None) -> bool:
     """Whether many processes can write this output."""
-    if out is None:
-        return False
-    return bool(output_url(out)) or isinstance(choose_output(out, output_columns(options)), PartsFolder)
+    return out is not None and isinstance(choose_output(out), PartsFolder)
 
 
 class Job:
@@ -73,133 +54,172 @@ class Job:
         shard: Shard | None = None,
     ) -> None:
         self.options, self._overwrite = options, overwrite
-        self._columns = output_columns(options)
         self._shard = None if shard is None else read_shard(shard)
-        self._output, self._parts = self._choose(out)
-        if self._shard and shard == HOSTS and not self._parts:
+        self._table = table = None if out is None else TableJob(choose_output(out), SCORES)
+        # A shard with a file of its own is a job of its own.
+        self._is_shared = bool(self._shard and table and isinstance(table.output, PartsFolder))
+        if self._shard and shard == HOSTS and not self._is_shared:
             raise UsageError("Many hosts need the output to be a folder that they share, or a URL.")
-        names = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Iterable) else list(inputs)
-        if not names or not all(isinstance(name, str | os.PathLike) for name in names):
-            raise UsageError(f"Expected input files, folders, globs or URLs, and found {inputs!r:.80}.")
-        self._sources = find_sources(names, format=format, lines=lines, skip=self._is_own)
-        if self._parts:
-            self._sources = self._apart_from(self._parts)
-        self._ranges = cut(self._sources) if self._parts or self._shard else []
-        for source in self._sources:
-            if self._output and source.local_path and self._output.owns(source.local_path.resolve()):
-                raise JobError(f"The output would replace the input {source.name}. Name another output.")
-        # Of a corpus that is shared out, each worker checks its own files later.
-        for source in self._sources[:1] if self._parts else self._sources:
+        names = path_list(inputs)
+        self._sources = find_sources(names, format=format, lines=lines, skip=table.is_own if table else None)
+        if table:
+            table.check_apart(self._sources)
+            self._found_by = how_found(names, format, lines, table.output)
+        self._ranges = cut(self._sources) if self._shard or (table and not table.output.root.local) else []
+        # Of a corpus that is shared out, each worker checks its own files as it comes to them.
+        for source in self._sources[:1] if self._is_shared else self._sources:
             check_fields(source, options.fields)
-
-    def _choose(self, out: PathLike | None) -> tuple[Output | None, Parts | None]:
-        if url := output_url(out):
-            return None, Parts(SharedFolder(url))
-        output = None if out is None else choose_output(out, self._columns)
-        if isinstance(output, PartsFolder) and (self._shard or (output.path / PLAN).exists()):
-            return None, Parts(SharedFolder(output.path))
-        return output, None
-
-    def _apart_from(self, parts: Parts) -> list[Source]:
-        """The inputs, without any of the job's own parts that a folder or a glob took in."""
-        others = [source for source in self._sources if not parts.owns(source.location)]
-        if len(others) < len(self._sources) and not (others and parts.plan()):
-            raise JobError(f"The output would replace inputs in {parts.folder}. Name another output.")
-        return others
 
     def earlier_dtype(self) -> str | None:
         """The dtype that this job began with, if it is to be taken up again."""
-        record = None
-        if self._parts and not self._overwrite:
-            record = self._parts.plan()
-        elif self._output and not self._overwrite:
-            record = Journal(self._output).record() or self._output.record()
+        if (table := self._table) is None or self._overwrite:
+            return None
+        record = table.unfinished() or migration.earlier_record(table) or table.output.record(SCORES)
         return record["dtype"] if record else None
 
-    def run(self, scorer: Scorer, encoder: Encoder, identify: Callable[[], Record]) -> Summary:
-        began, read = time.perf_counter(), None
-        if self._parts:
-            sharded = ShardedJob(
-                self._parts, self._shard or Worker(0, 1), self._sources, self.options, identify()
-            )
-            (before, after, read), mode = sharded.run(scorer, encoder, self._overwrite), scorer.mode
-        elif self._output is None:
-            corpus = self._corpus(self._sources, encoder, scorer)
-            before, after, mode = Totals(), self._print(corpus), scorer.mode
+    def run(self, worker: Worker) -> Summary:
+        began, table = time.perf_counter(), self._table
+        if table is None:
+            before, record = 0, self._print(worker)
+        elif self._is_shared:
+            before, record = self._run_shared(table, worker)
         else:
-            before, after, mode = self._write(self._output, scorer, encoder, identify)
-        return Summary(
-            **dataclasses.asdict(after),
-            mode=mode,
-            dtype=scorer.model.dtype.name,
-            resumed_rows=before.rows,
-            tokens_read=scorer.read if read is None else read,
-            seconds=time.perf_counter() - began,
+            work = functools.partial(worker.score, table, saves_states=bool(table.output.root.local))
+            before, record = self._run_alone(table, worker.identify, lambda: table.fill(table.span, work))
+        return _summary(record, before, worker.tokens_read, began)
+
+    def run_on_ray(self, address: str, make_worker: Callable[[], Worker]) -> Summary:
+        """`make_worker` is called once in each of Ray's processes, and never in this one."""
+        from rwkv_jax.jobs.ray_pool import RayPool
+
+        table = self._table
+        assert table is not None
+        began, ranges, read = time.perf_counter(), cut(self._sources), []
+        with RayPool(address, make_worker, accelerators=True) as pool:
+
+            def fill() -> None:
+                shares = table.shares(ranges, pool.tasks)
+                read.append(pool.map(functools.partial(_score_share, table), shares, "Scoring"))
+
+            before, record = self._run_alone(table, lambda: pool.call(lambda worker: worker.identify()), fill)
+        return _summary(record, before, sum(read), began)
+
+    def _own_span(self) -> Span:
+        if self._shard is None:
+            return (0, 0), (len(self._sources), 0)
+        own = share_of(self._ranges, self._shard.number, self._shard.of)
+        return span_of(own, self._sources, self.options.fields)
+
+    def _print(self, worker: Worker) -> Record:
+        span, scorer = self._own_span(), worker.make_scorer()
+        stamps = {s: stamp(s) for s in map(self._sources.__getitem__, files_in(span)) if s.size is not None}
+        totals = print_scores(Corpus(self._sources, self.options, worker.encoder, scorer, span))
+        for source, before in stamps.items():
+            if stamp(source) != before:
+                raise changed(source)
+        worker.tokens_read += scorer.read
+        return {"totals": totals, "mode": scorer.mode, "dtype": scorer.model.dtype.name}
+
+    def _claim(self, table: TableJob) -> Record | None:
+        """The record, if the job is finished already."""
+        if not self._overwrite and (earlier := migration.earlier_record(table)):
+            if "ranges" in earlier and (record := ranges_v1.finished_scores(table.output)):
+                return unchanged(record, table.plan, table.output)
+            migration.migrate(table, earlier)
+        return table.claim(
+            self._overwrite, is_alone=not self._is_shared or bool(self._shard and self._shard.joined)
         )
 
-    def _corpus(self, sources: list[Source], encoder: Encoder, scorer: Scorer) -> Corpus:
-        ranges = share_of(self._ranges, self._shard.number, self._shard.of) if self._shard else None
-        return Corpus(sources, self.options, encoder, scorer, Selection(sources, self.options.fields, ranges))
+    def _settings(self, identity: Record) -> Record:
+        own = (
+            {"shard": f"{self._shard.number}/{self._shard.of}"} if self._shard and not self._is_shared else {}
+        )
+        return {**identity, **self.options.settings(), **own, "found_by": self._found_by}
 
-    def _print(self, corpus: Corpus) -> Totals:
-        for_people, width = sys.stdout.isatty(), shutil.get_terminal_size().columns
-        if for_people:
-            print(table_row("id or row", list(_SHOWN.values()), {}, width), end="")
+    def _run_alone(
+        self, table: TableJob, identify: Callable[[], Record], fill: Callable[[], None]
+    ) -> tuple[int, Record]:
+        """The number of rows that were found done, and the finished record."""
+        with table.held():
+            sources = spooled(self._sources, table.journal, self.options.fields)
+            table.prepare(self._settings(identify()), Inputs(sources), self._own_span())
+            if record := self._claim(table):
+                table.check_finished(record, table.span)
+                return record["totals"]["rows"], record
+            before = sum(header["rows"] for header in table.fragments.headers(table.span))
+            return before, table.complete(fill)
 
-        def shown(row: dict[str, Any]) -> str:
-            place = f"{row['file']}:{row['row']}" if len(self._sources) > 1 else row["row"]
-            notes = {name: row.get(name) for name in ("error", *self.options.fields.keep, "token_logprobs")}
-            label = place if row["id"] is None else row["id"]
-            return table_row(label, [row[name] for name in _SHOWN], notes, width)
+    def _run_shared(self, table: TableJob, worker: Worker) -> tuple[int, Record]:
+        """Hosts all return the whole job's record. A shard's has the totals of its own share."""
+        shard, fields = self._shard, self.options.fields
+        assert shard is not None
+        table.prepare(
+            self._settings(worker.identify()), Inputs(self._sources), ((0, 0), (len(self._sources), 0))
+        )
 
-        def write(rows: Rows, _: Progress) -> None:
-            if rows:
-                table = (shown(dict(zip(self._columns, row, strict=True))) for row in rows)
-                tqdm.write("".join(table) if for_people else json_lines(self._columns, rows), end="")
-                sys.stdout.flush()
+        def together(work: Callable[[], T]) -> list[T]:
+            return hosts.together(work) if shard.joined else [work()]
 
-        return corpus.score(Progress(), write, interval=0).totals
+        def outcome(record: Record | None) -> Record | None:
+            return record and {key: record[key] for key in ("totals", "mode", "dtype")}
 
-    def _write(
-        self, output: Output, scorer: Scorer, encoder: Encoder, identify: Callable[[], Record]
-    ) -> tuple[Totals, Totals, str]:
-        """The totals before and after this run, and the mode of the last run that did any work."""
-        journal, fields = Journal(output), self.options.fields
-        with journal.held():
-            sources = [
-                spool_checked(source, journal.stream_copy(index), fields) if source.size is None else source
-                for index, source in enumerate(self._sources)
-            ]
-            record = make_record(identify(), self.options, sources)
-            if self._shard:
-                record["shard"] = f"{self._shard.number}/{self._shard.of}"
-            if self._overwrite:
-                progress = journal.begin(record)
-            elif earlier := journal.record():
-                record = unchanged(earlier, record, output.path)
-                progress = journal.resume(scorer.model)
-            elif earlier := output.record():
-                totals = Totals(**unchanged(earlier, record, output.path)["totals"])
-                return totals, totals, earlier["mode"]
-            elif files := output.files():
-                raise JobError(
-                    f"{files[0]} exists, and is not the unaltered output of a scoring job. {START_AGAIN}"
-                )
-            else:
-                progress = journal.begin(record)
-            output.stored_types = dict(zip(("id", *fields.keep), shared_types(sources, fields), strict=True))
-            corpus = self._corpus(named_as(sources, record), encoder, scorer)
-            totals = corpus.score(progress, journal.commit, SAVE_EVERY_SECONDS).totals
-            journal.finish(finished_record(record, dataclasses.asdict(totals), scorer.mode))
-            return progress.totals, totals, scorer.mode
+        def survey() -> int:
+            if not shard.leads:
+                table.confirm()
+            if self._overwrite and not shard.joined:
+                table.fragments.discard(own)
+            table.fragments.check_neighbours(own)
+            return sum(header["rows"] for header in table.fragments.headers(own))
 
-    def _is_own(self, path: Path) -> bool:
-        """Whether a file found in an input folder is this job's own work, and so no input."""
-        if (output := self._output) is None:
-            return False
-        path = path.resolve()
-        if path.is_relative_to(output.workspace):
-            return True
-        if not output.owns(path):
-            return False
-        return not output.files() or bool(output.record() or Journal(output).record())
+        def score(span: Span) -> int:
+            table.fill(span, functools.partial(worker.score, table))
+            return worker.tokens_read
+
+        own = self._own_span()
+        if record := together(lambda: self._claim(table) if shard.leads else None)[0]:
+            together(functools.partial(table.check_finished, record, own))
+            return record["totals"]["rows"], record
+        before = sum(together(survey))
+        if shard.joined:
+            # They agree on what is left, so they can share it evenly.
+            left = together(lambda: table.shares(self._ranges, shard.of) if shard.leads else [])[0]
+            mine = [[FileSlice(*piece) for piece in each] for each in (left + [[]] * shard.of)[shard.number]]
+            read = sum(together(lambda: score(span_of(mine, self._sources, fields))))
+            record = together(
+                lambda: outcome(table.complete(lambda: score(table.span))) if shard.leads else None
+            )[0]
+            worker.tokens_read = read
+            return before, record or {}
+        try:
+            score(own)
+            record = table.plan | summed(table.fragments.headers(own))
+            self._publish_if_whole(table)
+        except JobError:
+            if not (record := table.finished_by_another()):
+                raise
+        return before, record
+
+    def _publish_if_whole(self, table: TableJob) -> None:
+        try:
+            table.publish()
+        except Stale:
+            if not self._overwrite:
+                raise
+            # The shard whose rows those are has yet to start again.
+            warnings.warn(
+                "The output waits for shards whose inputs have changed since they ran.", stacklevel=1
+            )
+
+
+@explaining_memory("scoring")
+def _score_share(table: TableJob, worker: Worker, ranges: list[Range]) -> int:
+    """A task on Ray. Returns the tokens that it read."""
+    before, span = worker.tokens_read, span_of(ranges, table.fragments.inputs.sources, worker.options.fields)
+    table.fill(span, functools.partial(worker.score, table), by_stamp=True)
+    return worker.tokens_read - before
+
+
+def _summary(record: Record, resumed: int, read: int, began: float) -> Summary:
+    seconds = time.perf_counter() - began
+    how = {"mode": record.get("mode", "none"), "dtype": record["dtype"]}
+    return Summary(**record["totals"], **how, resumed_rows=resumed, tokens_read=read, seconds=seconds)

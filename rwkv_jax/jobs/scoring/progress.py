@@ -1,15 +1,12 @@
-"""How far a job has come, as a value that can be saved: the rows written and the documents under way."""
+"""How far a worker has come, and the documents that it is in the middle of, as arrays that can be saved."""
 
 import dataclasses
 import itertools
-import json
-from pathlib import Path
 
 import jax
 import numpy as np
 
-from rwkv_jax.checkpoints.containers import open_container, write_safetensors
-from rwkv_jax.jobs.scoring.summary import Totals
+from rwkv_jax.jobs.journal import Arrays
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import state_from_leaves
 from rwkv_jax.tasks.score.documents import Place, Tally
@@ -20,16 +17,14 @@ RowKey = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """The rows up to `last` are written, in `size` bytes. `tallies` are of rows after it."""
+    """The rows up to `last` are written. `tallies` are of rows after it."""
 
-    totals: Totals = dataclasses.field(default_factory=Totals)
     last: RowKey = (0, -1)
-    size: int = 0
     share: float = 0.0  # Of the input, for the progress bar.
     tallies: dict[RowKey, Tally] = dataclasses.field(default_factory=dict)
 
 
-def save_progress(progress: Progress, path: Path) -> None:
+def progress_arrays(progress: Progress) -> Arrays:
     tallies = list(progress.tallies.values())
     tensors = {
         "rows": np.array(list(progress.tallies), np.int64).reshape(-1, 2),
@@ -46,18 +41,10 @@ def save_progress(progress: Progress, path: Path) -> None:
             # Sliced on the host: work on the device would wait behind the steps already sent.
             for number, leaf in enumerate(jax.device_get(jax.tree.leaves(tally.place.batch))):
                 tensors[f"state.{index}.{number}"] = leaf[tally.place.lane][None]
-    scalars = {
-        "totals": dataclasses.asdict(progress.totals),
-        "last": progress.last,
-        "size": progress.size,
-        "share": progress.share,
-    }
-    write_safetensors(path, tensors, {"progress": json.dumps(scalars)})
+    return tensors
 
 
-def load_progress(path: Path, model: Model) -> Progress:
-    container = open_container(path)
-    tensors = {name: tensor.read() for name, tensor in container.tensors.items()}
+def load_tallies(tensors: Arrays, model: Model) -> dict[RowKey, Tally]:
     pieces = np.split(tensors["token_logprobs"], np.cumsum(tensors["counts"]))
     tallies = {}
     for index, (file, row) in enumerate(tensors["rows"].tolist()):
@@ -68,7 +55,4 @@ def load_progress(path: Path, model: Model) -> Progress:
             token_logprobs=[pieces[index]],
             place=Place(state_from_leaves(model, leaves), 0) if leaves else None,
         )
-    scalars = json.loads(container.metadata["progress"])
-    return Progress(
-        Totals(**scalars["totals"]), tuple(scalars["last"]), scalars["size"], scalars["share"], tallies
-    )
+    return tallies

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from rwkv_jax.tasks.score.documents import Document
+from rwkv_jax.data.writers import Rows
 from rwkv_jax.tasks.score.scores import bits_per_byte, perplexity
 
 
@@ -24,18 +24,11 @@ class Totals:
     def bits_per_byte(self) -> float:
         return bits_per_byte(self.logprob, self.n_tokens, self.n_bytes)
 
-    def __add__(self, other: "Totals") -> "Totals":
-        return Totals(*(getattr(self, f.name) + getattr(other, f.name) for f in dataclasses.fields(Totals)))
 
-    def plus(self, documents: list[Document]) -> "Totals":
-        scored = [document for document in documents if document.error is None]
-        return Totals(
-            self.rows + len(documents),
-            self.failed + len(documents) - len(scored),
-            self.n_tokens + sum(document.n_tokens for document in scored),
-            self.n_bytes + sum(document.n_bytes for document in scored),
-            self.logprob + sum(document.tally.logprob for document in scored),
-        )
+def totals_of(rows: Rows) -> dict[str, float]:
+    """The fields of `Totals` for these rows of an output."""
+    sums = {name: sum(row[name] or 0 for row in rows) for name in ("n_tokens", "n_bytes", "logprob")}
+    return {"rows": len(rows), "failed": sum(row["error"] is not None for row in rows), **sums}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

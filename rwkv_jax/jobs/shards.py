@@ -1,9 +1,7 @@
-"""Which of a job's workers this process is."""
+"""Which share of a job is this process's."""
 
 import re
 from typing import Any, NamedTuple
-
-import jax
 
 from rwkv_jax.errors import UsageError
 
@@ -11,7 +9,7 @@ HOSTS = "hosts"
 _SHARD = re.compile(r"(\d{1,9})/(\d{1,9})", re.ASCII)
 
 
-class Worker(NamedTuple):
+class Share(NamedTuple):
     """`joined` workers run at the same time and can pass messages. Shards know nothing of each other."""
 
     number: int
@@ -23,15 +21,17 @@ class Worker(NamedTuple):
         return self.number == 0 or not self.joined
 
 
-def _this_host() -> Worker:
+def _this_host() -> Share:
+    import jax
+
     # The hosts of a TPU pod know their numbers even with no coordinator.
-    return Worker(jax.process_index(), jax.process_count(), jax.distributed.is_initialized())
+    return Share(jax.process_index(), jax.process_count(), jax.distributed.is_initialized())
 
 
-def read_shard(shard: Any) -> Worker:
+def read_shard(shard: Any) -> Share:
     if isinstance(shard, str) and shard == HOSTS:
         return _this_host()
     found = _SHARD.fullmatch("/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard))
     if not found or int(found[1]) >= int(found[2]):
         raise UsageError(f"The shard is {shard!r:.40}; expected I/N, with I from 0 to N - 1, such as 0/4.")
-    return Worker(int(found[1]), int(found[2]))
+    return Share(int(found[1]), int(found[2]))

@@ -1,0 +1,1 @@
+"""Choosing rows of a corpus by their scores, and describing those scores."""

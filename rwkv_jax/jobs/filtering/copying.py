@@ -1,0 +1,120 @@
+"""Copying the chosen rows of the inputs, whole, into fragments."""
+
+import dataclasses
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rwkv_jax.data.formats import columnar, json_values
+from rwkv_jax.data.ranges import Span, files_in
+from rwkv_jax.data.rows import read_records
+from rwkv_jax.data.sources import Source
+from rwkv_jax.errors import DataError
+from rwkv_jax.jobs.filtering.choice import Choice
+from rwkv_jax.jobs.filtering.scored import Scored
+from rwkv_jax.jobs.outputs import Block, CsvFile, ParquetFile, table_block
+from rwkv_jax.jobs.table_job import TableJob
+
+SAVE_EVERY_SECONDS = 10.0
+_FRAGMENT_BYTES, _BATCH_BYTES, _BATCH_ROWS = 16 << 20, 4 << 20, 2**13
+
+
+@dataclasses.dataclass
+class Copier:
+    job: TableJob
+    scored: Scored
+    choice: Choice
+    rows_read: int = 0
+
+    def copy(self, gap: Span, show: Callable[[int], None] = lambda rows: None) -> None:
+        """`show` is told the number of rows read so far."""
+        start, held, size, due = gap[0], list[Block](), 0, time.monotonic() + SAVE_EVERY_SECONDS
+        for file in files_in(gap):
+            self.scored.check(self.job.fragments.inputs, file)
+            source, row = self.job.fragments.inputs.sources[file], gap[0][1] if file == gap[0][0] else 0
+            for batch in self._batches(source, row):
+                batch = batch[: gap[1][1] - row] if file == gap[1][0] else batch
+                held.append(self._block(source, batch, self.choice.mask(file, row, len(batch))))
+                row, size, self.rows_read = (
+                    row + len(batch),
+                    size + len(held[-1].data),
+                    self.rows_read + len(batch),
+                )
+                show(self.rows_read)
+                if (file, row) == gap[1]:
+                    break
+                if size >= _FRAGMENT_BYTES or time.monotonic() >= due:
+                    self._add((start, (file, row)), held)
+                    start, held, size, due = (file, row), [], 0, time.monotonic() + SAVE_EVERY_SECONDS
+            else:
+                self._check_count(source, file, row)
+        self._add((start, gap[1]), held)
+
+    def _add(self, span: Span, blocks: list[Block]) -> None:
+        self.job.add(span, blocks, totals={"rows": sum(block.rows for block in blocks)})
+
+    def _check_count(self, source: Source, file: int, rows: int) -> None:
+        scored = sum(self.choice.runs.get(file, (0, 0))[:2])
+        if rows < scored or (rows > scored and "shard" not in self.scored.record):
+            self.job.fragments.inputs.check([file])
+            raise DataError(f"{source.name} has {rows:,} rows, and {self.scored} has scores for {scored:,}.")
+
+    def _batches(self, source: Source, first: int) -> Iterator[Any]:
+        """Arrow's batches, lists of unparsed lines of JSON, or lists of records."""
+        fields = dataclasses.replace(self.scored.fields, keep_all=True)
+        if source.format in columnar.FORMATS:
+            with closing(columnar.read_batches(source, fields, first)) as batches:
+                yield from (batch for batch, _ in batches)
+            return
+        is_lines = json_values.is_lines(source)
+        lines = itertools.islice(json_values.read_lines(source), first, None)
+        rows = lines if is_lines else (record[0] or {} for record in read_records(source, fields, first))
+        batch, size = list[Any](), 0
+        for row in rows:
+            batch.append(row)
+            size += (
+                len(row) if isinstance(row, str) else sum(len(x) for x in row.values() if isinstance(x, str))
+            )
+            if size >= _BATCH_BYTES or len(batch) == _BATCH_ROWS:
+                yield batch
+                batch, size = [], 0
+        yield from filter(None, [batch])
+
+    def _block(self, source: Source, batch: Any, mask: np.ndarray) -> Block:
+        output, partitions = self.job.output, source.partitions
+        if isinstance(batch, pa.RecordBatch):
+            table = pa.table(batch.filter(mask))
+            for name in [name for name in partitions if name not in table.column_names]:
+                table = table.append_column(
+                    name, pa.repeat(pa.scalar(partitions[name], pa.string()), len(table))
+                )
+            if isinstance(output, ParquetFile):
+                return table_block(table)
+            errors: list[str | None] = [None] * len(table)
+            texts = self.scored.fields.text_columns(table.column_names)
+            columns = {
+                n: columnar.to_python(table[n].combine_chunks(), errors, is_text=n in texts)
+                for n in table.column_names
+            }
+            if error := next(filter(None, errors), None):
+                raise DataError(f"A row of {source.name} cannot be written as text ({error}). Write Parquet.")
+            rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+            return output.encode(rows, dict.fromkeys(columns))
+        kept = list(itertools.compress(batch, mask.tolist()))
+        if batch and isinstance(batch[0], str):
+            if not (partitions or isinstance(output, ParquetFile | CsvFile)):
+                return Block("".join(line.rstrip("\r\n") + "\n" for line in kept).encode(), len(kept))
+            values = (json.loads(line.rstrip()) for line in kept)
+            records = (x if isinstance(x, dict) else {self.scored.fields.text: x} for x in values)
+            kept = [record | partitions | record for record in records]
+        # From one spreadsheet's file to another, cells stay as they are.
+        is_delimited = source.format in ("csv", "tsv")
+        return output.encode(
+            kept, dict.fromkeys(batch[0] if is_delimited and batch else ()), guarded=not is_delimited
+        )
