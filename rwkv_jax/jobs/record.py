@@ -68,7 +68,8 @@ def named_as(sources: Sequence[Source], record: Record) -> list[Source]:
 
 def is_listed_whole(record: Record) -> bool:
     inputs = record["inputs"]
-    return len(inputs) != LISTED_INPUTS or record.get("inputs_digest") in (None, inputs_digest(inputs))
+    is_cut = len(inputs) == LISTED_INPUTS and "digest" in inputs[0]
+    return not is_cut or record["inputs_digest"] == inputs_digest(inputs)
 
 
 def input_change(old: Record, new: Record) -> str | None:

@@ -83,9 +83,9 @@ class TableJob:
         return self.journal.read(f"{stage}/{_PLAN}")
 
     def prepare(self, settings: Record, inputs: Inputs, span: Span) -> None:
-        """Say which job this is. Nothing is written."""
+        """Say which job this is. Nothing is written. The `settings` may have the inputs' digests."""
         self.plan, self.span = (
-            {"format": self.format, "version": 1, **settings, **describe(inputs.sources)},
+            {"format": self.format, "version": 1, **describe(inputs.sources), **settings},
             span,
         )
         self.fragments = Fragments(self.journal, identity_of(self.plan), inputs)
@@ -98,20 +98,24 @@ class TableJob:
         earlier = None
         with contextlib.suppress(*[JobError] * overwrite):
             earlier = self.unfinished()
-        is_same = earlier is not None and identity_of(earlier) == self.fragments.stage
-        if earlier and is_same and not (overwrite and is_alone):
-            self.follow(earlier)
-            if not overwrite:
-                if is_alone:
-                    self._replaced()
-                return None
-        elif overwrite:
-            if is_alone:
-                self.journal.remove(self.fragments.stage)
-        else:
-            # A job with no work to keep may have been a slip. But a shard cannot know that it has stopped.
-            if earlier and (not is_alone or len(self.journal.names(identity_of(earlier))) > 1):
+        # A job with no work to keep may have been a slip. But a shard cannot know that it has stopped.
+        if earlier and is_alone and self.journal.names(identity_of(earlier)) <= {_PLAN}:
+            try:
                 unchanged(earlier, self.plan, self.output)
+            except JobError:
+                earlier = None
+        if overwrite and is_alone:
+            self.journal.remove(self.fragments.stage)
+        elif overwrite:
+            if earlier and identity_of(earlier) == self.fragments.stage:
+                self.fragments.inputs.sources = named_as(self.fragments.inputs.sources, earlier)
+                self.plan |= describe(self.fragments.inputs.sources)
+        elif earlier:
+            self.follow(earlier)
+            if is_alone:
+                self._replaced()
+            return None
+        else:
             if record := self.output.record(self.format):
                 unchanged(record, self.plan, self.output)
                 self._tidy()
@@ -201,7 +205,7 @@ class TableJob:
                 f"{self.output.home}/{stage}/{_RESULT}", fragments.content(chosen), record
             )
         except Damaged:
-            return None
+            return self.finished_by_another()
         # A file that is about to be replaced stays until then, in case two workers publish at once.
         old = sorted(name for name in self._replaced() if name == COMPLETE or name not in new)
         plan = f"{self.output.home}/{stage}/{_PLAN}"

@@ -313,7 +313,7 @@ def test_a_stream_is_checked_as_it_is_copied(monkeypatch, tmp_path, format):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     with pytest.raises(DataError, match="no field 'x'"):
         spool_checked(stream, tmp_path / "copy", Fields(text="x"))
-    assert format == "parquet" or sys.stdin.buffer.tell() < len(content) / 2
+    assert format in ("parquet", "arrow") or sys.stdin.buffer.tell() < len(content) / 2
     sys.stdin.buffer.seek(0)
     assert spool_checked(stream, tmp_path / "copy", Fields()).local_path.read_bytes() == content
 

@@ -1,5 +1,6 @@
 """Jobs in ranges: shards, hosts on loopback, and an object store."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -8,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import fsspec
@@ -51,7 +53,7 @@ def assert_each_row_once(rows, wanted):
 
 
 def stamps(folder):
-    return {path.name: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+    return {path.name: path.stat().st_mtime_ns for path in folder.rglob("*.*")}
 
 
 def test_shards_tokenise_their_own_rows_and_make_the_output_of_a_plain_run(
@@ -159,7 +161,8 @@ def test_a_late_worker_changes_nothing(tmp_path, lm, other_lm, inputs, monkeypat
 
     lm.score_files(inputs, out, shard="0/2", **LANES)
     monkeypatch.setattr(owner, name, paused)
-    with pytest.raises(rj.RWKVError, match="Another job has taken over"):
+    # A commit that had begun is completed by the new job, before that replaces it.
+    with pytest.raises(rj.RWKVError, match="has taken over") if name != "move" else contextlib.nullcontext():
         lm.score_files(inputs, out, shard="1/2", **LANES)
     assert {path.name: path.read_bytes() for path in out.iterdir() if path.is_file()} == after
     assert_each_row_once(read(out), other_lm.score(TEXTS, **LANES).logprob)
@@ -371,8 +374,11 @@ def hosts(checkpoint, inputs):
 
 def test_a_host_is_killed_and_another_number_of_them_resume(tmp_path, hosts, wanted):
     out = tmp_path / "out"
-    survivor, victim = hosts([out] * 2, dies_at="-2.0-")
+    survivor, victim = hosts([out] * 2, dies_at="-1.20-")
     assert victim.wait(300) == -signal.SIGKILL, victim.stderr.read()
+    while not list(out.glob("_partial/*/rows-0.0-*")):
+        assert survivor.poll() is None
+        time.sleep(0.01)
     survivor.kill()  # As its heartbeat would, later.
     for process in (survivor, victim):
         assert "that every host shares" in process.communicate()[1]

@@ -269,7 +269,7 @@ def test_a_full_disk_at_any_write_is_an_error_and_loses_nothing(tmp_path, lm, in
 def test_kill_9_loses_nothing_and_a_second_job_is_refused(tmp_path, lm, checkpoint):
     texts = [RANDOM.integers(1, 256, size=n).tolist() for n in RANDOM.integers(1, 400, size=300)]
     source, out = jsonl(tmp_path / "in.jsonl", [{"text": ids} for ids in texts]), tmp_path / "s.parquet"
-    script = "from rwkv_jax import cli; from rwkv_jax.jobs.scoring import worker as w; w.SAVE_EVERY_SECONDS = 0; cli.main()"
+    script = "import rwkv_jax.cli as c, rwkv_jax.jobs.scoring.worker as w; w.SAVE_EVERY_SECONDS = 0; c.main()"
     count = 0
 
     def fragments():

@@ -18,7 +18,7 @@ from rwkv_jax.jobs.fragments import Stale
 from rwkv_jax.jobs.inputs import Inputs, changed, how_found, path_list, spooled
 from rwkv_jax.jobs.journal import Record
 from rwkv_jax.jobs.outputs import SCORES, PartsFolder, choose_output
-from rwkv_jax.jobs.record import unchanged
+from rwkv_jax.jobs.record import describe, unchanged
 from rwkv_jax.jobs.scoring import migration
 from rwkv_jax.jobs.scoring.corpus import Corpus
 from rwkv_jax.jobs.scoring.printing import print_scores
@@ -101,7 +101,9 @@ class Job:
                 shares = table.shares(ranges, pool.tasks)
                 read.append(pool.map(functools.partial(_score_share, table), shares, "Scoring"))
 
-            before, record = self._run_alone(table, lambda: pool.call(lambda worker: worker.identify()), fill)
+            before, record = self._run_alone(
+                table, lambda: pool.call(lambda worker: worker.identify()), fill, True
+            )
         return _summary(record, before, sum(read), began)
 
     def _own_span(self) -> Span:
@@ -137,12 +139,14 @@ class Job:
         return {**identity, **self.options.settings(), **own, "found_by": self._found_by}
 
     def _run_alone(
-        self, table: TableJob, identify: Callable[[], Record], fill: Callable[[], None]
+        self, table: TableJob, identify: Callable[[], Record], fill: Callable[[], None], on_ray: bool = False
     ) -> tuple[int, Record]:
         """The number of rows that were found done, and the finished record."""
         with table.held():
-            sources = spooled(self._sources, table.journal, self.options.fields)
-            table.prepare(self._settings(identify()), Inputs(sources), self._own_span())
+            inputs = Inputs(spooled(self._sources, table.journal, self.options.fields))
+            # On Ray, as among shards, each worker reads only its own files.
+            known = describe(inputs.sources, None if on_ray else inputs.digests())
+            table.prepare(self._settings(identify()) | known, inputs, self._own_span())
             if record := self._claim(table):
                 table.check_finished(record, table.span)
                 return record["totals"]["rows"], record

@@ -19,7 +19,7 @@ from rwkv_jax.data.urls import without_secrets
 from rwkv_jax.jobs import ranges_v1
 from rwkv_jax.jobs.journal import Record
 from rwkv_jax.jobs.outputs import Block, CsvFile, ParquetFile, table_block
-from rwkv_jax.jobs.record import describe, unchanged
+from rwkv_jax.jobs.record import describe, named_as, unchanged
 from rwkv_jax.jobs.scoring.summary import totals_of
 from rwkv_jax.jobs.table_job import TableJob
 
@@ -40,13 +40,10 @@ def earlier_record(job: TableJob) -> Record | None:
 def migrate(job: TableJob, earlier: Record) -> None:
     """Its files stay until the fragments are written, so this may be cut short, or done by many at once."""
     inputs, root = job.fragments.inputs, job.output.root
-    unchanged(
-        earlier,
-        job.plan | describe(inputs.sources, None if "ranges" in earlier else inputs.digests()),
-        job.output,
-    )
-    job.follow(job.plan | {"inputs": earlier["inputs"]})
-    job.plan |= describe(inputs.sources)
+    digests = None if "ranges" in earlier else inputs.digests()
+    unchanged(earlier, job.plan | describe(inputs.sources, digests), job.output)
+    inputs.sources = named_as(inputs.sources, earlier)
+    job.plan |= describe(inputs.sources, digests)
     if "ranges" in earlier:
         _adopt_parts(job, earlier)
         return job.begin(job.output.files())
