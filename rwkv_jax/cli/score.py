@@ -1,18 +1,15 @@
 """`rwkv-jax score`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Exit, Option
 
 from rwkv_jax.cli.corpora import Follows, Format, IdField, Inputs, KeepField, Lines, Overwrite, Ray, TextField
 from rwkv_jax.cli.groups import Loading
 from rwkv_jax.cli.hosts import Coordinator, NumProcesses, ProcessId
-from rwkv_jax.cli.options import BatchSize, StepTokens, keep_compilations
+from rwkv_jax.cli.options import BatchSize, StepTokens
 from rwkv_jax.errors import UsageError
-
-if TYPE_CHECKING:
-    from rwkv_jax.lm import LanguageModel
 
 
 def score(
@@ -33,6 +30,9 @@ def score(
     keep_all: Annotated[bool, Option("--keep-all", help="Copy every field to the output.")] = False,
     after: Follows = None,
     token_logprobs: Annotated[bool, Option("--token-logprobs", help="Write each token's score too.")] = False,
+    top_logprobs: Annotated[
+        int | None, Option(metavar="K", min=1, help="Write each position's K likeliest tokens too.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="Score only this many tokens of each text.")] = None,
     start_token: Annotated[
         bool, Option(help="Read the start token first, so that every token is scored.")
@@ -58,7 +58,7 @@ def score(
     from rwkv_jax.jobs.shards import HOSTS
 
     fields = Fields(text_field, id_field, context_field, tuple(keep_field or ()), keep_all)
-    options = Options(fields, start_token, token_logprobs, max_tokens)
+    options = Options(fields, start_token, token_logprobs, max_tokens, top_logprobs)
     out, flags = None if out == "-" else out, (coordinator, num_processes, process_id)
     is_told = flags != (None, None, None)
     if shard is not None and is_told:
@@ -77,14 +77,12 @@ def score(
     # The default dtype depends on the device, and a job may move to another.
     dtype = loading.dtype or job.earlier_dtype()
 
-    def load() -> "LanguageModel":
-        keep_compilations()
-        return loading.load(dtype=dtype)
-
     if ray is None:
-        summary = load()._run_job(job, after, batch_size, step_tokens)
+        summary = loading.load(dtype=dtype)._run_job(job, after, batch_size, step_tokens)
     else:
-        summary = job.run_on_ray(ray, lambda: load()._worker(options, after, batch_size, step_tokens))
+        summary = job.run_on_ray(
+            ray, lambda: loading.load(dtype=dtype)._worker(options, after, batch_size, step_tokens)
+        )
     print(summary, file=sys.stderr)
     if summary.failed:
         raise Exit(3)

@@ -112,9 +112,11 @@ def read_span(
     total, before = max(sum(sources[file].size or 0 for file in files_in(span)), 1), 0
     for file in files_in(span):
         opening(file)
-        first, size = start[1] if file == start[0] else 0, sources[file].size or 0
+        first, size, passed = start[1] if file == start[0] else 0, sources[file].size or 0, 0.0
         with closing(read_rows(sources[file], fields, first)) as rows:
             for row in itertools.islice(rows, end[1] - first if file == end[0] else None):
-                done = (row.row + 1 - first) / (end[1] - first) if file == end[0] else row.done
+                passed = row.done if first and row.row == first else passed
+                done = (row.done - passed) / ((1 - passed) or 1)
+                done = (row.row + 1 - first) / (end[1] - first) if file == end[0] else done
                 yield file, row, (before + done * size) / total
         before += size

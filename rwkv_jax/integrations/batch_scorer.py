@@ -77,9 +77,9 @@ class BatchScorer:
         nested = (name for row in rows[:_CHECKED_ROWS] for name in dotted_names(row))
         self._fields.require(list(dict.fromkeys([*map(str, columns), *nested])), "The batch")
         lm = self._model()
-        encoder = lm._encoder(self._start_token, self._max_tokens, lm._snapshots.origin(None))
+        encoder = lm._encoder(self._start_token, self._max_tokens, lm._snapshots.origin(None), False)
         documents = [self._document(encoder, row) for row in rows]
-        for _ in lm._scorer(None, None, False).run(documents):
+        for _ in lm._scorer().run(documents):
             pass
         scores = _scores(documents)
         if any(name in scores for name in columns):

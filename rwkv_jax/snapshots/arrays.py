@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import re
 import shutil
 import uuid
@@ -10,6 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+
+from rwkv_jax.data.durable import sync_folder
 
 
 def write_arrays(parent: Path, prefix: str, arrays: Mapping[str, np.ndarray]) -> str:
@@ -67,23 +68,6 @@ def names_in(folder: Path) -> set[str]:
         return {entry.name for entry in folder.iterdir()}
     except FileNotFoundError:
         return set()
-
-
-def replace_synced(draft: Path, target: Path) -> None:
-    """Rename so that it outlasts a power cut, and what `target` referred to can then be removed."""
-    with draft.open("r+b") as file:
-        os.fsync(file.fileno())
-    draft.replace(target)
-    sync_folder(target.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 @contextlib.contextmanager

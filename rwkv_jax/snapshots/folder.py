@@ -7,13 +7,13 @@ from pathlib import Path
 
 import filelock
 
+from rwkv_jax.data.durable import replace_durably
 from rwkv_jax.errors import SnapshotError
 from rwkv_jax.snapshots.arrays import (
     array_folders,
     names_in,
     read_arrays,
     remove_arrays,
-    replace_synced,
     write_arrays,
 )
 from rwkv_jax.snapshots.index import INDEX
@@ -34,7 +34,7 @@ def save_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
             content = {"folder": name, **header, "tokenizer": tokenizer}
             record = {"format": FORMAT, "version": VERSION, "checksum": checksum(content), "content": content}
             (folder / _DRAFT).write_text(json.dumps(record), encoding="ascii")
-            replace_synced(folder / _DRAFT, folder / HEADER)
+            replace_durably(folder / _DRAFT, folder / HEADER)
             remove_arrays(folder, _ARRAYS, keep=[name])
     except OSError as error:
         raise SnapshotError(

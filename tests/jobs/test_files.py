@@ -1,6 +1,7 @@
 """`lm.score_files`: what it writes."""
 
 import csv
+import dataclasses
 import datetime
 import decimal
 import io
@@ -9,6 +10,7 @@ import os
 import re
 import sys
 
+import jax
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +19,8 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.jobs import outputs
 from rwkv_jax.jobs.scoring import corpus
+from rwkv_jax.tasks.score.documents import Encoder
+from rwkv_jax.text import open_tokenizer
 from tests.checks import assert_equal
 
 COLUMNS = "file row id n_tokens n_bytes logprob perplexity bits_per_byte greedy error".split()  # noqa: SIM905
@@ -100,6 +104,33 @@ def test_bad_rows_get_an_error_and_spare_their_neighbours(tmp_path, lm):
         assert message in row["error"]
         assert (row["n_tokens"], row["logprob"]) == (0, None)
     assert (summary.failed, summary.n_tokens) == (len(bad), 4 * len(bad))
+
+
+@pytest.mark.parametrize("name", ["s.parquet", "s.jsonl"])
+def test_each_position_has_its_likeliest_tokens(tmp_path, lm, name):
+    source = jsonl(tmp_path / "in.jsonl", [{"text": "cde", "q": "ab"}, {"text": "", "q": "a"}, "bad"])
+    lm.score_files(source, tmp_path / name, context_field="q", top_logprobs=3, **LANES)
+    row, empty, bad = read(tmp_path / name)
+    logprobs = np.asarray(jax.nn.log_softmax(rj.forward(lm.model, np.array([[0, *b"abcd"]]))[0][0, 2:]))
+    assert row["top_ids"] == np.argsort(-logprobs)[:, :3].tolist()
+    assert_equal(np.array(row["top_logprobs"]), -np.sort(-logprobs)[:, :3])
+    assert (empty["top_ids"], bad["top_ids"]) == ([], None)
+
+
+def test_max_tokens_tokenises_only_the_start_of_a_long_text(lm, monkeypatch):
+    tokenizer, sizes = open_tokenizer("world"), []
+    encoder = Encoder(tokenizer, dataclasses.replace(lm.model.config, vocab_size=65536), max_tokens=100)
+    texts = [
+        piece * (200_000 // len(piece)) for piece in ("Some words, and more. ", " ", "語", "=" * 70 + "\n")
+    ]
+    wanted, encode = [tokenizer.encode(text)[:100] for text in texts], type(tokenizer).encode
+    monkeypatch.setattr(
+        type(tokenizer), "encode", lambda self, text: sizes.append(len(text)) or encode(self, text)
+    )
+    for text, ids in zip(texts, wanted, strict=True):
+        found = encoder.text(text)
+        assert (found.ids.tolist(), found.n_bytes) == (ids, tokenizer.count_bytes(np.array(ids)))
+    assert max(sizes) < 50_000
 
 
 def test_fields_contexts_and_limits(tmp_path, lm):
@@ -325,6 +356,7 @@ def test_an_output_that_cannot_be_one_is_refused_at_once(tmp_path, lm, monkeypat
     [
         ("s.parquet", {"text_field": "body"}, "no field 'body'.*'text', 'row'"),
         ("s.parquet", {"max_tokens": 0}, "max_tokens is 0"),
+        ("s.parquet", {"top_logprobs": 21}, "the limit is 20"),
         ("s.xlsx", {}, r"Cannot write \.xlsx"),
         ("in.jsonl", {"overwrite": True}, "would replace the input"),
         ("in.jsonl/s.csv", {}, "Cannot write"),

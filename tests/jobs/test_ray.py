@@ -33,16 +33,16 @@ def ray(tmp_path_factory):
 
 def test_ray_and_a_plain_run_resume_each_other_and_a_killed_worker_is_replaced(ray, lm, command, monkeypatch):
     rows = [{"id": i, "text": f"Row {i}. " * (i % 7)} for i in range(60)]
-    source, share, log = jsonl(Path("in.jsonl"), rows), job._score_share, Path("workers").absolute()
+    source, log = jsonl(Path("in.jsonl"), rows), Path("workers").absolute()
 
-    def mortal(table, worker, ranges):
+    def mortal(table, worker, ranges):  # It runs in Ray's process, where `job` is not patched.
         with log.open("a") as file:
             print(os.getpid(), file=file)
         if (count := len(log.read_text().split())) == 3:
             os.kill(os.getpid(), signal.SIGKILL)
         if count == 6:
             raise rj.RWKVError("Stopped")
-        return share(table, worker, ranges)
+        return job._score_share(table, worker, ranges)
 
     first = lm.score_files(source, "out", shard="3/4", **LANES).rows
     monkeypatch.setattr(job, "_score_share", mortal)

@@ -15,10 +15,10 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.data.shared_folder import SharedFolder
+from rwkv_jax.engine.worker import Worker
 from rwkv_jax.jobs import outputs
 from rwkv_jax.jobs.scoring import worker
 from rwkv_jax.jobs.table_job import TableJob
-from rwkv_jax.tasks.score import scorer
 from tests.checks import assert_equal
 from tests.jobs.test_files import LANES, jsonl, read
 
@@ -39,7 +39,7 @@ def inputs(tmp_path):
 
 def stop_after(steps, lm, *arguments, **options):
     """Run a job that saves after every step, and fails at the one after `steps`."""
-    run, left = scorer.score_step, iter(range(steps))
+    run, left = Worker._read, iter(range(steps))
 
     def step(*arguments):
         if next(left, None) is None:
@@ -48,7 +48,7 @@ def stop_after(steps, lm, *arguments, **options):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
         patch.setattr(worker, "SAVE_EVERY_SECONDS", 0)
-        patch.setattr(scorer, "score_step", step)
+        patch.setattr(Worker, "_read", step)
         lm.score_files(*arguments, **LANES | options)
 
 
@@ -73,6 +73,17 @@ def test_a_job_resumes_inside_its_documents_with_another_shape_and_mode(tmp_path
     assert summary.n_tokens == total
     # Lost: the step on the device, and documents that were less than a step along.
     assert summary.tokens_read <= total - 40 * max(steps - 2, 0)
+
+
+def test_the_likeliest_tokens_of_a_document_outlast_a_stop_inside_it(tmp_path, lm, inputs):
+    stop_after(12, lm, inputs, tmp_path / "a.parquet", top_logprobs=2)
+    resumed, whole = (
+        lm.score_files(inputs, tmp_path / f"{n}.parquet", top_logprobs=2, **LANES) for n in "ab"
+    )
+    assert resumed.tokens_read < whole.tokens_read - 100
+    for found, wanted in zip(read(tmp_path / "a.parquet"), read(tmp_path / "b.parquet"), strict=True):
+        assert found["top_ids"] == wanted["top_ids"]
+        np.testing.assert_allclose(found["top_logprobs"], wanted["top_logprobs"], atol=1e-4)
 
 
 def test_a_job_may_stop_again_and_again(tmp_path, lm, inputs):
@@ -185,8 +196,8 @@ def test_resuming_keeps_a_file_that_came_since(tmp_path, lm, inputs, name, other
 
 
 def test_a_file_that_comes_while_the_job_runs_is_kept(tmp_path, lm, inputs, monkeypatch):
-    out, run = tmp_path / "s.csv", scorer.score_step
-    monkeypatch.setattr(scorer, "score_step", lambda *arguments: out.write_text("mine") and run(*arguments))
+    out, run = tmp_path / "s.csv", Worker._read
+    monkeypatch.setattr(Worker, "_read", lambda *arguments: out.write_text("mine") and run(*arguments))
     with pytest.raises(rj.RWKVError, match="written by something else"):
         lm.score_files(inputs, out, **LANES)
     assert out.read_text() == "mine"

@@ -193,7 +193,7 @@ def test_overwriting_frees_the_old_arrays_and_keeps_the_users_files(path):
 
 @pytest.mark.parametrize(
     ("module", "step", "error"),
-    [(orbax_writer, "_write", ValueError), (folder, "replace_synced", OSError)],
+    [(orbax_writer, "_write", ValueError), (folder, "replace_durably", OSError)],
 )
 def test_a_failed_overwrite_leaves_the_old_snapshot(module, step, error, path, monkeypatch):
     def fail(*_):

@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from rwkv_jax.data.finding import find_sources
 from rwkv_jax.data.rows import Fields, check_fields
-from rwkv_jax.engine.reading import Reader
 from rwkv_jax.errors import JobError, SnapshotError, UsageError
 from rwkv_jax.jobs.inputs import Inputs, spooled
 from rwkv_jax.jobs.journal import RECORD, START_AGAIN, Record
@@ -27,6 +26,7 @@ from rwkv_jax.snapshots.arrays import array_folders, names_in
 from rwkv_jax.snapshots.index import INDEX, open_index
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.snapshots.store import SnapshotStore
+from rwkv_jax.tasks.prompts import Reader
 
 _STAGE = "next"
 

@@ -17,6 +17,7 @@ from rwkv_jax.data.shared_folder import SharedFolder
 from rwkv_jax.engine.prefix_cache import Entry
 from rwkv_jax.jobs.journal import RECORD, Journal, Record
 from rwkv_jax.model.model import Model
+from rwkv_jax.model.stacked import unstacked
 from rwkv_jax.model.state import state_from_leaves
 
 FORMAT, VERSION = "rwkv-jax read job", 2
@@ -77,6 +78,6 @@ class ReadJournal(Journal):
         scalars = dict(vars(progress))
         scalars["errors_digest"] = self._errors_digest.hexdigest()
         begun = scalars.pop("begun")
-        leaves = jax.device_get(jax.tree.leaves((begun.state, begun.logits))) if begun else []
+        leaves = jax.device_get(jax.tree.leaves((unstacked(begun.state), begun.logits))) if begun else []
         scalars["read"] = begun.length if begun else 0
         self.save(PROGRESS, scalars, {str(n): leaf for n, leaf in enumerate(leaves)})

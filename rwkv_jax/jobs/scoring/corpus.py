@@ -54,6 +54,11 @@ def output_columns(options: Options) -> Columns:
     columns = dict(_COLUMNS)
     if options.token_logprobs:
         columns["token_logprobs"] = pa.list_(pa.float32())
+    if options.top_logprobs:
+        columns |= {
+            "top_ids": pa.list_(pa.list_(pa.int32())),
+            "top_logprobs": pa.list_(pa.list_(pa.float32())),
+        }
     return columns
 
 
@@ -67,6 +72,7 @@ def kept_names(options: Options) -> Callable[[str], str]:
 
 def encode_row(encoder: Encoder, text: Any, context: Any) -> Document:
     try:
+        text = text[: encoder.max_tokens] if isinstance(text, list) else text
         before = NO_IDS if context is None else encoder.ids(context)
         return encoder.document(encoder.text(text), before, encoder.start)
     except (UsageError, TokenizerError) as error:
@@ -83,11 +89,12 @@ class Corpus:
     scorer: Scorer
     span: Span
     opening: Callable[[int], object] = lambda file: None  # Told of each file before it is read.
+    is_resumable: bool = False  # Whether the progress has the documents that are under way.
 
     def score(self, progress: Progress, write: Callable[[Rows, Progress], None], interval: float) -> None:
         """Score the span, passing new rows and the progress to `write` every `interval` seconds."""
         held: list[Document] = []
-        weight, due, began = 0, time.monotonic() + interval, progress.share
+        weight, due = 0, time.monotonic() + interval
         writing: Future[None] | None = None
         named = kept_names(self.options)
 
@@ -105,21 +112,21 @@ class Corpus:
         with (
             ThreadPoolExecutor(1, "rwkv-jax writer") as writer,
             contextlib.closing(prefetch(self._documents(progress), _weigh, _READ_BATCH)) as documents,
-            TokenBar("Scoring", done=began if known else None) as bar,
+            TokenBar("Scoring", done=0.0 if known else None) as bar,
         ):
             for complete in self.scorer.run(documents):
                 held += complete
                 weight += sum(map(_weigh, complete))
                 if (
-                    weight >= _WRITE_BATCH
+                    weight * (self.options.top_logprobs or 1) >= _WRITE_BATCH
                     or time.monotonic() >= due
                     or (writing and writing.done() and writing.exception())
                 ):
                     flush()
                 if self.scorer.pending:
                     # Of the input taken in so far, the part that the device has read.
-                    reached = self.scorer.pending[-1].origin.share - began
-                    bar.show(began + reached * self.scorer.read / max(self.scorer.taken, 1), self.scorer.read)
+                    reached = self.scorer.pending[-1].origin.share
+                    bar.show(reached * self.scorer.read / max(self.scorer.taken, 1), self.scorer.read)
             flush()
         if writing is not None:
             writing.result()
@@ -131,22 +138,19 @@ class Corpus:
                 Document(error=row.error) if row.error else encode_row(self.encoder, row.text, row.context)
             )
             document.origin = _Origin(key, row.id, row.kept, share)
-            document.tally = progress.tallies.get(key, document.tally)
+            if key in progress.tallies:
+                document.resume(progress.tallies[key])
             yield document
 
     def _advance(self, progress: Progress, written: list[Document]) -> Progress:
         """A copy that the scorer will not change while it is being saved."""
         if written:
-            origin = written[-1].origin
-            progress = Progress(origin.key, origin.share, progress.tallies)
+            progress = Progress(written[-1].origin.key, progress.tallies)
         # After a resume, there may be saved tallies that the scorer has yet to reach.
         reached = self.scorer.pending[-1].origin.key if self.scorer.pending else progress.last
         tallies = {key: tally for key, tally in progress.tallies.items() if key > reached}
-        for document in self.scorer.pending:
-            tally = document.tally
-            # A state is large, and not worth saving for less than a step's work.
-            if tally.read and (tally.place is None or tally.read >= self.scorer.shape.length):
-                tallies[document.origin.key] = tally.copy()
+        if self.is_resumable:
+            tallies |= {document.origin.key: tally for document, tally in self.scorer.checkpoint().items()}
         return dataclasses.replace(progress, tallies=tallies)
 
     def _row(self, document: Document, named: Callable[[str], str]) -> dict[str, Any]:
@@ -166,6 +170,9 @@ class Corpus:
         found = dict(zip(_COLUMNS, (self.sources[file].name, row, id, *scores, document.error), strict=True))
         if self.options.token_logprobs:
             found["token_logprobs"] = None if document.error else document.token_logprobs
+        if self.options.top_logprobs:
+            logprobs, ids = (None, None) if document.error else map(list, document.alternatives)
+            found |= {"top_ids": ids, "top_logprobs": logprobs}
         return found | {named(name): value for name, value in kept.items()}
 
 

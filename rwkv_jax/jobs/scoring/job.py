@@ -24,7 +24,7 @@ from rwkv_jax.jobs.scoring.corpus import Corpus
 from rwkv_jax.jobs.scoring.printing import print_scores
 from rwkv_jax.jobs.scoring.record import Options
 from rwkv_jax.jobs.scoring.summary import Summary
-from rwkv_jax.jobs.scoring.worker import Worker
+from rwkv_jax.jobs.scoring.worker import ScoreWorker
 from rwkv_jax.jobs.shards import HOSTS, read_shard
 from rwkv_jax.jobs.table_job import TableJob, summed
 from rwkv_jax.memory import explaining_memory
@@ -77,7 +77,7 @@ class Job:
         record = table.unfinished() or migration.earlier_record(table) or table.output.record(SCORES)
         return record["dtype"] if record else None
 
-    def run(self, worker: Worker) -> Summary:
+    def run(self, worker: ScoreWorker) -> Summary:
         began, table = time.perf_counter(), self._table
         if table is None:
             before, record = 0, self._print(worker)
@@ -88,7 +88,7 @@ class Job:
             before, record = self._run_alone(table, worker.identify, lambda: table.fill(table.span, work))
         return _summary(record, before, worker.tokens_read, began)
 
-    def run_on_ray(self, address: str, make_worker: Callable[[], Worker]) -> Summary:
+    def run_on_ray(self, address: str, make_worker: Callable[[], ScoreWorker]) -> Summary:
         """`make_worker` is called once in each of Ray's processes, and never in this one."""
         from rwkv_jax.jobs.ray_pool import RayPool
 
@@ -112,7 +112,7 @@ class Job:
         own = share_of(self._ranges, self._shard.number, self._shard.of)
         return span_of(own, self._sources, self.options.fields)
 
-    def _print(self, worker: Worker) -> Record:
+    def _print(self, worker: ScoreWorker) -> Record:
         span, scorer = self._own_span(), worker.make_scorer()
         stamps = {s: stamp(s) for s in map(self._sources.__getitem__, files_in(span)) if s.size is not None}
         totals = print_scores(Corpus(self._sources, self.options, worker.encoder, scorer, span))
@@ -153,7 +153,7 @@ class Job:
             before = sum(header["rows"] for header in table.fragments.headers(table.span))
             return before, table.complete(fill)
 
-    def _run_shared(self, table: TableJob, worker: Worker) -> tuple[int, Record]:
+    def _run_shared(self, table: TableJob, worker: ScoreWorker) -> tuple[int, Record]:
         """Hosts all return the whole job's record. A shard's has the totals of its own share."""
         shard, fields = self._shard, self.options.fields
         assert shard is not None
@@ -216,7 +216,7 @@ class Job:
 
 
 @explaining_memory("scoring")
-def _score_share(table: TableJob, worker: Worker, ranges: list[Range]) -> int:
+def _score_share(table: TableJob, worker: ScoreWorker, ranges: list[Range]) -> int:
     """A task on Ray. Returns the tokens that it read."""
     before, span = worker.tokens_read, span_of(ranges, table.fragments.inputs.sources, worker.options.fields)
     table.fill(span, functools.partial(worker.score, table), by_stamp=True)

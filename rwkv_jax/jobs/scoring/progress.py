@@ -6,10 +6,11 @@ import itertools
 import jax
 import numpy as np
 
+from rwkv_jax.engine.request import Alternatives
 from rwkv_jax.jobs.journal import Arrays
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import state_from_leaves
-from rwkv_jax.tasks.score.documents import Place, Tally
+from rwkv_jax.tasks.score.documents import Tally
 
 # An input file's position in the job, and a row's in the file.
 RowKey = tuple[int, int]
@@ -20,7 +21,6 @@ class Progress:
     """The rows up to `last` are written. `tallies` are of rows after it."""
 
     last: RowKey = (0, -1)
-    share: float = 0.0  # Of the input, for the progress bar.
     tallies: dict[RowKey, Tally] = dataclasses.field(default_factory=dict)
 
 
@@ -37,10 +37,11 @@ def progress_arrays(progress: Progress) -> Arrays:
         ),
     }
     for index, tally in enumerate(tallies):
-        if tally.place is not None:
-            # Sliced on the host: work on the device would wait behind the steps already sent.
-            for number, leaf in enumerate(jax.device_get(jax.tree.leaves(tally.place.batch))):
-                tensors[f"state.{index}.{number}"] = leaf[tally.place.lane][None]
+        for number, leaf in enumerate(jax.device_get(jax.tree.leaves(tally.state))):
+            tensors[f"state.{index}.{number}"] = leaf
+        for name, *parts in zip(Alternatives._fields, *tally.alternatives, strict=True):
+            if parts:
+                tensors[f"top.{index}.{name}"] = np.concatenate(parts)
     return tensors
 
 
@@ -50,9 +51,11 @@ def load_tallies(tensors: Arrays, model: Model) -> dict[RowKey, Tally]:
     for index, (file, row) in enumerate(tensors["rows"].tolist()):
         names = itertools.takewhile(tensors.__contains__, (f"state.{index}.{n}" for n in itertools.count()))
         leaves = [tensors[name] for name in names]
+        top = [tensors[key] for name in Alternatives._fields if (key := f"top.{index}.{name}") in tensors]
         tallies[file, row] = Tally(
             **{name: tensors[name][index].item() for name in ("read", "logprob", "greedy")},
             token_logprobs=[pieces[index]],
-            place=Place(state_from_leaves(model, leaves), 0) if leaves else None,
+            alternatives=[Alternatives(*top)] if top else [],
+            state=state_from_leaves(model, leaves) if leaves else None,
         )
     return tallies

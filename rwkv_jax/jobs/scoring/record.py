@@ -3,6 +3,7 @@
 import dataclasses
 
 from rwkv_jax.data.rows import Fields
+from rwkv_jax.engine.request import MOST_ALTERNATIVES
 from rwkv_jax.errors import UsageError
 from rwkv_jax.jobs.journal import Record
 from rwkv_jax.model.config import special_ids
@@ -21,9 +22,13 @@ class Options:
     start_token: bool = True
     token_logprobs: bool = False
     max_tokens: int | None = None
+    top_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         check_count("max_tokens", self.max_tokens)
+        check_count("top_logprobs", self.top_logprobs)
+        if (self.top_logprobs or 0) > MOST_ALTERNATIVES:
+            raise UsageError(f"top_logprobs is {self.top_logprobs}, and the limit is {MOST_ALTERNATIVES}.")
         if not all(isinstance(name, str) for name in (self.fields.text, *self.fields.required)):
             raise UsageError(f"Field names must be strings; found {self.fields}.")
 
@@ -39,6 +44,7 @@ class Options:
             **({"keep_all": True} if fields.keep_all else {}),
             "token_logprobs": bool(self.token_logprobs),
             "max_tokens": self.max_tokens and int(self.max_tokens),
+            **({"top_logprobs": int(self.top_logprobs)} if self.top_logprobs else {}),
         }
 
 

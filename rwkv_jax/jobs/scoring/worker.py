@@ -24,7 +24,7 @@ SAVE_EVERY_SECONDS = 10.0
 
 
 @dataclasses.dataclass
-class Worker:
+class ScoreWorker:
     """A model that is ready to score. `identify` gives its part of a job's record."""
 
     options: Options
@@ -47,7 +47,7 @@ class Worker:
                 blocks = [job.output.encode(list(group), known) for known, group in groups]
                 job.add((start, end), blocks, totals=totals_of(rows), mode=scorer.mode)
                 start = end
-            if saves_states and progress.tallies:
+            if progress.tallies:
                 inputs.check(files := {file for file, _ in progress.tallies})
                 digests = {file: inputs.version(file)[0] for file in files}
                 job.journal.save(saved, {"inputs": digests}, progress_arrays(progress))
@@ -55,7 +55,9 @@ class Worker:
         values, arrays = (saves_states and job.journal.load(saved)) or ({"inputs": {}}, None)
         is_sound = all(inputs.version(int(file))[0] == digest for file, digest in values["inputs"].items())
         tallies = load_tallies(arrays, scorer.model) if arrays and is_sound else {}
-        corpus = Corpus(list(inputs.sources), self.options, self.encoder, scorer, gap, inputs.version)
+        corpus = Corpus(
+            list(inputs.sources), self.options, self.encoder, scorer, gap, inputs.version, saves_states
+        )
         corpus.score(Progress(tallies=tallies), write, SAVE_EVERY_SECONDS)
         self.tokens_read += scorer.read
         if start < gap[1]:
