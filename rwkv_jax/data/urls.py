@@ -2,14 +2,15 @@
 
 import re
 
-_USER = re.compile(r"(?<=://)[^/\s]*@")
-# Only on the web does "?" begin a query. Elsewhere it is part of a glob.
-_QUERY = re.compile(r"(\bhttps?://[^\s?#]*)[?#](?:(?!::)\S)*", re.IGNORECASE)
+# A lone name before "@" is a token on the web. Elsewhere it is part of the place, as in Azure's container.
+_USER = re.compile(r"(\bhttps?://|://(?=[^/@]*:))[^/\n]*@", re.IGNORECASE)
+# Except on the web, "?" may be part of a glob.
+_QUERY = re.compile(r"(\bhttps?://[^?#\n]*|://[^?\n]*(?=\?[\w-]+=))[?#](?:(?!::)\S)*", re.IGNORECASE)
 
 
 def without_secrets(text: str) -> str:
     """`text`, with the user, password and query of each URL in it removed."""
-    return _QUERY.sub(r"\1", _USER.sub("", text)) if "://" in text else text
+    return _QUERY.sub(r"\1", _USER.sub(r"\1", text)) if "://" in text else text
 
 
 def explained(error: BaseException, url: str) -> str:

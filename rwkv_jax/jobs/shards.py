@@ -3,6 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
+import jax
+
 from rwkv_jax.errors import UsageError
 
 HOSTS = "hosts"
@@ -16,14 +18,8 @@ class Share(NamedTuple):
     of: int
     joined: bool = False
 
-    @property
-    def leads(self) -> bool:
-        return self.number == 0 or not self.joined
-
 
 def _this_host() -> Share:
-    import jax
-
     # The hosts of a TPU pod know their numbers even with no coordinator.
     return Share(jax.process_index(), jax.process_count(), jax.distributed.is_initialized())
 

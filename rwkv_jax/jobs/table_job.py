@@ -16,6 +16,7 @@ from rwkv_jax.data.ranges import Range, Span, files_in, share_of
 from rwkv_jax.data.sources import Source
 from rwkv_jax.data.strays import COMPLETE
 from rwkv_jax.errors import JobError
+from rwkv_jax.jobs import outputs
 from rwkv_jax.jobs.fragments import Damaged, Fragments
 from rwkv_jax.jobs.inputs import Inputs
 from rwkv_jax.jobs.journal import RECORD, START_AGAIN, Journal, Record
@@ -84,10 +85,13 @@ class TableJob:
 
     def prepare(self, settings: Record, inputs: Inputs, span: Span) -> None:
         """Say which job this is. Nothing is written. The `settings` may have the inputs' digests."""
-        self.plan, self.span = (
-            {"format": self.format, "version": 1, **describe(inputs.sources), **settings},
-            span,
-        )
+        self.plan = {
+            "format": self.format,
+            "version": outputs.VERSION,
+            **describe(inputs.sources),
+            **settings,
+        }
+        self.span = span
         self.fragments = Fragments(self.journal, identity_of(self.plan), inputs)
 
     def claim(self, overwrite: bool, *, is_alone: bool = True) -> Record | None:
@@ -133,6 +137,8 @@ class TableJob:
         stage, before = self.fragments.stage, None
         with contextlib.suppress(JobError):
             before = self._stage()
+        if before != stage:
+            self.journal.remove(f"{stage}/{_RESULT}")  # A late worker of this same job may have left one.
         self.plan["replaces"] = {name: self._signature(name) for name in replaceable}
         self.journal.write(f"{stage}/{_PLAN}", self.plan)
         self.journal.write(RECORD, {"stage": stage})
@@ -173,6 +179,10 @@ class TableJob:
                 raise refusal(self.output, f"the content of the input {inputs.sources[file].name}")
         if isinstance(self.output, PartsFolder) and not self.output.root.exists(COMPLETE):
             self.output.root.write(COMPLETE)
+
+    def rows_done(self, span: Span) -> int:
+        """The output's rows for `span` that are written and sound."""
+        return sum(header["rows"] for header in self.fragments.headers(span))
 
     def fill(self, span: Span, work: Callable[[Span], None], *, by_stamp: bool = False) -> None:
         """Have `work` add the fragments that `span` lacks."""

@@ -13,6 +13,7 @@ import xxhash
 from rwkv_jax.data.finding import find_sources
 from rwkv_jax.data.rows import Fields, check_fields, read_rows
 from rwkv_jax.data.sources import digest, spool
+from rwkv_jax.data.urls import without_secrets
 from rwkv_jax.errors import DataError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
@@ -146,6 +147,20 @@ def test_urls_expand_like_paths(corpus, bucket, scheme):
     assert (source.name, source.size, texts(source)) == (f"{url}/b.jsonl", 14, ["a"])
     assert source.local_path == (None if scheme == "memory" else corpus / "b.jsonl")
     assert digest(source) == xxhash.xxh3_128_hexdigest(LINE)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:p@ss@host:80/a b.jsonl?sig=x&y=/z#f", "https://host:80/a b.jsonl"),
+        ("https://token@host/a@b.jsonl", "https://host/a@b.jsonl"),
+        ("zip://a.jsonl::sftp://me:pass@host/a.zip", "zip://a.jsonl::sftp://host/a.zip"),
+        ("abfs://box@account/a.jsonl?sig=x", "abfs://box@account/a.jsonl"),
+        ("s3://bucket/?/lang=en/a?.jsonl", "s3://bucket/?/lang=en/a?.jsonl"),
+    ],
+)
+def test_only_the_secrets_of_a_url_are_removed(url, shown):
+    assert without_secrets(url) == shown
 
 
 def test_opening_depends_on_neither_the_name_nor_the_working_folder(corpus, monkeypatch):

@@ -3,8 +3,10 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas
@@ -54,6 +56,33 @@ def test_datasets_maps_it_over_two_processes_that_each_load_once(checkpoint, lm,
     assert (len(loads), len(set(loads)), "spawn" in refusal) == (2, 2, True)
     np.testing.assert_allclose(columns["logprob"], [*lm.score(TEXTS).logprob, np.nan], rtol=1e-5)
     assert (columns["text"], list(map(bool, columns["error"]))) == ([*TEXTS, None], [False] * 6 + [True])
+
+
+def run_recipe(word, checkpoint, **names):
+    """The manual's example that has this word, and what it calls `scored`."""
+    page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text(encoding="utf-8")
+    (code,) = [code for code in re.findall(r"```py\n(.*?)```", page, re.DOTALL) if word in code]
+    exec(code, names := names | {"scorer": rj.BatchScorer(checkpoint, dtype="float32")})
+    return names["scored"]
+
+
+def test_the_manuals_lines_for_spark(checkpoint, lm, tmp_path, monkeypatch):
+    sql = pytest.importorskip("pyspark.sql", reason="needs pyspark and Java, which no extra installs")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]))
+    for name in ("SPARK_LOCAL_IP", "SPARK_LOCAL_HOSTNAME"):
+        monkeypatch.setenv(name, "127.0.0.1")
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.ui.enabled": False,
+    }
+    with sql.SparkSession.builder.master("local[1]").config(map=settings).getOrCreate() as spark:
+        frame = spark.createDataFrame(list(enumerate([*TEXTS, None])), "id long, text string")
+        *rows, bad = run_recipe("mapInPandas", checkpoint, frame=frame).collect()
+    assert ([row.text for row in rows], bad.id, "missing" in bad.error) == (TEXTS, 6, True)
+    np.testing.assert_allclose([row.logprob for row in rows], lm.score(TEXTS).logprob, rtol=1e-5)
 
 
 def test_each_kind_of_batch_scores_as_the_model_does(checkpoint, lm, monkeypatch):

@@ -128,8 +128,9 @@ def test_a_changed_job_is_refused_until_it_is_overwritten(tmp_path, lm, other_lm
     assert [row["n_tokens"] for row in read(out)] == [min(len(text), 3) for text in TEXTS]
 
 
-def test_it_is_not_published_while_another_shards_rows_are_from_older_inputs(tmp_path, lm, inputs):
-    out, first = tmp_path / "out", inputs / "a.jsonl"
+@pytest.mark.parametrize("name", ["", "a.jsonl"])
+def test_it_is_not_published_while_another_shards_rows_are_from_older_inputs(tmp_path, lm, inputs, name):
+    out, first, inputs = tmp_path / "out", inputs / "a.jsonl", inputs / name
     lm.score_files(inputs, out, shard="0/2", **LANES)
     first.write_text(first.read_text().replace("Row 1", "Row 2"))
     with pytest.warns(UserWarning, match="waits for shards"):

@@ -12,6 +12,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.jobs import ray_pool
 from rwkv_jax.jobs.scoring import job
+from tests.integrations.test_batch_scorer import TEXTS, run_recipe
 from tests.jobs.test_files import LANES, jsonl, read
 
 SHAPE = "--batch-size=3", "--step-tokens=16"
@@ -42,10 +43,10 @@ def test_ray_and_a_plain_run_resume_each_other_and_a_killed_worker_is_replaced(r
             os.kill(os.getpid(), signal.SIGKILL)
         if count == 6:
             raise rj.RWKVError("Stopped")
-        return job._score_share(table, worker, ranges)
+        return job.score_ranges(table, worker, ranges)
 
     first = lm.score_files(source, "out", shard="3/4", **LANES).rows
-    monkeypatch.setattr(job, "_score_share", mortal)
+    monkeypatch.setattr(job, "score_ranges", mortal)
     with pytest.raises(rj.RWKVError, match=r"^Stopped$"):
         command("score", source, "-o", "out", "--ray=local", *SHAPE)
     assert len(set(log.read_text().split())) == 2
@@ -62,3 +63,12 @@ def test_ray_and_a_plain_run_resume_each_other_and_a_killed_worker_is_replaced(r
         "out", "b.jsonl", best=0.5
     )
     assert Path("a.jsonl").read_bytes() == Path("b.jsonl").read_bytes()
+
+
+def test_the_manuals_line_for_ray_data(ray, lm, checkpoint):
+    dataset = importlib.import_module("ray.data").from_items(
+        [{"text": t} for t in TEXTS], override_num_blocks=1
+    )
+    rows = run_recipe("map_batches", checkpoint, dataset=dataset).take_all()
+    assert [row["text"] for row in rows] == TEXTS
+    np.testing.assert_allclose([row["logprob"] for row in rows], lm.score(TEXTS).logprob, rtol=1e-5)

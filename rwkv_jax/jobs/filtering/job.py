@@ -79,7 +79,7 @@ def filter_files(
             job.check_finished(record, job.span)
             before = record["totals"]["rows"]
         else:
-            before = sum(header["rows"] for header in job.fragments.headers(job.span))
+            before = job.rows_done(job.span)
             record = job.complete(lambda: _copy(copier, rows) if ray is None else _copy_on_ray(copier, ray))
     return Filtered(rows, record["totals"]["rows"], choice.unscored, choice.cutoff, before)
 

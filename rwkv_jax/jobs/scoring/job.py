@@ -3,35 +3,32 @@
 import functools
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from rwkv_jax import hosts
 from rwkv_jax.data.finding import find_sources
-from rwkv_jax.data.ranges import FileSlice, Range, Span, cut, files_in, share_of, span_of
+from rwkv_jax.data.ranges import Span, cut, files_in, share_of, span_of
 from rwkv_jax.data.rows import check_fields
 from rwkv_jax.data.sources import stamp
-from rwkv_jax.errors import JobError, UsageError
+from rwkv_jax.errors import UsageError
 from rwkv_jax.jobs import ranges_v1
-from rwkv_jax.jobs.fragments import Stale
 from rwkv_jax.jobs.inputs import Inputs, changed, how_found, path_list, spooled
 from rwkv_jax.jobs.journal import Record
 from rwkv_jax.jobs.outputs import SCORES, PartsFolder, choose_output
+from rwkv_jax.jobs.ray_pool import RayPool
 from rwkv_jax.jobs.record import describe, unchanged
 from rwkv_jax.jobs.scoring import migration
 from rwkv_jax.jobs.scoring.corpus import Corpus
 from rwkv_jax.jobs.scoring.printing import print_scores
 from rwkv_jax.jobs.scoring.record import Options
+from rwkv_jax.jobs.scoring.sharing import on_first_host, run_host, run_shard, score_ranges
 from rwkv_jax.jobs.scoring.summary import Summary
 from rwkv_jax.jobs.scoring.worker import ScoreWorker
-from rwkv_jax.jobs.shards import HOSTS, read_shard
-from rwkv_jax.jobs.table_job import TableJob, summed
-from rwkv_jax.memory import explaining_memory
+from rwkv_jax.jobs.shards import HOSTS, Share, read_shard
+from rwkv_jax.jobs.table_job import TableJob
 
 PathLike = str | os.PathLike[str]
 Shard = str | tuple[int, int]
-T = TypeVar("T")
 
 
 def can_be_shared(out: str | None) -> bool:
@@ -65,6 +62,7 @@ class Job:
         if table:
             table.check_apart(self._sources)
             self._found_by = how_found(names, format, lines, table.output)
+        # This refuses a stream, which a job can copy only into a journal that is on a disk.
         self._ranges = cut(self._sources) if self._shard or (table and not table.output.root.local) else []
         # Of a corpus that is shared out, each worker checks its own files as it comes to them.
         for source in self._sources[:1] if self._is_shared else self._sources:
@@ -81,8 +79,8 @@ class Job:
         began, table = time.perf_counter(), self._table
         if table is None:
             before, record = 0, self._print(worker)
-        elif self._is_shared:
-            before, record = self._run_shared(table, worker)
+        elif self._shard and self._is_shared:
+            before, record = self._run_shared(table, worker, self._shard)
         else:
             work = functools.partial(worker.score, table, saves_states=bool(table.output.root.local))
             before, record = self._run_alone(table, worker.identify, lambda: table.fill(table.span, work))
@@ -90,8 +88,6 @@ class Job:
 
     def run_on_ray(self, address: str, make_worker: Callable[[], ScoreWorker]) -> Summary:
         """`make_worker` is called once in each of Ray's processes, and never in this one."""
-        from rwkv_jax.jobs.ray_pool import RayPool
-
         table = self._table
         assert table is not None
         began, ranges, read = time.perf_counter(), cut(self._sources), []
@@ -99,7 +95,7 @@ class Job:
 
             def fill() -> None:
                 shares = table.shares(ranges, pool.tasks)
-                read.append(pool.map(functools.partial(_score_share, table), shares, "Scoring"))
+                read.append(pool.map(functools.partial(score_ranges, table), shares, "Scoring"))
 
             before, record = self._run_alone(
                 table, lambda: pool.call(lambda worker: worker.identify()), fill, True
@@ -122,21 +118,19 @@ class Job:
         worker.tokens_read += scorer.read
         return {"totals": totals, "mode": scorer.mode, "dtype": scorer.model.dtype.name}
 
-    def _claim(self, table: TableJob) -> Record | None:
+    def _claim(self, table: TableJob, is_alone: bool = True) -> Record | None:
         """The record, if the job is finished already."""
         if not self._overwrite and (earlier := migration.earlier_record(table)):
             if "ranges" in earlier and (record := ranges_v1.finished_scores(table.output)):
                 return unchanged(record, table.plan, table.output)
             migration.migrate(table, earlier)
-        return table.claim(
-            self._overwrite, is_alone=not self._is_shared or bool(self._shard and self._shard.joined)
-        )
+        return table.claim(self._overwrite, is_alone=is_alone)
 
     def _settings(self, identity: Record) -> Record:
-        own = (
-            {"shard": f"{self._shard.number}/{self._shard.of}"} if self._shard and not self._is_shared else {}
-        )
-        return {**identity, **self.options.settings(), **own, "found_by": self._found_by}
+        settings = identity | self.options.settings() | {"found_by": self._found_by}
+        if self._shard and not self._is_shared:
+            settings["shard"] = f"{self._shard.number}/{self._shard.of}"
+        return settings
 
     def _run_alone(
         self, table: TableJob, identify: Callable[[], Record], fill: Callable[[], None], on_ray: bool = False
@@ -150,77 +144,19 @@ class Job:
             if record := self._claim(table):
                 table.check_finished(record, table.span)
                 return record["totals"]["rows"], record
-            before = sum(header["rows"] for header in table.fragments.headers(table.span))
-            return before, table.complete(fill)
+            return table.rows_done(table.span), table.complete(fill)
 
-    def _run_shared(self, table: TableJob, worker: ScoreWorker) -> tuple[int, Record]:
-        """Hosts all return the whole job's record. A shard's has the totals of its own share."""
-        shard, fields = self._shard, self.options.fields
-        assert shard is not None
-        table.prepare(
-            self._settings(worker.identify()), Inputs(self._sources), ((0, 0), (len(self._sources), 0))
-        )
-
-        def together(work: Callable[[], T]) -> list[T]:
-            return hosts.together(work) if shard.joined else [work()]
-
-        def outcome(record: Record | None) -> Record | None:
-            return record and {key: record[key] for key in ("totals", "mode", "dtype")}
-
-        def survey() -> int:
-            if not shard.leads:
-                table.confirm()
-            if self._overwrite and not shard.joined:
-                table.fragments.discard(own)
-            table.fragments.check_neighbours(own)
-            return sum(header["rows"] for header in table.fragments.headers(own))
-
-        def score(span: Span) -> int:
-            table.fill(span, functools.partial(worker.score, table))
-            return worker.tokens_read
-
-        own = self._own_span()
-        if record := together(lambda: self._claim(table) if shard.leads else None)[0]:
-            together(functools.partial(table.check_finished, record, own))
+    def _run_shared(self, table: TableJob, worker: ScoreWorker, share: Share) -> tuple[int, Record]:
+        everything = (0, 0), (len(self._sources), 0)
+        table.prepare(self._settings(worker.identify()), Inputs(self._sources), everything)
+        own, claim = self._own_span(), functools.partial(self._claim, table, is_alone=share.joined)
+        if record := on_first_host(share, claim) if share.joined else claim():
+            check = functools.partial(table.check_finished, record, own)
+            hosts.together(check) if share.joined else check()
             return record["totals"]["rows"], record
-        before = sum(together(survey))
-        if shard.joined:
-            # They agree on what is left, so they can share it evenly.
-            left = together(lambda: table.shares(self._ranges, shard.of) if shard.leads else [])[0]
-            mine = [[FileSlice(*piece) for piece in each] for each in (left + [[]] * shard.of)[shard.number]]
-            read = sum(together(lambda: score(span_of(mine, self._sources, fields))))
-            record = together(
-                lambda: outcome(table.complete(lambda: score(table.span))) if shard.leads else None
-            )[0]
-            worker.tokens_read = read
-            return before, record or {}
-        try:
-            score(own)
-            record = table.plan | summed(table.fragments.headers(own))
-            self._publish_if_whole(table)
-        except JobError:
-            if not (record := table.finished_by_another()):
-                raise
-        return before, record
-
-    def _publish_if_whole(self, table: TableJob) -> None:
-        try:
-            table.publish()
-        except Stale:
-            if not self._overwrite:
-                raise
-            # The shard whose rows those are has yet to start again.
-            warnings.warn(
-                "The output waits for shards whose inputs have changed since they ran.", stacklevel=1
-            )
-
-
-@explaining_memory("scoring")
-def _score_share(table: TableJob, worker: ScoreWorker, ranges: list[Range]) -> int:
-    """A task on Ray. Returns the tokens that it read."""
-    before, span = worker.tokens_read, span_of(ranges, table.fragments.inputs.sources, worker.options.fields)
-    table.fill(span, functools.partial(worker.score, table), by_stamp=True)
-    return worker.tokens_read - before
+        if share.joined:
+            return run_host(table, worker, share, own, self._ranges)
+        return run_shard(table, worker, own, self._overwrite)
 
 
 def _summary(record: Record, resumed: int, read: int, began: float) -> Summary:

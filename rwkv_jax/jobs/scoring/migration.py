@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rwkv_jax.data.ranges import RowFollower, Span
+from rwkv_jax.data.strays import COMPLETE
 from rwkv_jax.data.tables import from_streams
 from rwkv_jax.data.urls import without_secrets
 from rwkv_jax.jobs import ranges_v1
@@ -46,6 +47,7 @@ def migrate(job: TableJob, earlier: Record) -> None:
     job.plan |= describe(inputs.sources, digests)
     if "ranges" in earlier:
         _adopt_parts(job, earlier)
+        root.remove(COMPLETE)  # That version could write it for a result that was not whole.
         return job.begin(job.output.files())
     if saved := job.journal.load("progress"):
         if not _adopt_rows(job, saved[0]):
