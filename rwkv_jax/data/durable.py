@@ -2,10 +2,14 @@
 
 import contextlib
 import errno
+import json
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import xxhash
 
 
 @contextlib.contextmanager
@@ -23,6 +27,11 @@ def replace_durably(draft: Path, target: Path) -> None:
             os.fsync(file.fileno())
     draft.replace(target)
     sync_folder(target.parent)
+
+
+def checksum(*values: Any) -> str:
+    """Of values that JSON can hold. Stored files have these, so the recipe must not change."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
 
 
 def sync_folder(folder: Path) -> None:

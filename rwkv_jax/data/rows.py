@@ -74,8 +74,9 @@ def read_rows(source: Source, fields: Fields, first: int = 0) -> Generator[Row, 
 def count_rows(source: Source, fields: Fields) -> int:
     if source.format in columnar.FORMATS:
         return columnar.count(source)
-    rows = json_values.read_lines(source) if json_values.is_lines(source) else read_records(source, fields)
-    return sum(1 for _ in rows)
+    if json_values.is_lines(source):
+        return sum(map(len, json_values.read_lines(source)))
+    return sum(1 for _ in read_records(source, fields))
 
 
 def check_fields(source: Source, fields: Fields) -> None:

@@ -16,9 +16,9 @@ import numpy as np
 import xxhash
 
 from rwkv_jax.checkpoints.containers import open_container, write_safetensors
+from rwkv_jax.data.durable import checksum
 from rwkv_jax.data.shared_folder import Missing, SharedFolder
 from rwkv_jax.errors import CheckpointError, JobError
-from rwkv_jax.snapshots.packing import checksum
 
 Record = dict[str, Any]
 Arrays = Mapping[str, np.ndarray]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from rwkv_jax.data.durable import replace_durably
+from rwkv_jax.data.durable import checksum, replace_durably
 from rwkv_jax.errors import SnapshotError
 from rwkv_jax.snapshots.arrays import (
     array_folders,
@@ -17,7 +17,7 @@ from rwkv_jax.snapshots.arrays import (
     write_arrays,
 )
 from rwkv_jax.snapshots.index import INDEX
-from rwkv_jax.snapshots.packing import Header, Packed, as_folder, check_arrays, checksum, pack, unpack
+from rwkv_jax.snapshots.packing import Header, Packed, as_folder, check_arrays, pack, unpack
 from rwkv_jax.snapshots.snapshot import Snapshot
 
 FORMAT, VERSION = "rwkv-jax snapshot", 1

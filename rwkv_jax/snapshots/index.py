@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rwkv_jax.data.durable import replace_durably
+from rwkv_jax.data.durable import checksum, replace_durably
 from rwkv_jax.errors import SnapshotError
-from rwkv_jax.snapshots.packing import Header, Packed, checksum
+from rwkv_jax.snapshots.packing import Header, Packed
 
 VERSION = 1
 INDEX, DRAFT = "snapshot-store.sqlite", "snapshot-store.draft"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import math
 import os
 from collections.abc import Collection, Mapping
@@ -140,10 +139,6 @@ def check_arrays(header: Header, arrays: Mapping[str, np.ndarray]) -> None:
     for name, array in arrays.items():
         if describe(array) != header["arrays"][name]:
             raise OSError(f"{name} does not match its checksum")
-
-
-def checksum(*values: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
 
 
 def as_folder(path: str | os.PathLike[str]) -> Path:

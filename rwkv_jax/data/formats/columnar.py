@@ -46,7 +46,7 @@ def read(source: Source, fields: Fields, first: int = 0) -> Records:
 
 
 def read_batches(source: Source, fields: Fields, first: int = 0, most: int = 2**16) -> Batches:
-    """The columns that `fields` needs, from row `first` on, in batches of at most `most` rows."""
+    """The columns that `fields` needs, from row `first` on, in batches of up to about `most` rows."""
     with _opened(source) as file:
         if source.format == "parquet":
             # By default each column of a row group is fetched whole.
@@ -136,7 +136,7 @@ def _parquet(table: pq.ParquetFile, columns: list[str], source: Source, first: i
             continue
         place = f"{source.name}, from row {count},"
         size = _batch_rows([group.column(i) for i in leaves], group.num_rows, place, most <= _BATCH_ROWS)
-        for batch in table.iter_batches(min(size, most), [index], columns, use_threads=False):
+        for batch in _joined(table.iter_batches(min(size, most), [index], columns, use_threads=False), most):
             passed, count = max(first - count, 0), count + len(batch)
             if passed < len(batch):
                 yield batch.slice(passed), min(count / total, 1.0) if source.size else 0.0
@@ -144,6 +144,19 @@ def _parquet(table: pq.ParquetFile, columns: list[str], source: Source, first: i
         raise DataError(
             f"{source.name} is corrupt: it declares {total} rows but holds {count}. Copy it again."
         )
+
+
+def _joined(batches: Iterable[pa.RecordBatch], most: int) -> Iterator[pa.RecordBatch]:
+    """Batches that were decoded a few rows at a time, and turned out small, as fewer and larger ones."""
+    held, rows, size = [], 0, 0
+    for batch in batches:
+        held.append(batch)
+        rows, size = rows + len(batch), size + batch.get_total_buffer_size()
+        if rows >= most or 2 * size >= _BATCH_BYTES:
+            yield from pa.Table.from_batches(held).combine_chunks().to_batches()
+            held, rows, size = [], 0, 0
+    if held:
+        yield from pa.Table.from_batches(held).combine_chunks().to_batches()
 
 
 def _batch_rows(chunks: list[pq.ColumnChunkMetaData], rows: int, place: str, is_wary: bool) -> int:

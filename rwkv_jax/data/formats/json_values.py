@@ -15,7 +15,7 @@ from rwkv_jax.errors import DataError
 
 CHECKED_ROWS = 1000
 CHECKED_BYTES = 64 << 20
-_PIECE = 1 << 16
+_PIECE, _LINES_AT_ONCE = 1 << 16, 1 << 20
 _SPACE = re.compile(r"[ \t\r\n]*")
 _INDENTED_OBJECT = re.compile(r'\{[ \t]*[\r\n]\s*"')
 _DECODER = json.JSONDecoder()
@@ -38,12 +38,17 @@ def read(source: Source, fields: Fields, first: int = 0) -> Records:
             yield value, error, line, done
 
 
-def read_lines(source: Source) -> Iterator[str]:
-    """Each row of JSON Lines as it is stored, unparsed. Another layout must have been ruled out."""
+def read_lines(source: Source) -> Iterator[list[bytes]]:
+    """The rows of JSON Lines in batches, unparsed and without their endings. Bad ones are not exact."""
     with open_text(source) as stream:
-        for line in stream.lines():
-            if not (line := line.lstrip("\ufeff")).isspace() and line:
-                yield line
+        rest = stream.lines()
+        while text := stream.text.read(_LINES_AT_ONCE):
+            lines = (text + next(rest, "")).encode(errors="replace").splitlines()
+            yield list(filter(None, [line if line[:1] == b"{" else _trimmed(line) for line in lines]))
+
+
+def _trimmed(line: bytes) -> bytes:
+    return line.decode().lstrip("\ufeff").rstrip().encode()
 
 
 def is_lines(source: Source) -> bool:

@@ -72,15 +72,15 @@ class Copier:
             with closing(columnar.read_batches(source, fields, first)) as batches:
                 yield from (batch for batch, _ in batches)
             return
-        is_lines = json_values.is_lines(source)
-        lines = itertools.islice(json_values.read_lines(source), first, None)
-        rows = lines if is_lines else (record[0] or {} for record in read_records(source, fields, first))
+        if json_values.is_lines(source):
+            for lines in json_values.read_lines(source):
+                yield from filter(None, [lines[first:]])
+                first = max(first - len(lines), 0)
+            return
         batch, size = list[Any](), 0
-        for row in rows:
-            batch.append(row)
-            size += (
-                len(row) if isinstance(row, str) else sum(len(x) for x in row.values() if isinstance(x, str))
-            )
+        for record, *_ in read_records(source, fields, first):
+            batch.append(record or {})
+            size += sum(len(value) for value in batch[-1].values() if isinstance(value, str))
             if size >= _BATCH_BYTES or len(batch) == _BATCH_ROWS:
                 yield batch
                 batch, size = [], 0
@@ -107,10 +107,10 @@ class Copier:
             rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
             return output.encode(rows, dict.fromkeys(columns))
         kept = list(itertools.compress(batch, mask.tolist()))
-        if batch and isinstance(batch[0], str):
+        if batch and isinstance(batch[0], bytes):
             if not (partitions or isinstance(output, ParquetFile | CsvFile)):
-                return Block("".join(line.rstrip("\r\n") + "\n" for line in kept).encode(), len(kept))
-            values = (json.loads(line.rstrip()) for line in kept)
+                return Block(b"\n".join([*kept, b""]), len(kept))
+            values = (json.loads(line.decode().rstrip()) for line in kept)
             records = (x if isinstance(x, dict) else {self.scored.fields.text: x} for x in values)
             kept = [record | partitions | record for record in records]
         # From one spreadsheet's file to another, cells stay as they are.
