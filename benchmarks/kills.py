@@ -25,31 +25,33 @@ import matplotlib.figure  # noqa: F401  # Here, like orbax, so that no child spe
 import numpy as np
 import pyarrow.parquet as pq
 from children import FORK, in_child, numbered_snapshot, report, write_corpus, write_model
-from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import rwkv_jax as rj
-from rwkv_jax.jobs.scoring import job
+from rwkv_jax.jobs.scoring import worker
 from rwkv_jax.snapshots import batches, orbax_writer  # noqa: F401
 from rwkv_jax.training.folder import RunFolder
 
 
 class Scoring:
-    suffixes = ".parquet", ".jsonl", ".csv", ""
+    suffixes, rows = (".parquet", ".jsonl", ".csv", ""), 150
 
     def __init__(self, folder: Path) -> None:
-        self.model, self.corpus = write_model(folder / "m.pth"), write_corpus(folder / "in.jsonl", 150, 30)
+        self.model, self.corpus = (
+            write_model(folder / "m.pth"),
+            write_corpus(folder / "in.jsonl", self.rows, 30),
+        )
 
     def run(self, out: Path) -> None:
-        job.SAVE_EVERY_SECONDS = 0.02
+        worker.SAVE_EVERY_SECONDS = 0.02
         rj.load(self.model).score_files(self.corpus, out, batch_size=4, step_tokens=64)
 
     def saved(self, out: Path) -> int | None:
         """None while there is no journal: before the job begins, and as it ends."""
         with contextlib.suppress(FileNotFoundError):
-            for file in out.parent.glob("*/**/progress"):
-                with safe_open(file, "np") as progress:
-                    return json.loads(progress.metadata()["progress"])["totals"]["rows"]
+            if plans := list(out.parent.glob("*/**/plan.json")):
+                ends = (file.name.split("-")[2].split(".") for file in plans[0].parent.glob("rows-*"))
+                return max((int(row) if file == "0" else self.rows for file, row in ends), default=0)
         return None
 
     def check(self, out: Path, unbroken: Path) -> None:

@@ -3,7 +3,8 @@
     python benchmarks/limits.py past|growth [NAME...]
 
 `past` gives each input to a child with a cap on memory and CPU time, and fails unless it is refused with an
-RWKVError. Two costly grammars, deep.lark and quadratic.lark, are within the limits and may be accepted.
+RWKVError, or gives a row with an error.
+Two costly grammars, deep.lark and quadratic.lark, are within the limits and may be accepted.
 `growth` prints CPU seconds and peak memory with a tiny model, beside those of a job of one item.
 """
 
@@ -64,7 +65,7 @@ def repeated_huge_row(path: Path) -> None:
 
 
 def run_of_ids(path: Path) -> None:
-    ids = pa.ListArray.from_arrays([0, 40 * MIB], np.zeros(40 * MIB, np.int32))
+    ids = pa.ListArray.from_arrays([0, 70 * MIB], np.zeros(70 * MIB, np.int32))
     pq.write_table(pa.table({"text": ids}), path)
 
 
@@ -97,8 +98,9 @@ def holding(content: bytes) -> Callable[[Path], Any]:
 
 
 def rows_of(path: Path) -> None:
-    for _ in read_rows(find_sources([path])[0], Fields()):
-        pass
+    for row in read_rows(find_sources([path])[0], Fields()):
+        if row.error:
+            raise rj.RWKVError(row.error)
 
 
 def training_on(path: Path) -> None:

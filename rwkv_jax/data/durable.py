@@ -22,11 +22,9 @@ def replacing(target: Path) -> Iterator[Path]:
 
 def replace_durably(draft: Path, target: Path) -> None:
     """Rename `draft` so that it outlasts a power cut, and what `target` referred to can then be removed."""
-    if not draft.is_dir():
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
+    sync(draft)
     draft.replace(target)
-    sync_folder(target.parent)
+    sync(target.parent)
 
 
 def checksum(*values: Any) -> str:
@@ -34,9 +32,13 @@ def checksum(*values: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
 
 
-def sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    if not path.is_dir():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    elif os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         except OSError as error:

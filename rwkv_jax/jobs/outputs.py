@@ -32,7 +32,7 @@ from rwkv_jax.jobs.record import LISTED_INPUTS
 
 SCORES, VERSION = "rwkv-jax scores", 1
 PART = re.compile(r"part-\d{5,}\.parquet")
-_ROWS_PER_PART, _GROUP_BYTES = 2**20, 8 << 20
+_ROWS_PER_PART, _GROUP_BYTES = 2**20, 32 << 20
 
 
 class Block(NamedTuple):

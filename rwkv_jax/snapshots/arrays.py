@@ -6,11 +6,14 @@ import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from rwkv_jax.data.durable import sync_folder
+from rwkv_jax.data.durable import sync
+
+_SYNCS_AT_ONCE = 32
 
 
 def write_arrays(parent: Path, prefix: str, arrays: Mapping[str, np.ndarray]) -> str:
@@ -22,7 +25,9 @@ def write_arrays(parent: Path, prefix: str, arrays: Mapping[str, np.ndarray]) ->
             from rwkv_jax.snapshots.orbax_writer import write_checkpoint
 
             write_checkpoint(folder, arrays)
-        sync_folder(parent)
+        # Together, once all are written, they share the file system's commits.
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE, "rwkv-jax sync") as threads:
+            list(threads.map(sync, [*folder.rglob("*"), folder, parent]))
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, ValueError):
