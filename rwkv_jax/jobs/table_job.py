@@ -152,7 +152,8 @@ class TableJob:
     def follow(self, plan: Record) -> None:
         """Go on under a plan that was written earlier, or by another worker."""
         self.plan = unchanged(plan, self.plan, self.output)
-        self.fragments.inputs.sources = named_as(self.fragments.inputs.sources, plan)
+        self.fragments = Fragments(self.journal, identity_of(plan), inputs := self.fragments.inputs)
+        inputs.sources = named_as(inputs.sources, plan)
 
     def confirm(self) -> None:
         """Join the job that another host has claimed."""

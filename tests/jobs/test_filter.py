@@ -171,6 +171,16 @@ def test_scores_in_format_1_are_filtered(tmp_path, monkeypatch, name):
     assert read(tmp_path / "o.jsonl") == list(map(json.loads, Path("input.jsonl").read_text().splitlines()))
 
 
+@pytest.mark.parametrize("name", ["chosen.jsonl", "choosing.parquet"])
+def test_a_stored_filter_job_opens(tmp_path, name):
+    folder = Path(shutil.copytree(FROZEN / "jobs-v2", tmp_path / "jobs"))
+    assert rj.filter_files(folder / "finished", folder / name, best=0.5).resumed_rows == 2
+    best = pandas.read_parquet(folder / "finished").bits_per_byte.nsmallest(2).index
+    assert [row["text"] for row in read(folder / name)] == [
+        read(folder / "input.jsonl")[i]["text"] for i in sorted(best)
+    ]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

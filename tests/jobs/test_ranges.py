@@ -407,3 +407,12 @@ def test_a_job_in_format_1_resumes(tmp_path, monkeypatch):
         "_job.json",
         "part-00000.parquet",
     ]
+
+
+def test_a_finished_job_in_format_1_is_left_as_it_is_and_can_be_filtered(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FROZEN / "ranges-v1-finished", tmp_path / "job"))
+    before = stamps(Path("scores"))
+    summary = rj.load(FROZEN / "model-v1.safetensors", dtype="float32").score_files("input.jsonl", "scores")
+    assert (summary.resumed_rows, summary.tokens_read, stamps(Path("scores"))) == (8, 0, before)
+    rj.filter_files("scores", "all.jsonl", by="n_tokens", min=0)
+    assert read(Path("all.jsonl")) == read(Path("input.jsonl"))

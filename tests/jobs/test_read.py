@@ -250,8 +250,9 @@ def test_kill_9_loses_nothing_and_a_second_job_is_refused(command, lm, checkpoin
     assert_whole(lm, texts=texts)
 
 
-def test_a_job_in_format_1_resumes(command, monkeypatch, tmp_path):
-    monkeypatch.chdir(shutil.copytree(FROZEN / "read-job-v1", tmp_path / "job"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_job_of_each_format_resumes(command, monkeypatch, tmp_path, version):
+    monkeypatch.chdir(shutil.copytree(FROZEN / f"read-job-v{version}", tmp_path / "job"))
     model = FROZEN / "model-v1.safetensors"
     assert "Expecting 3 more states" in command(*JOB, "--every=20", model=model).stderr
     texts = [json.loads(line)["text"] for line in Path("in.jsonl").read_text().splitlines()]

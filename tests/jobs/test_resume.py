@@ -326,3 +326,21 @@ def test_damaged_rows_of_format_1_are_done_again(tmp_path, monkeypatch, name):
     wanted = [row["perplexity"] for row in read(Path("finished.parquet"))]
     np.testing.assert_allclose([float(row["perplexity"]) for row in read(Path(name))], wanted, rtol=1e-4)
     assert summary.resumed_rows == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["unfinished.parquet", "unfinished.jsonl", "unfinished.csv", "half", "finished"]
+)
+def test_jobs_in_format_2_open(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(shutil.copytree(FROZEN / "jobs-v2", tmp_path / "jobs"))
+    lm = rj.load(FROZEN / "model-v1.safetensors", dtype="float32")
+    summary = lm.score_files("input.jsonl", name, token_logprobs=True, top_logprobs=2, **LANES)
+    wanted = lm.score([row["text"] for row in read(Path("input.jsonl"))])
+    rows = read(Path(name))
+    np.testing.assert_allclose([float(row["logprob"]) for row in rows], wanted.logprob, rtol=1e-5)
+    assert [str(row["top_ids"]) for row in rows] == [
+        str(row["top_ids"]) for row in read(FROZEN / "jobs-v2/finished")
+    ]
+    assert summary.resumed_rows == {"half": 2, "finished": 4}.get(name, 1)
+    # Where states were saved, they spare the part of a document that was read.
+    assert (summary.tokens_read < wanted.n_tokens[summary.resumed_rows :].sum()) == name.startswith("un")
