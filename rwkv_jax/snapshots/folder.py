@@ -7,17 +7,17 @@ from pathlib import Path
 
 import filelock
 
+from rwkv_jax.data.durable import checksum, replace_durably
 from rwkv_jax.errors import SnapshotError
 from rwkv_jax.snapshots.arrays import (
     array_folders,
     names_in,
     read_arrays,
     remove_arrays,
-    replace_synced,
     write_arrays,
 )
 from rwkv_jax.snapshots.index import INDEX
-from rwkv_jax.snapshots.packing import Header, Packed, as_folder, check_arrays, checksum, pack, unpack
+from rwkv_jax.snapshots.packing import Header, Packed, as_folder, check_arrays, pack, unpack
 from rwkv_jax.snapshots.snapshot import Snapshot
 
 FORMAT, VERSION = "rwkv-jax snapshot", 1
@@ -34,7 +34,7 @@ def save_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
             content = {"folder": name, **header, "tokenizer": tokenizer}
             record = {"format": FORMAT, "version": VERSION, "checksum": checksum(content), "content": content}
             (folder / _DRAFT).write_text(json.dumps(record), encoding="ascii")
-            replace_synced(folder / _DRAFT, folder / HEADER)
+            replace_durably(folder / _DRAFT, folder / HEADER)
             remove_arrays(folder, _ARRAYS, keep=[name])
     except OSError as error:
         raise SnapshotError(

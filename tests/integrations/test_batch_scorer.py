@@ -3,8 +3,10 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas
@@ -56,6 +58,33 @@ def test_datasets_maps_it_over_two_processes_that_each_load_once(checkpoint, lm,
     assert (columns["text"], list(map(bool, columns["error"]))) == ([*TEXTS, None], [False] * 6 + [True])
 
 
+def run_recipe(word, checkpoint, **names):
+    """The manual's example that has this word, and what it calls `scored`."""
+    page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text(encoding="utf-8")
+    (code,) = [code for code in re.findall(r"```py\n(.*?)```", page, re.DOTALL) if word in code]
+    exec(code, names := names | {"scorer": rj.BatchScorer(checkpoint, dtype="float32")})
+    return names["scored"]
+
+
+def test_the_manuals_lines_for_spark(checkpoint, lm, tmp_path, monkeypatch):
+    sql = pytest.importorskip("pyspark.sql", reason="needs pyspark and Java, which no extra installs")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]))
+    for name in ("SPARK_LOCAL_IP", "SPARK_LOCAL_HOSTNAME"):
+        monkeypatch.setenv(name, "127.0.0.1")
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.ui.enabled": False,
+    }
+    with sql.SparkSession.builder.master("local[1]").config(map=settings).getOrCreate() as spark:
+        frame = spark.createDataFrame(list(enumerate([*TEXTS, None])), "id long, text string")
+        *rows, bad = run_recipe("mapInPandas", checkpoint, frame=frame).collect()
+    assert ([row.text for row in rows], bad.id, "missing" in bad.error) == (TEXTS, 6, True)
+    np.testing.assert_allclose([row.logprob for row in rows], lm.score(TEXTS).logprob, rtol=1e-5)
+
+
 def test_each_kind_of_batch_scores_as_the_model_does(checkpoint, lm, monkeypatch):
     monkeypatch.setattr(batch_scorer, "_models", {})
     scorer = rj.BatchScorer(checkpoint, dtype="float32", text_field="body", context_field="before")
@@ -75,6 +104,23 @@ def test_texts_follow_a_merged_tuned_state(lm, tmp_path, monkeypatch):
     rj.save_model(tuned, path := tmp_path / "tuned.safetensors", tokenizer=lm.tokenizer)
     wanted = rj.LanguageModel(tuned, lm.tokenizer).score(TEXTS).logprob
     np.testing.assert_allclose(rj.BatchScorer(path, dtype="float32")(TEXTS)["logprob"], wanted, rtol=1e-5)
+
+
+def test_new_weights_give_new_scores_and_no_column_is_lost(lm, other_lm, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(batch_scorer, "_models", {})
+    own = {"text": TEXTS, "perplexity": list(range(6)), "error": list("abcdef")}
+    datasets.Dataset.from_dict(own).save_to_disk(tmp_path / "saved")
+    scorer, fingerprints = rj.BatchScorer(path := tmp_path / "m.safetensors", dtype="float32"), []
+    for each in (lm, other_lm):
+        rj.save_model(each.model, path)
+        for _ in range(2):
+            scored = datasets.load_from_disk(tmp_path / "saved").map(scorer, batched=True)
+            fingerprints.append(scored._fingerprint)
+        found = scored.to_dict()
+        np.testing.assert_allclose(found["logprob"], each.score(TEXTS).logprob, rtol=1e-5)
+        assert (found["input_perplexity"], found["input_error"]) == (own["perplexity"], own["error"])
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
 
 
 def test_mistakes_are_named_before_a_model_is_loaded():
