@@ -102,7 +102,7 @@ def chat_as_text(value: Any, *, is_prompt: bool = False) -> Any:
     is_list = isinstance(value, list | tuple | np.ndarray)
     if not (is_list and len(value) and isinstance(value[0], dict)):
         return value
-    template = choose_template("world", 0, None)
+    template = choose_template("world")
     text = template.render(value)
     is_asked = value[-1]["role"] != "assistant"
     return text.removesuffix(template.assistant).rstrip() if is_asked and not is_prompt else text

@@ -14,7 +14,8 @@ class Layout(NamedTuple):
     segments: Segments
     wanted: Int[np.ndarray, "2 N"] | None  # The positions to score and their targets, if there are any.
     places: Int[np.ndarray, " slots"] | None  # The last token of each slot's segment, if any is needed.
-    bounds: dict[int, Int[np.ndarray, "2 slots"]]  # The positions that each slot pools, by number of layers.
+    # By number of layers, the one position that each slot pools, or the first and the one after the last.
+    pooled: dict[int, Int[np.ndarray, "... slots"]]
     top: bool
     depth: int  # The layers to run.
 
@@ -23,19 +24,16 @@ def lay_out(
     step: Step, align: int, slots: int, layers: int, tile: tuple[int, int]
 ) -> tuple[Layout, list[slice]]:
     """The layout, and where each segment's scores will be among those of the step."""
-    tokens = np.zeros((1, step.size), np.int32)
-    wanted = np.array([[-1], [0]], np.int32).repeat(step.size, 1)
+    tokens, is_scored = np.zeros((1, step.size), np.int32), np.zeros(step.size, bool)
     bounds: dict[int, np.ndarray] = {}
-    columns, scores, offset, scored, depth = [], [], 0, 0, 0
-    for segment in step.segments:
-        request, begin, end, source, target, _ = segment
+    columns, scores, wanted_ids, offset, scored, depth = [], [], [], 0, 0, 0
+    for request, begin, end, source, target, _ in step.segments:
         stop, count = offset + end - begin, 0
         tokens[0, offset:stop] = request.ids[begin:end]
-        if request.targets is not None:
-            last = end - len(request.ids) + len(request.targets)
-            if count := min(max(last, 0), end - begin):
-                wanted[0, scored : scored + count] = np.arange(stop - count, stop)
-                wanted[1, scored : scored + count] = request.targets[last - count : last]
+        if request.targets is not None and (last := end - len(request.ids) + len(request.targets)) > 0:
+            count = min(last, end - begin)
+            is_scored[stop - count : stop] = True
+            wanted_ids.append(request.targets[last - count : last])
         if pooling := request.pooling:
             own = bounds.setdefault(pooling.layers, np.zeros((2, slots), np.int32))
             own[:, target] = offset + min(max(pooling.first - begin, 0), end - begin), stop
@@ -44,6 +42,11 @@ def lay_out(
         offset, scored = stop + -stop % align, scored + count
         depth = max(depth, pooling.layers if pooling else layers)
 
+    wanted = None
+    if scored:
+        wanted = np.array([[-1], [0]], np.int32).repeat(step.size, 1)
+        wanted[:, :scored] = np.flatnonzero(is_scored), np.concatenate(wanted_ids)
+    pooled = {count: own if (own[1] - own[0] > 1).any() else own[0] for count, own in bounds.items()}
     table = np.array([[0], [0], [0], [NO_SLOT]], np.int32).repeat(step.size // align, 1)
     table[:, : len(columns)] = np.array(sorted(columns, key=lambda column: -column[1])).T
     offsets, lengths, sources, targets = table[:, : len(columns)]
@@ -55,9 +58,11 @@ def lay_out(
         places[targets[targets >= 0]] = (offsets + lengths - 1)[targets >= 0]
     top = any(segment.request.top for segment in step.segments)
     segments = Segments(table, *marks, tile)  # type: ignore[arg-type, call-arg]
-    return Layout(tokens, segments, wanted if scored else None, places, bounds, top, depth), scores
+    return Layout(tokens, segments, wanted, places, pooled, top, depth), scores
 
 
 def needs_logits(segment: Segment) -> bool:
     request = segment.request
-    return segment.is_kept or (segment.end == len(request.ids) and request.rows > 0)
+    return segment.is_kept or (
+        bool(request.followers) and segment.end == len(request.ids) and request.rows > 0
+    )

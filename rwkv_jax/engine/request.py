@@ -62,6 +62,10 @@ class Request:
         """The rows of the decoding batch that it, and what follows it, need."""
         raise NotImplementedError
 
+    @property
+    def is_abandoned(self) -> bool:
+        return self.cancelled
+
 
 class Read(Request):
     """Ids to read, and what to keep of them.
@@ -92,7 +96,12 @@ class Read(Request):
 
     @property
     def rows(self) -> int:
-        return sum(follower.rows for follower in self.followers)
+        return sum(follower.rows for follower in self.followers) if self.followers else 0
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether it was cancelled, or all that were to follow it were."""
+        return self.cancelled or (bool(self.followers) and all(each.is_abandoned for each in self.followers))
 
     @property
     def finished(self) -> bool:

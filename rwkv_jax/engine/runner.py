@@ -143,10 +143,7 @@ class Runner:
 
     def read(self, pool: Pool, layout: Layout) -> tuple[Pool, Results]:
         """The pool is donated. Ids are trusted."""
-        size, is_mean = (
-            layout.tokens.shape[1],
-            {n: bool((b[1] - b[0] > 1).any()) for n, b in layout.bounds.items()},
-        )
+        size = layout.tokens.shape[1]
 
         def run(call: Callable[..., Any], model: Model, mode: str) -> tuple[Pool, Results]:
             ends, states, vectors, cuts = self._ends, list(pool.state.layers), {}, self._cuts(layout, mode)
@@ -160,11 +157,9 @@ class Runner:
                     x, made, states[low:count] = call(programs.go_on, x, shared, *part, mode=mode)
                     if made is not None and (mode != FUSED or shared is None or not low):
                         shared = made
-                if (bounds := layout.bounds.get(count)) is not None:
-                    program, at = (
-                        (programs.sums_within, bounds) if is_mean[count] else (programs.vectors_at, bounds[0])
-                    )
-                    vectors[count] = call(program, ends.last_norm, x, at, count == self.depth)
+                if (bounds := layout.pooled.get(count)) is not None:
+                    program = programs.vectors_at if bounds.ndim == 1 else programs.sums_within
+                    vectors[count] = call(program, ends.last_norm, x, bounds, count == self.depth)
             scores = hidden = None
             if layout.wanted is not None:
                 scores = call(programs.score, ends, x, layout.wanted, top=layout.top, mode=mode)
@@ -172,7 +167,13 @@ class Runner:
                 hidden = call(programs.vectors_at, ends.last_norm, x, layout.places, True)
             return Pool(State(tuple(states)), pool.logits), Results(scores, vectors, hidden)
 
-        shape = size, layout.segments.tile, layout.top, layout.depth, *is_mean.items()
+        shape = (
+            size,
+            layout.segments.tile,
+            layout.top,
+            layout.depth,
+            *((n, at.ndim) for n, at in layout.pooled.items()),
+        )
         shape += layout.wanted is None, layout.places is None
         return self._run("reading", f"a step of {size:,} tokens", shape, run)
 
@@ -180,13 +181,11 @@ class Runner:
         """The layers at which a step passes from one program to the next."""
         if mode != FUSED:
             return list(range(layout.depth + 1))
-        if layout.tokens.shape[1] <= _MOST_IN_TWO_CALLS and set(layout.bounds) <= {self.depth}:
+        if layout.tokens.shape[1] <= _MOST_IN_TWO_CALLS and set(layout.pooled) <= {self.depth}:
             # Calls would take longer than the layers do. The second is sent while the first runs.
             return sorted({0, self.depth // 3, self.depth})
-        return [
-            0,
-            *range(layout.depth + 1),
-        ]  # The fused first layer is like the rest, and shares their program.
+        # The fused first layer is like the rest, and shares their program.
+        return [0, *range(layout.depth + 1)]
 
     def predict(self, pool: Pool, hidden: Array, slots: Sequence[int]) -> tuple[Pool, list[Array]]:
         """The pool with the logits of `slots`, and for each group of them, which are finite."""

@@ -45,7 +45,7 @@ class Scheduler:
 
     def next_step(self, take: Callable[[], Read | None]) -> Step | None:
         """`take` gives another request, if there is one. Slots that this frees are used by later steps."""
-        for request in [request for request in self.running if request.cancelled]:
+        for request in [request for request in self.running if request.is_abandoned]:
             self._drop(request)
         most = self._sizes[-1]
         ready = sum(self._share(request, most) for request in self.running if not request.paused)
@@ -77,14 +77,14 @@ class Scheduler:
     def _plan(self, size: int) -> dict[Read, int]:
         """The tokens that each request would read in a step of `size`."""
         counts: dict[Read, int] = {}
-        room, free = size, len(self._free)
-        starts, slotted = set[Start](), set[Read]()
+        room, free, share = size, len(self._free), self._aligned(max(size // self._lanes, 1))
+        starts = set[Start]()
         for request in self.running:
             if not room:
                 break
             if request.paused:
                 continue
-            count = min(self._share(request, size), self._stretch(request), room)
+            count = min(self._stretch(request), share, room)
             load = request.after if isinstance(request.after, Start) and request.after not in starts else None
             is_slotted = request not in self.slots and self._needs_slot(request, count)
             # One is spared for followers, or those that wait for them could hold every slot.
@@ -92,8 +92,8 @@ class Scheduler:
                 free = 0  # Nobody overtakes it.
                 continue
             counts[request], room, free = count, room - self._aligned(count), free - need
-            starts.update([load] if load else ())
-            slotted.update([request] if is_slotted else ())
+            if load:
+                starts.add(load)
         if self._lanes > 2 >= len(counts):
             # So few would leave the device idle. A lone segment is cut into parts that run side by side.
             for request in counts:
@@ -139,6 +139,8 @@ class Scheduler:
         return bool(keeps) or request.sent + count < len(request.ids)
 
     def _next_keep(self, request: Read) -> int | None:
+        if not len(request.keep_at):
+            return None
         index = bisect.bisect_right(request.keep_at, request.sent)
         return int(request.keep_at[index]) if index < len(request.keep_at) else None
 

@@ -17,16 +17,15 @@ from rwkv_jax.snapshots.arrays import (
     write_arrays,
 )
 from rwkv_jax.snapshots.index import INDEX
-from rwkv_jax.snapshots.packing import Header, Packed, as_folder, check_arrays, pack, unpack
-from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.snapshots.packing import Header, Packed, as_folder, check_arrays
 
 FORMAT, VERSION = "rwkv-jax snapshot", 1
 HEADER, _DRAFT, _LOCK, _ARRAYS = "snapshot.json", "snapshot.json.draft", "snapshot.lock", "arrays"
 
 
-def save_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
-    folder = check_target(path)
-    header, tokenizer, arrays = pack(snapshot)
+def save_packed(packed: Packed, folder: Path) -> None:
+    """`folder` must have passed `check_target`."""
+    header, tokenizer, arrays = packed
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / _LOCK):
@@ -42,7 +41,7 @@ def save_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
         ) from error
 
 
-def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
+def load_packed(path: str | os.PathLike[str]) -> Packed:
     folder = as_folder(path)
     content = _content(folder)
     while True:
@@ -50,7 +49,7 @@ def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
             rows = read_arrays(folder / content["folder"], list(content["arrays"]), [0])
             arrays = {name: array[0] for name, array in rows.items()}
             check_arrays(content, arrays)
-            return unpack(Packed(content, content["tokenizer"], arrays))
+            return Packed(content, content["tokenizer"], arrays)
         except OSError as error:
             # Another process may have saved over it since the header was read.
             tried, content = content, _content(folder)

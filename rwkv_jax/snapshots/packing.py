@@ -20,8 +20,6 @@ from rwkv_jax.model.rwkv7 import BlockState
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.attention import Cache
 from rwkv_jax.snapshots.own_states import StoredLayer, own_fields, own_kind
-from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
-from rwkv_jax.text import Tokenizer, deserialize_tokenizer
 
 Header = dict[str, Any]
 
@@ -45,20 +43,10 @@ class Packed(NamedTuple):
     arrays: dict[str, np.ndarray]
 
 
-def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
-    if not isinstance(snapshot, Snapshot):
-        raise UsageError(
-            f"Expected a snapshot, and found a {type(snapshot).__name__}. `lm.snapshot(state)` wraps a state."
-        )
-    state, logits = on_host = snapshot._on_host()
-    if (batch := state.batch) != 1:
-        raise UsageError(f"The snapshot's state has a batch of {batch}; choose one row with `state[row]`.")
-    if not isinstance(snapshot.metadata, dict):
-        raise SnapshotError(f"The metadata is a {type(snapshot.metadata).__name__}; it must be a dict.")
-    try:
-        metadata = _plain(snapshot.metadata, "metadata")
-    except RecursionError:
-        raise SnapshotError("The metadata contains itself, or is nested too deep to be JSON.") from None
+def named_arrays(
+    state: State, logits: Any, layers: Collection[int] | None
+) -> tuple[list[str | None], dict[str, np.ndarray]]:
+    """The kind of each layer that is kept, and the arrays, from a state of one row on the host."""
     kinds = [_KIND_NAMES[type(x)] if type(x) in _KIND_NAMES else own_kind(x) for x in state.layers]
     if layers is not None:
         kept = choose_layers(layers, kinds)
@@ -74,40 +62,16 @@ def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
     }
     if logits is not None:
         arrays[LOGITS] = logits
-    sampler = snapshot._sampler
-    header = {
-        "id": vars(snapshot).get("id") or snapshot._digest(jax.tree.leaves(on_host)),
-        "n_tokens": int(snapshot.n_tokens),
-        "fingerprint": snapshot.fingerprint,
-        "model_name": snapshot.model_name,
-        "parent": snapshot.parent,
-        "metadata": metadata,
-        "tail": snapshot._tail.hex(),
-        "sampler": None if sampler is None else _pack_sampler(sampler),
-        "layers": kinds,
-        "arrays": {name: describe(array) for name, array in arrays.items()},
-    }
-    return Packed(header, None if snapshot.tokenizer is None else _serialized(snapshot.tokenizer), arrays)
+    return kinds, arrays
 
 
-def unpack(packed: Packed) -> Snapshot:
-    header, tokenizer, arrays = packed
-    rows = {name: array if name == LOGITS else array[None] for name, array in arrays.items()}
-    leaves = jax.device_put(rows)
-    snapshot = Snapshot(
-        state=build_state(header["layers"], leaves),
-        logits=leaves.get(LOGITS),
-        n_tokens=header["n_tokens"],
-        fingerprint=header["fingerprint"],
-        model_name=header["model_name"],
-        tokenizer=None if tokenizer is None else _deserialized(tokenizer),
-        parent=header["parent"],
-        metadata=header["metadata"],
-        _tail=bytes.fromhex(header["tail"]),
-        _sampler=None if header["sampler"] is None else _unpack_sampler(**header["sampler"]),
-    )
-    vars(snapshot)["id"] = header["id"]  # Where `cached_property` keeps it.
-    return snapshot
+def plain_metadata(metadata: Any) -> dict[str, Any]:
+    if not isinstance(metadata, dict):
+        raise SnapshotError(f"The metadata is a {type(metadata).__name__}; it must be a dict.")
+    try:
+        return _plain(metadata, "metadata")
+    except RecursionError:
+        raise SnapshotError("The metadata contains itself, or is nested too deep to be JSON.") from None
 
 
 def build_state(kinds: list[str | None], leaves: Mapping[str, Any]) -> State:
@@ -196,23 +160,3 @@ def _plain(value: Any, place: str) -> Any:
         f"{place} is the {type(value).__name__} {value!r:.40}, which JSON would not give back. "
         "Use strings, finite numbers, booleans, None, lists and dicts."
     )
-
-
-def _pack_sampler(sampler: SamplerState) -> Header:
-    tables = {"seen": np.asarray(sampler.seen), "counts": np.asarray(sampler.counts)}
-    return {"key": [int(word) for word in sampler.key], "step": int(sampler.step)} | {
-        name: [table.dtype.name, table.tolist()] for name, table in tables.items()
-    }
-
-
-def _unpack_sampler(key: list[int], step: int, seen: list[Any], counts: list[Any]) -> SamplerState:
-    return SamplerState((key[0], key[1]), step, np.array(seen[1], seen[0]), np.array(counts[1], counts[0]))
-
-
-# A tokenizer can be megabytes of JSON, and many snapshots share one.
-@functools.lru_cache(maxsize=4)
-def _serialized(tokenizer: Tokenizer) -> str:
-    return tokenizer.serialize()
-
-
-_deserialized = functools.lru_cache(maxsize=4)(deserialize_tokenizer)

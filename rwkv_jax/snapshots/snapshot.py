@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -13,11 +13,23 @@ import xxhash
 from jaxtyping import Array, Float, Int
 
 from rwkv_jax.display import plots
+from rwkv_jax.errors import UsageError
 from rwkv_jax.model.placing import copy_to_host
 from rwkv_jax.model.stacked import StackedState, unstacked
 from rwkv_jax.model.state import State
+from rwkv_jax.snapshots.folder import check_target, load_packed, save_packed
+from rwkv_jax.snapshots.packing import (
+    LOGITS,
+    Header,
+    Packed,
+    build_state,
+    describe,
+    named_arrays,
+    plain_metadata,
+)
+from rwkv_jax.snapshots.tuned import write_tuned
 from rwkv_jax.snapshots.viewing import head_sizes, snapshot_card
-from rwkv_jax.text import Tokenizer
+from rwkv_jax.text import Tokenizer, deserialize_tokenizer
 
 
 class SamplerState(NamedTuple):
@@ -92,19 +104,79 @@ class Snapshot:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder, or replace in one step the snapshot that is there. The metadata must be JSON."""
-        from rwkv_jax.snapshots.folder import save_snapshot
-
-        save_snapshot(self, path)
+        folder = check_target(path)
+        save_packed(pack(self), folder)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Snapshot":
         """Read what `save` wrote onto the default device. It needs no model; `lm.restore` checks one."""
-        from rwkv_jax.snapshots.folder import load_snapshot
-
-        return load_snapshot(path)
+        return unpack(load_packed(path))
 
     def save_tuned(self, path: str | os.PathLike[str]) -> None:
         """Write a tuned-state `.pth`. That has the matrices only, so it continues a text less exactly."""
-        from rwkv_jax.snapshots.tuned import write_tuned
-
         write_tuned(self.state, path)
+
+
+def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
+    if not isinstance(snapshot, Snapshot):
+        raise UsageError(
+            f"Expected a snapshot, and found a {type(snapshot).__name__}. `lm.snapshot(state)` wraps a state."
+        )
+    state, logits = on_host = snapshot._on_host()
+    if (batch := state.batch) != 1:
+        raise UsageError(f"The snapshot's state has a batch of {batch}; choose one row with `state[row]`.")
+    kinds, arrays = named_arrays(state, logits, layers)
+    sampler = snapshot._sampler
+    header = {
+        "id": vars(snapshot).get("id") or snapshot._digest(jax.tree.leaves(on_host)),
+        "n_tokens": int(snapshot.n_tokens),
+        "fingerprint": snapshot.fingerprint,
+        "model_name": snapshot.model_name,
+        "parent": snapshot.parent,
+        "metadata": plain_metadata(snapshot.metadata),
+        "tail": snapshot._tail.hex(),
+        "sampler": None if sampler is None else _pack_sampler(sampler),
+        "layers": kinds,
+        "arrays": {name: describe(array) for name, array in arrays.items()},
+    }
+    return Packed(header, None if snapshot.tokenizer is None else _serialized(snapshot.tokenizer), arrays)
+
+
+def unpack(packed: Packed) -> Snapshot:
+    header, tokenizer, arrays = packed
+    rows = {name: array if name == LOGITS else array[None] for name, array in arrays.items()}
+    leaves = jax.device_put(rows)
+    snapshot = Snapshot(
+        state=build_state(header["layers"], leaves),
+        logits=leaves.get(LOGITS),
+        n_tokens=header["n_tokens"],
+        fingerprint=header["fingerprint"],
+        model_name=header["model_name"],
+        tokenizer=None if tokenizer is None else _deserialized(tokenizer),
+        parent=header["parent"],
+        metadata=header["metadata"],
+        _tail=bytes.fromhex(header["tail"]),
+        _sampler=None if header["sampler"] is None else _unpack_sampler(**header["sampler"]),
+    )
+    vars(snapshot)["id"] = header["id"]  # Where `cached_property` keeps it.
+    return snapshot
+
+
+def _pack_sampler(sampler: SamplerState) -> Header:
+    tables = {"seen": np.asarray(sampler.seen), "counts": np.asarray(sampler.counts)}
+    return {"key": [int(word) for word in sampler.key], "step": int(sampler.step)} | {
+        name: [table.dtype.name, table.tolist()] for name, table in tables.items()
+    }
+
+
+def _unpack_sampler(key: list[int], step: int, seen: list[Any], counts: list[Any]) -> SamplerState:
+    return SamplerState((key[0], key[1]), step, np.array(seen[1], seen[0]), np.array(counts[1], counts[0]))
+
+
+# A tokenizer can be megabytes of JSON, and many snapshots share one.
+@functools.lru_cache(maxsize=4)
+def _serialized(tokenizer: Tokenizer) -> str:
+    return tokenizer.serialize()
+
+
+_deserialized = functools.lru_cache(maxsize=4)(deserialize_tokenizer)

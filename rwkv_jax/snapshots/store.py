@@ -23,10 +23,8 @@ from rwkv_jax.snapshots.packing import (
     check_arrays,
     choose_layers,
     leaf_names,
-    pack,
-    unpack,
 )
-from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.snapshots.snapshot import Snapshot, pack, unpack
 
 T = TypeVar("T")
 

@@ -61,7 +61,7 @@ def test_rows_finish_in_any_way_at_any_place(lm, compare):
     compare(lambda lm: lm.generate([""] * 4, after=after, max_tokens=8, end_ids=(), seed=[0, 1, 2, 3]))
 
 
-@pytest.mark.parametrize("length", [5, 8, 9, 40])
+@pytest.mark.parametrize("length", [1, 8, 9, 40])
 def test_a_stop_string_or_a_closed_stream_takes_back_the_tokens_after_it(lm, compare, length):
     options = SAMPLING | LETTERS | {"max_tokens": 70}
     text = lm.generate("a", **options).text[:length]
@@ -74,6 +74,14 @@ def test_a_stop_string_or_a_closed_stream_takes_back_the_tokens_after_it(lm, com
 
     results = compare(lambda lm: [lm.generate("a", stop=text, **options), closed(lm)])
     assert [len(out.tokens) for out in results] == [length, length]
+
+
+def test_a_stream_may_be_closed_at_once_and_twice(lm):
+    stream = lm.stream("abc")
+    stream.close()
+    stream.close()
+    assert list(stream) == [] and stream.result.tokens == []
+    assert_equal(numbers(stream.result.snapshot), numbers(lm.read("abc")))
 
 
 def test_stop_strings_do_not_slow_a_batch(bursting, compare, bursts):

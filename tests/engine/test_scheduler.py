@@ -50,9 +50,9 @@ def test_every_request_reads_its_own_ids_from_its_own_state(families, align, lan
     assert kept == stops and not scheduler.slots
 
 
-def test_a_cancelled_request_gives_back_its_slot():
+def test_a_request_whose_followers_have_left_gives_back_its_slot():
     scheduler = Scheduler(Tuning((16,), 16, 1, 4, (1,), 1, True))
     scheduler.running.append(request := Read(np.arange(99)))
     assert scheduler.next_step(lambda: None) and scheduler.slots
-    request.cancelled = True
+    Read(np.arange(3), request).cancelled = True
     assert scheduler.next_step(lambda: None) is None and not scheduler.slots

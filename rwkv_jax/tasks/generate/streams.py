@@ -48,14 +48,14 @@ class Stream(Iterator[str]):
     @explaining_memory("generating")
     def close(self) -> None:
         """Stop early. `result` then holds what was made, with the reason "stop"."""
-        (engine, self._engine), sample = (self._engine, None), self._sample
-        if engine is None:
+        if self._engine is None:
             return
+        self._engine, sample = None, self._sample
         if sample.finished and self._taken >= len(sample.draft.tokens):
             warn_of_failures([sample.is_finite])
             (result,) = sample.results
         else:
-            result = self._cut_short(engine)
+            result = self._cut_short()
         self.result = cleaned(result, self._clean)
         del self._reading, self._sample, self._keeping
 
@@ -67,9 +67,9 @@ class Stream(Iterator[str]):
         self._shown = len(text)
         return text[shown:]
 
-    def _cut_short(self, engine: Engine) -> Generation:
+    def _cut_short(self) -> Generation:
         """The device runs ahead, so the tokens that were given out are read again after the prompt."""
-        ahead, reader, self._sample.cancelled = self._sample.draft, self._keeping.reader, True
+        ahead, reader = self._sample.draft, self._keeping.reader
         draft = Draft(ahead.prompt, ahead.settings, ahead.sampler, reader.tokenizer)
         for token, logprob in zip(ahead.tokens[: self._taken], ahead.logprobs, strict=False):
             draft.add(token, logprob)
@@ -77,14 +77,9 @@ class Stream(Iterator[str]):
             draft.finish("stop")
 
         def state() -> Start:
-            while not self._reading.reached:
-                engine.step()
-            _, prompt, read, start, *_ = self._reading.reached[0]
-            ids = np.concatenate([prompt.ids, np.array(draft.tokens, np.int32)])
-            (end,) = read_all(
-                reader, [prompt._replace(ids=ids, begun=Entry(read, start.state, start.logits))]
-            )
-            return end.start
+            known = (Entry(at.read, at.start.state, at.start.logits) for at in self._reading.reached)
+            ids = np.concatenate([draft.prompt.ids, np.array(draft.tokens, np.int32)])
+            return read_all(reader, [draft.prompt._replace(ids=ids, begun=next(known, None))])[0].start
 
         return self._keeping.result(draft, state)
 
