@@ -18,6 +18,7 @@ from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.text import Tokenizer
 
 NOT_FINITE = "the model's result is not finite"
+_LONGEST_TOKEN = 1024
 
 
 class Text(NamedTuple):
@@ -139,7 +140,7 @@ class Encoder:
         return as_ids(text, self.tokenizer, self.config.vocab_size)
 
     def text(self, text: Any) -> Text:
-        whole = self.ids(text)
+        whole = self._first_ids(text)
         own = whole[: self.max_tokens]
         if isinstance(text, str) and len(own) == len(whole):
             return Text(own, len(text.encode()))
@@ -162,6 +163,19 @@ class Encoder:
             after, context = Read(context[:-1], start), context[-1:]
         first = start if is_predicted and not len(context) else None
         return [self._document(text, context, after, first) for text in texts]
+
+    def _first_ids(self, text: Any) -> Ids:
+        """The text's ids, or of a long one at least one more than `max_tokens`."""
+        if not (isinstance(text, str) and (count := self.max_tokens)):
+            return self.ids(text)
+        # A cut can change the tokens near it, so the first ones must be the same with twice the text.
+        size, before = _LONGEST_TOKEN + 4 * count, NO_IDS
+        while 2 * size < len(text):
+            ids = self.ids(text[:size])
+            if len(before) > count and np.array_equal(ids[: count + 1], before[: count + 1]):
+                return ids
+            size, before = 2 * size, ids
+        return self.ids(text)
 
     def _document(
         self, text: Text, context: Ids, after: Start | Read | None, first: Origin | None
