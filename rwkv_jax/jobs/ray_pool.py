@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from unittest import mock
 
 from rwkv_jax.display.progress import TokenBar
-from rwkv_jax.errors import JobError, RWKVError, UsageError
+from rwkv_jax.errors import JobError, RWKVError, UsageError, how_to_install
 
 W = TypeVar("W")
 T = TypeVar("T")
@@ -117,7 +117,7 @@ def connected(address: str) -> Iterator[Any]:
         try:
             import ray
         except ImportError as error:
-            raise UsageError("Running on Ray needs the `ray` extra: pip install 'rwkv-jax[ray]'") from error
+            raise UsageError(f"Running on Ray needs {how_to_install('ray')}") from error
         if not ray.is_initialized():
             options: dict[str, Any] = {"logging_level": logging.ERROR}
             if is_local:

@@ -16,7 +16,7 @@ from rwkv_jax.data.ranges import RowFollower
 from rwkv_jax.data.rows import read_rows
 from rwkv_jax.data.writers import as_text, table_row
 from rwkv_jax.display.words import printable, shortened
-from rwkv_jax.errors import DataError, UsageError
+from rwkv_jax.errors import DataError, UsageError, how_to_install
 from rwkv_jax.jobs.filtering.scored import Scored
 
 _PERCENTILES = 1, 10, 25, 50, 75, 90, 99
@@ -79,7 +79,7 @@ class Report:
         try:
             from matplotlib.figure import Figure
         except ImportError as error:
-            raise UsageError("Plots need the `plots` extra: pip install 'rwkv-jax[plots]'") from error
+            raise UsageError(f"Plots need {how_to_install('plots')}") from error
         if not len(values := _finite(self.values)):
             raise UsageError(f"There is nothing to plot: no row has a value for {self.by!r}.")
         figure = Figure(figsize=(7, 4), layout="constrained")
