@@ -38,10 +38,10 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchScorer", "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores",
     "Snapshot", "SnapshotStore", "State", "Trace", "add_lora", "compare", "export_model", "export_state",
-    "filter_files",
-    "forward", "get_lora", "head", "hidden_states", "hook_points", "import_state", "init_model", "init_state",
-    "list_models", "load", "load_model", "logit_lens", "merge_lora", "merge_state", "ops", "patch",
-    "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs", "trace", "train",
+    "filter_files", "forward", "get_lora", "head", "hidden_states", "hook_points", "import_state",
+    "init_model", "init_state", "list_models", "load", "load_model", "logit_lens", "merge_lora",
+    "merge_state", "ops", "patch", "resolve_mode", "save_lora", "save_model", "set_lora", "token_logprobs",
+    "trace", "train",
 ]  # fmt: skip
 
 # Each name loads on first use, so that `rwkv-jax --help` need not import JAX.

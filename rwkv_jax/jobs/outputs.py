@@ -57,11 +57,8 @@ def choose_output(out: Any) -> "Output":
         raise UsageError(f"The output is {spelling!r:.200}; it must be a local file, or a folder.")
     if "://" in spelling:
         shown = without_secrets(spelling)
-        if (
-            PurePosixPath(shown.partition("://")[2].partition("/")[2] + "_" * shown.endswith("/"))
-            .suffix[1:]
-            .isalpha()
-        ):
+        inside = PurePosixPath(shown.partition("://")[2].partition("/")[2])
+        if not shown.endswith("/") and inside.suffix[1:].isalpha():
             raise UsageError(
                 f"The output is {shown!r:.200}; it must be a local file, or a folder. End a URL in /."
             )

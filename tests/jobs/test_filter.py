@@ -110,6 +110,15 @@ def test_lines_and_types_are_copied_exactly_and_partitions_are_kept(tmp_path, lm
     assert pq.read_table(tmp_path / "o.parquet").equals(table.append_column("lang", [["en", "en"]]))
 
 
+def test_a_field_that_is_not_text_is_copied_or_named(tmp_path, lm):
+    source = jsonl(tmp_path / "a.jsonl", [{"text": "a", "title": "\ud800"}])
+    lm.score_files(source, tmp_path / "s.csv", **LANES)
+    with pytest.raises(rj.RWKVError, match="Write JSON Lines"):
+        rj.filter_files(tmp_path / "s.csv", tmp_path / "o.parquet", best=1)
+    rj.filter_files(tmp_path / "s.csv", tmp_path / "o.jsonl", best=1)
+    assert (tmp_path / "o.jsonl").read_bytes() == source.read_bytes()
+
+
 def test_it_resumes_and_refuses_another_rule(scored, tmp_path, monkeypatch):
     def stopping(*arguments, add=TableJob.add, **notes):
         add(*arguments, **notes)

@@ -173,7 +173,10 @@ def test_a_lost_batch_or_key_is_named(command):
 
 def test_the_old_states_stay_until_the_new_ones_are_whole(command, lm):
     command(*JOB, "--every=300")
-    stop_after(2, command, *JOB, "--overwrite")
+    stop_after(0, command, *JOB, "--overwrite")
+    with pytest.raises(rj.RWKVError, match="belongs to another job"):
+        command(*JOB, "--every=7")
+    stop_after(2, command, *JOB)
     assert_whole(lm, 300)
     assert "after resuming" in command(*JOB).stderr
     assert_whole(lm)

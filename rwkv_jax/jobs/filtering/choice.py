@@ -35,6 +35,7 @@ class Rule:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, numbers.Real) or math.isnan(value)):
                 raise UsageError(f"`{name}` is {value!r}; it must be a number.")
+            object.__setattr__(self, name, None if value is None else float(value))  # It goes in a record.
         if (self.best, self.min, self.max) == (None, None, None):
             raise UsageError("Say which rows to keep, with --best, --min or --max (best=, min=, max=).")
         if self.best is not None and not 0 < self.best <= 1:
@@ -84,19 +85,18 @@ def choose(scored: Scored, against: Scored | None, rule: Rule, names: list[str])
                     f"{scored} and {against} are of other rows. They differ in {changed or 'the shard'}."
                 )
         sign, unscored = -1.0 if rule.highest else 1.0, 0
+        low, high = -np.inf if rule.min is None else rule.min, np.inf if rule.max is None else rule.max
 
         def costs() -> Iterator[Float[np.ndarray, " N"]]:
             """Lower is better, and NaN is never kept."""
             nonlocal unscored
-            unscored = own.seek(0) + others.seek(0)
+            unscored = 0
+            for file in (own, others):
+                file.seek(0)
             while len(values := np.frombuffer(own.read(8 * _CHUNK))):
                 with np.errstate(invalid="ignore"):
                     values = values if against is None else values - np.frombuffer(others.read(8 * _CHUNK))
                 unscored += int(np.isnan(values).sum())
-                low, high = (
-                    -np.inf if rule.min is None else rule.min,
-                    np.inf if rule.max is None else rule.max,
-                )
                 yield np.where((values >= low) & (values <= high), sign * values + 0.0, np.nan)
 
         limit, ties = (np.inf, math.inf) if rule.best is None else _limit(costs, rule.best)

@@ -41,11 +41,8 @@ class Copier:
             for batch in self._batches(source, row):
                 batch = batch[: gap[1][1] - row] if file == gap[1][0] else batch
                 held.append(self._block(source, batch, self.choice.mask(file, row, len(batch))))
-                row, size, self.rows_read = (
-                    row + len(batch),
-                    size + len(held[-1].data),
-                    self.rows_read + len(batch),
-                )
+                row, size = row + len(batch), size + len(held[-1].data)
+                self.rows_read += len(batch)
                 show(self.rows_read)
                 if (file, row) == gap[1]:
                     break
@@ -87,34 +84,36 @@ class Copier:
         yield from filter(None, [batch])
 
     def _block(self, source: Source, batch: Any, mask: np.ndarray) -> Block:
-        output, partitions = self.job.output, source.partitions
         if isinstance(batch, pa.RecordBatch):
-            table = pa.table(batch.filter(mask))
-            for name in [name for name in partitions if name not in table.column_names]:
-                table = table.append_column(
-                    name, pa.repeat(pa.scalar(partitions[name], pa.string()), len(table))
-                )
-            if isinstance(output, ParquetFile):
-                return table_block(table)
-            errors: list[str | None] = [None] * len(table)
-            texts = self.scored.fields.text_columns(table.column_names)
-            columns = {
-                n: columnar.to_python(table[n].combine_chunks(), errors, is_text=n in texts)
-                for n in table.column_names
-            }
-            if error := next(filter(None, errors), None):
-                raise DataError(f"A row of {source.name} cannot be written as text ({error}). Write Parquet.")
-            rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-            return output.encode(rows, dict.fromkeys(columns))
-        kept = list(itertools.compress(batch, mask.tolist()))
-        if batch and isinstance(batch[0], bytes):
-            if not (partitions or isinstance(output, ParquetFile | CsvFile)):
+            return self._from_table(source, pa.table(batch.filter(mask)))
+        output, kept = self.job.output, list(itertools.compress(batch, mask.tolist()))
+        if isinstance(batch[0], bytes):
+            if not (source.partitions or isinstance(output, ParquetFile | CsvFile)):
                 return Block(b"\n".join([*kept, b""]), len(kept))
             values = (json.loads(line.decode().rstrip()) for line in kept)
             records = (x if isinstance(x, dict) else {self.scored.fields.text: x} for x in values)
-            kept = [record | partitions | record for record in records]
-        # From one spreadsheet's file to another, cells stay as they are.
-        is_delimited = source.format in ("csv", "tsv")
-        return output.encode(
-            kept, dict.fromkeys(batch[0] if is_delimited and batch else ()), guarded=not is_delimited
-        )
+            kept = [record | source.partitions | record for record in records]
+        if source.format in ("csv", "tsv"):
+            # From one spreadsheet's file to another, cells stay as they are.
+            return output.encode(kept, dict.fromkeys(batch[0]), guarded=False)
+        try:
+            return output.encode(kept, {})
+        except (UnicodeEncodeError, RecursionError) as error:
+            raise DataError(
+                f"A row of {source.name} has a field that is not valid Unicode, or is nested too deep. "
+                "Write JSON Lines, which keeps each line as it is."
+            ) from error
+
+    def _from_table(self, source: Source, table: pa.Table) -> Block:
+        for name, value in source.partitions.items():
+            if name not in table.column_names:
+                table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(table)))
+        if isinstance(self.job.output, ParquetFile):
+            return table_block(table)
+        names, errors = table.column_names, list[str | None]([None] * len(table))
+        texts = self.scored.fields.text_columns(names)
+        columns = [columnar.to_python(table[n].combine_chunks(), errors, is_text=n in texts) for n in names]
+        if error := next(filter(None, errors), None):
+            raise DataError(f"A row of {source.name} cannot be written as text ({error}). Write Parquet.")
+        rows = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+        return self.job.output.encode(rows, dict.fromkeys(names))

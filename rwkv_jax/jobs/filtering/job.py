@@ -68,13 +68,9 @@ def filter_files(
     job.check_apart(found.sources)
     choice = choose(scored, other, rule, [source.name for source in found.sources])
     copier, rows = Copier(job, scored, choice), scored.record["totals"]["rows"]
-    settings = {
-        key: float(x) if key in ("best", "min", "max") and x is not None else x
-        for key, x in vars(rule).items()
-    }
     with job.held():
         choice_id = xxhash.xxh3_64_hexdigest(choice.bits)
-        job.prepare(settings | {"choice": choice_id}, found, ((0, 0), (len(found.sources), 0)))
+        job.prepare(vars(rule) | {"choice": choice_id}, found, ((0, 0), (len(found.sources), 0)))
         if record := job.claim(overwrite):
             job.check_finished(record, job.span)
             before = record["totals"]["rows"]

@@ -33,7 +33,7 @@ class Example(NamedTuple):
 
 @dataclasses.dataclass
 class Report:
-    """It holds twelve bytes for each row."""
+    """The values of one column, which are all held."""
 
     scored: Scored
     by: str

@@ -139,10 +139,11 @@ class Job:
         if (progress := journal.resume(model)) is None:
             # The same keys are written again, so nothing that was added to the store since is lost.
             warnings.warn(f"The progress in {journal} is damaged. Reading every row again.", stacklevel=1)
-            return unchanged(earlier, record, self._store.path), journal.begin(earlier)
-        if not (progress.rows or progress.begun or progress.finished or len(store)):
+            return unchanged(earlier, record, store.path), journal.begin(earlier)
+        # A job with no work to keep gives way, unless it has leave to replace a store.
+        if store is self._store and not (progress.rows or progress.begun or progress.finished or len(store)):
             return record, None
-        unchanged(earlier, record, self._store.path)
+        unchanged(earlier, record, store.path)
         # An input that is given twice writes the same keys twice.
         names = [entry["name"] for entry in earlier["inputs"]]
         _check_whole(store, progress.states if len(set(names)) == len(names) else min(progress.states, 1))
