@@ -11,8 +11,9 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from rwkv_jax.checkpoints.blends import Lora, read_choices
-from rwkv_jax.checkpoints.files import open_checkpoint, read_model
+from rwkv_jax.checkpoints.files import open_checkpoint, read_model, store_model
 from rwkv_jax.checkpoints.official import read_config
+from rwkv_jax.checkpoints.templates import stated_template
 from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.devices import MeshLike, check_mesh_context, make_mesh
@@ -52,6 +53,7 @@ from rwkv_jax.tasks.score.in_memory import score_choices, score_texts
 from rwkv_jax.tasks.score.scorer import Scorer
 from rwkv_jax.tasks.score.scores import Scores
 from rwkv_jax.text import Tokenizer
+from rwkv_jax.text.chat import Template, choose_template, likely_template
 
 After = Saved | Iterable[Saved | None] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -61,6 +63,8 @@ def load(
     source: PathLike = "demo",
     *,
     tokenizer: Tokenizer | PathLike | None = None,
+    template: Template | str | None = None,
+    like: Model | None = None,
     mode: str = "auto",
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
@@ -70,20 +74,20 @@ def load(
     cache_overflow: str | None = None,
     mesh: MeshLike | None = None,
 ) -> "LanguageModel":
-    """Load a model as `load_model` does, with the tokenizer that is named, saved with it, or usual for it."""
+    """Load a model as `load_model` does, with its own tokenizer and chat template, or those named."""
     dtypes, adapters = resolve_dtypes(dtype, param_dtype), read_choices(lora)
     grid = None if mesh is None else make_mesh(mesh)
     container = open_checkpoint(source)
     keep_compiled_programs()
     # What can be refused is refused before the weights are read.
-    config = read_config(container)
+    config = read_config(container, like)
     choose_mode(mode, dtypes[0], kernel_heads(config), 1)
     chosen = fitting_tokenizer(saved_tokenizer(container) if tokenizer is None else tokenizer, config)
+    chat_format = choose_template(template or stated_template(container, config.vocab_size))
     with explaining_memory("loading"):
         cache = cache_size, cache_overflow
-        model, digests = read_model(container, *dtypes, adapters, quantize, cache, grid)
-    lm = LanguageModel(model, chosen, mode=mode)
-    lm._snapshots.digests = digests
+        model = read_model(container, *dtypes, adapters, quantize, cache, grid, like=like)
+    lm = LanguageModel(model, chosen, template=chat_format, mode=mode)
     sources = source, *(adapter.path for adapter in adapters)
     lm._snapshots.name = " + ".join(os.path.basename(os.path.normpath(x)) for x in sources)  # noqa: PTH119
     return lm
@@ -105,7 +109,7 @@ def _doing(work: str) -> Callable[[Method], Method]:
 
 
 class LanguageModel:
-    """`tokenizer` is one, or its name or path. Left out, it follows the size of the vocabulary.
+    """`tokenizer` is one, or its name or path. Left out, it and `template` follow the vocabulary's size.
 
     `mesh` moves the model to it. A model with none scores, and generates batches, on every local device.
     """
@@ -116,6 +120,7 @@ class LanguageModel:
         model: Model,
         tokenizer: Tokenizer | PathLike | None = None,
         *,
+        template: Template | str | None = None,
         mode: str = "auto",
         mesh: MeshLike | None = None,
     ) -> None:
@@ -126,6 +131,7 @@ class LanguageModel:
         check_kernel(mode, model.dtype, kernel_heads(model.config))
         self._model, self._mode = model, mode
         self._tokenizer = fitting_tokenizer(tokenizer, model.config)
+        self._template = choose_template(template or likely_template(model.config.vocab_size))
         self._snapshots = SnapshotFactory(model, self._tokenizer)
         self._reader = Reader(self._snapshots, mode)
 
@@ -139,14 +145,26 @@ class LanguageModel:
         return self._tokenizer
 
     @property
+    def template(self) -> Template:
+        """The chat template that `chat` uses. It has a `name`, and `render(messages)` gives a prompt."""
+        return self._template
+
+    @property
     def mode(self) -> str:
         """The mode that reads text here: "rnn", "parallel", "pallas" or "triton"."""
         return resolve_mode(self._model, self._mode)
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the weights and any adapter, which is the same for any file name, device and dtype."""
+        """A digest of the weights and any adapter, changed parts and patches.
+
+        Without code of your own in it, it is the same for any file name, device and dtype.
+        """
         return self._snapshots.fingerprint
+
+    def save(self, path: PathLike) -> None:
+        """Write the model with its tokenizer and chat template, as a `.safetensors` file or in a folder."""
+        store_model(self.model, path, self.tokenizer, self.template.name)
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._model}, {self._tokenizer}, mode {self.mode})"
@@ -335,14 +353,15 @@ class LanguageModel:
 
     @_doing("generating")
     def chat(
-        self, messages: Any, *, template: str | None = None, stream: bool = False, **options: Any
+        self, messages: Any, *, template: Template | str | None = None, stream: bool = False, **options: Any
     ) -> Any:
         """Reply to a list of {"role", "content"} messages, or to many such lists, with `generate`'s options.
 
-        `template` is "world", "g1", "g1-think" or "raven"; by default it follows the model. After an earlier
+        `template` is "world", "g1", "g1-think" or "raven"; by default it is the model's. After an earlier
         reply's snapshot, pass only the new messages. With `stream`, it returns what `stream` does.
         """
-        return chat(self._reader, messages, template, _complete(options), stream)
+        chosen = self._template if template is None else choose_template(template)
+        return chat(self._reader, messages, chosen, _complete(options), stream)
 
     @_doing("tracing")
     def trace(
@@ -381,8 +400,9 @@ class LanguageModel:
 
         Each function gets one token's value, without batch or time axes. To patch by position, see `trace`.
         """
-        twin = LanguageModel(patch_each_token(self._model, patches), self._tokenizer, mode=self._mode)
-        twin._snapshots.name, twin._snapshots.fingerprint = self._snapshots.name, self.fingerprint
+        patched = patch_each_token(self._model, patches)
+        twin = LanguageModel(patched, self._tokenizer, template=self._template, mode=self._mode)
+        twin._snapshots.name, twin._snapshots.signature = self._snapshots.name, self._snapshots.signature
         return twin
 
     @_doing("scoring")

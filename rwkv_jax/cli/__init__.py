@@ -9,6 +9,7 @@ import typer
 from rwkv_jax.cli import (
     bench,
     chat,
+    check,
     convert,
     export,
     filter,
@@ -33,7 +34,7 @@ app = typer.Typer(
 )
 for command in (
     score.score, filter.report, filter.filter, read.read, generate.generate, chat.chat, serve.serve,
-    train.train, info.info, convert.convert, export.export,
+    train.train, info.info, check.check, convert.convert, export.export,
 ):  # fmt: skip
     app.command()(with_groups(command))
 app.add_typer(state.app, name="state")

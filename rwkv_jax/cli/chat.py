@@ -57,7 +57,8 @@ def chat(
         vocab_file = "world"
     mode = _mode(loading.mode, inference_mode)
     loading = dataclasses.replace(loading, tokenizer=loading.tokenizer or vocab_file, mode=mode)
-    choose_template(template, 0, None)  # A wrong name is refused before the weights are read.
+    if template is not None:  # A wrong name is refused before the weights are read.
+        choose_template(template)
 
     from rwkv_jax.cli.conversation import Conversation
     from rwkv_jax.tasks.generate.settings import check_numbers

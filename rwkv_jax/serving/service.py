@@ -61,7 +61,7 @@ class Service:
         self.dispatcher.start()
 
     def template(self, name: str | None) -> Template:
-        return choose_template(name or self.config.model.template, self.vocab_size, self.name)
+        return choose_template(name or self.config.model.template or self.lm.template)
 
     def empty_state(self) -> Snapshot:
         prompt = self.prompt([], None, start_token=False)

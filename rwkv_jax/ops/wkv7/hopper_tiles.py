@@ -40,6 +40,12 @@ def window(ref: Ref, chunk: Array | int) -> Ref:
     return ref.at[sequence, pl.ds(chunk * ROWS, ROWS), pl.ds(head * ROWS, ROWS)]
 
 
+def fetch_windows(sources: Sequence[Ref], chunk: Array | int, targets: Ref, arrived: Ref) -> None:
+    """Start to copy this program's tile of each source into a stack of tiles."""
+    for i, source in enumerate(sources):
+        plgpu.copy_gmem_to_smem(window(source, chunk), targets.at[i], arrived)
+
+
 def shared_tiles(*shape: int) -> pl.MemoryRef:
     """Shared memory in the layout that the tensor cores and the copy engine both read."""
     width = min(shape[-1], 64)
@@ -96,6 +102,47 @@ def solve(triangle: Array, known: Array, system: Ref, *, upper: bool = False) ->
     x, known = system.at[:, pl.ds(0, ROWS)], both[:, :ROWS]
     publish((x, known))
     publish((x, product((_joining_blocks(both[:, ROWS:].astype(jnp.bfloat16), 32, upper), x), onto=known)))
+    return x
+
+
+def split_digits(tile: Array) -> tuple[Array, Array]:
+    """Two bfloat16 tiles whose sum keeps 16 bits of a float32 one."""
+    high = tile.astype(jnp.bfloat16)
+    return high, (tile - high).astype(jnp.bfloat16)
+
+
+def solve_refined(
+    query: tuple[Ref, Array],
+    from_state: tuple[Bool[Array, " 64"], Ref, Ref],
+    from_values: tuple[Ref, Array, Ref],
+    from_itself: tuple[Ref, Array],
+    system: Ref,
+    row: Array,
+    *,
+    upper: bool = False,
+) -> Ref:
+    """Solve X = rows * Q S^T + (mask * Q K^T) V + (mask * Q B^T) X, though its terms nearly cancel.
+
+    The three terms are (rows, *S), (K, mask, V) and (B, mask), with Q and S from `split_digits`.
+    X is left in the right half of `system`.
+    """
+
+    def meet(key: Ref, *more: tuple[Ref, Ref]) -> Array:
+        return product(*((part, transposed(key)) for part in query), *more)
+
+    triangle = meet(from_itself[0]).astype(jnp.bfloat16) * from_itself[1]
+    inverse = solve(triangle, columns_between(row, row + 1).astype(jnp.float32), system, upper=upper)
+
+    (rows, high, low), (keys, mask, values) = from_state, from_values
+    known = meet(high, (query[0], transposed(low))) * across(number(rows, jnp.float32))
+    known = product(*((part * mask, values) for part in split_digits(meet(keys))), onto=known)
+
+    x = system.at[:, pl.ds(ROWS, ROWS)]
+    publish((x, known))
+    rough = product((inverse, x)).astype(jnp.bfloat16)
+    publish((x, rough))
+    publish((x, product((triangle, x), onto=known - rough)))  # The residual.
+    publish((x, product((inverse, x), onto=rough.astype(jnp.float32))))
     return x
 
 
