@@ -52,7 +52,7 @@ def test_score_writes_resumes_and_keeps_its_compilations(tmp_path, lm, checkpoin
     assert all(part in result.stderr for part in ("2 rows", "6 tokens", "perplexity", "bits a byte", "mode "))
     logprobs = pq.read_table(tmp_path / "s.parquet")["logprob"].to_pylist()
     assert logprobs == pytest.approx(lm.score(["one", "two"]).logprob, rel=0.02)
-    assert sys.platform != "linux" or any((tmp_path / "rwkv-jax/jax").iterdir())
+    assert sys.platform != "linux" or any((tmp_path / "rwkv-jax/programs").iterdir())
     # Without --dtype a job keeps the one that it began with, as it must on another kind of device.
     assert "bfloat16; already finished" in run(*command).stderr
     assert "dtype (was bfloat16, now float32)" in run(*command, "--dtype=float32", status=2).stderr

@@ -16,7 +16,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.engine.worker import Worker
 from rwkv_jax.jobs.reading import corpus
-from tests.checks import assert_equal, numbers, random_ids, tokens_in
+from tests.checks import assert_equal, numbers, random_ids
 from tests.jobs.test_files import jsonl
 from tests.snapshots.samples import FROZEN, files_in
 
@@ -114,11 +114,18 @@ def test_a_state_that_is_not_finite_is_a_failed_row(command, lm):
 @pytest.mark.parametrize("every", [None, 700])
 def test_a_job_resumes_inside_a_document(command, lm, steps, every):
     job = *JOB, *([f"--every={every}"] if every else [])
-    for count in (2, 1):
+
+    def of_the_long_one(steps):
+        own = (s for step in steps for s in step.segments if len(s.request.prompt.ids) > len(TEXTS[1]))
+        return sum(segment.end - segment.begin for segment in own)
+
+    lost = 0
+    for count in (4, 2):
         stop_after(count, command, *job)
-    assert len(TEXTS[0]) + 1 < tokens_in(steps) < len(TEXTS[1])
+        lost += of_the_long_one(steps[-1:])  # The step that was on the device.
+    assert 1000 < of_the_long_one(steps) - lost < len(TEXTS[1])
     assert "3,306 tokens" in command(*job, "--mode=rnn").stderr
-    assert tokens_in(steps) == 3306 + len(TEXTS)  # Each token once, and each document's start token.
+    assert of_the_long_one(steps) - lost == len(TEXTS[1]) + 1  # Each token once, and the start token.
     assert_whole(lm, every)
     before = files_in(Path("store"))
     assert "nothing was done" in command(*job).stderr

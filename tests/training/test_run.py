@@ -114,7 +114,7 @@ def test_a_finished_run_is_left_alone_and_a_changed_one_is_refused_by_name(unbro
 def test_a_damaged_checkpoint_and_a_folder_of_ones_own_are_refused(unbroken):
     shutil.copytree(unbroken.path.parent, "run")
     Path("run/model.safetensors").unlink()
-    (file,) = Path("run/training").glob("arrays-*/weights.embedding/c/0/0/0")
+    (file,) = Path("run/training").glob("arrays-*/weights.embedding/c.*")
     file.write_bytes(b"\xff" + file.read_bytes()[1:])
     with pytest.raises(rj.RWKVError, match="truncated or damaged"):
         rj.train(config())
