@@ -46,12 +46,13 @@ from rwkv_jax.tasks.inspect.lens import Lens
 from rwkv_jax.tasks.inspect.patches import patch_each_token
 from rwkv_jax.tasks.inspect.results import Trace
 from rwkv_jax.tasks.inspect.texts import lens_of_text, one_prompt, trace_text
-from rwkv_jax.tasks.prompts import Reader, warn_of_failures
+from rwkv_jax.tasks.prompts import Reader, check_untraced, warn_of_failures
 from rwkv_jax.tasks.read import read_all, read_lazily
 from rwkv_jax.tasks.score.documents import Encoder, Origin
 from rwkv_jax.tasks.score.in_memory import score_choices, score_texts
 from rwkv_jax.tasks.score.scorer import Scorer
 from rwkv_jax.tasks.score.scores import Scores
+from rwkv_jax.tasks.transcripts import ChatEncoder, Transcript
 from rwkv_jax.text import Tokenizer
 from rwkv_jax.text.chat import Template, choose_template, likely_template
 
@@ -99,6 +100,7 @@ def _doing(work: str) -> Callable[[Method], Method]:
     def decorate(method: Any) -> Any:
         @functools.wraps(method)
         def guarded(self: "LanguageModel", *arguments: Any, **options: Any) -> Any:
+            check_untraced(method.__name__, (self._model, arguments, options))
             check_mesh_context(self._model.mesh)
             with explaining_memory(work):
                 return method(self, *arguments, **options)
@@ -362,6 +364,17 @@ class LanguageModel:
         """
         chosen = self._template if template is None else choose_template(template)
         return chat(self._reader, messages, chosen, _complete(options), stream)
+
+    def encode_chat(
+        self, messages: Any, *, template: Template | str | None = None, start_token: bool = True
+    ) -> Transcript:
+        """A conversation's `ids`, and a `mask` of the assistant's tokens with those that end each reply.
+
+        The ids are the prompt that `chat` sends for the last reply, and then that reply if it is given.
+        """
+        chosen = self._template if template is None else choose_template(template)
+        encoder = ChatEncoder(chosen, self._tokenizer, self._model.config)
+        return encoder.encode(messages, start_token=start_token)
 
     @_doing("tracing")
     def trace(

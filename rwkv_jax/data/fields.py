@@ -22,6 +22,7 @@ class Fields:
     context: str | None = None
     keep: tuple[str, ...] = ()
     keep_all: bool = False
+    chats: bool = False  # Whether a conversation stays a list of messages.
 
     @property
     def required(self) -> list[str]:

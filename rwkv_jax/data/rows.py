@@ -15,7 +15,16 @@ from rwkv_jax.data.sources import Source, spool
 from rwkv_jax.errors import UsageError
 from rwkv_jax.text.chat import choose_template
 
-__all__ = ["Fields", "Row", "check_fields", "count_rows", "read_records", "read_rows", "spool_checked"]
+__all__ = [
+    "Fields",
+    "Row",
+    "check_fields",
+    "count_rows",
+    "is_chat",
+    "read_records",
+    "read_rows",
+    "spool_checked",
+]
 
 # These can pass over a file's first rows without parsing them.
 _SEEKING = dict.fromkeys(columnar.FORMATS, columnar.read) | dict.fromkeys(("jsonl", "json"), json_values.read)
@@ -53,9 +62,9 @@ def read_rows(source: Source, fields: Fields, first: int = 0) -> Generator[Row, 
             id, text, context, kept = None, None, None, dict.fromkeys(fields.keep)
             try:
                 id, kept = pick(record, fields.id or "id"), _kept(record, fields)
-                text = _text(record, fields.texts)
+                text = _text(record, fields.texts, fields.chats)
                 if fields.context is not None:
-                    context = _text(record, (fields.context,), is_prompt=True)
+                    context = _text(record, (fields.context,), fields.chats, is_prompt=True)
             except ValueError as fault:
                 error = error or str(fault)
             if not (_is_writable(id) and (not kept or all(map(_is_writable, (*kept, *kept.values()))))):
@@ -94,13 +103,16 @@ def spool_checked(source: Source, path: Path, fields: Fields) -> Source:
     return copy
 
 
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list | tuple | np.ndarray) and len(value) > 0 and isinstance(value[0], dict)
+
+
 def chat_as_text(value: Any, *, is_prompt: bool = False) -> Any:
     """A list of messages as the text of that conversation, and anything else as it is.
 
     Every model gets the same text, so that their scores can be compared. A prompt ends where a reply begins.
     """
-    is_list = isinstance(value, list | tuple | np.ndarray)
-    if not (is_list and len(value) and isinstance(value[0], dict)):
+    if not is_chat(value):
         return value
     template = choose_template("world")
     text = template.render(value)
@@ -121,14 +133,14 @@ def _kept(record: dict[str, Any], fields: Fields) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in copied} | kept
 
 
-def _text(record: dict[str, Any], names: tuple[str, ...], is_prompt: bool = False) -> str | list:
+def _text(record: dict[str, Any], names: tuple[str, ...], chats: bool, is_prompt: bool = False) -> str | list:
     """The value of the first of these fields that has one. ValueError if it is no text."""
     for name in names:
         if (value := pick(record, name)) is None:
             continue
         if isinstance(value, list):
             try:
-                value = chat_as_text(value, is_prompt=is_prompt)
+                value = value if chats else chat_as_text(value, is_prompt=is_prompt)
             except UsageError as error:
                 raise ValueError(f"field {name!r} is not a conversation. {error}") from None
         elif not isinstance(value, str):

@@ -1,9 +1,10 @@
 """Low-rank adapters on the large matrices of each block."""
 
+import fnmatch
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,14 +14,25 @@ from jaxtyping import Array, PRNGKeyArray
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.architectures import is_ours
-from rwkv_jax.model.model import Model, check_model, path_name
+from rwkv_jax.model.model import Model, check_model, path_name, split_name
 from rwkv_jax.model.projections import Dense, LoRA, is_projection
 from rwkv_jax.model.quantized import Quantized
 from rwkv_jax.ops.matmul import matmul
 
 
-def add_lora(model: Model, key: PRNGKeyArray, *, rank: int, alpha: float) -> Model:
-    """Give each block's large matrices a float32 adapter, scaled by `alpha / rank`. It starts at zero."""
+def add_lora(
+    model: Model,
+    key: PRNGKeyArray,
+    *,
+    rank: int,
+    alpha: float,
+    matrices: str | Iterable[str] | None = None,
+    layers: int | Iterable[int] | None = None,
+) -> Model:
+    """Give the blocks' large matrices a float32 adapter, scaled by `alpha / rank`. It starts at zero.
+
+    `matrices`, such as "att.key" or "ffn.*", and `layers` choose among them. By default all get one.
+    """
     if lora_projections(model):
         raise UsageError("The model already has an adapter. Fold that in first, with `merge_lora`.")
     if not isinstance(rank, numbers.Integral) or isinstance(rank, bool) or rank < 1:
@@ -29,14 +41,45 @@ def add_lora(model: Model, key: PRNGKeyArray, *, rank: int, alpha: float) -> Mod
         raise UsageError(f"alpha is {alpha!r}; it must be a positive number.")
     if not isinstance(key, jax.Array):
         raise UsageError(f"Expected a key such as jax.random.key(0), and found {key!r}.")
-    keys = iter(jax.random.split(key, len(block_projections(model))))
+    names, chosen = list(block_projections(model)), _chosen(model, matrices, layers)
+    keys = dict(zip(names, jax.random.split(key, len(names)), strict=True))
 
-    def adapt(name: str, base: Dense | Quantized) -> LoRA:
+    def adapt(name: str, base: Dense | Quantized) -> Any:
+        if name not in chosen:
+            return base
         outputs, inputs = base.shape
-        down = jax.random.uniform(next(keys), (rank, inputs), jnp.float32, -1, 1) / math.sqrt(inputs)
+        down = jax.random.uniform(keys[name], (rank, inputs), jnp.float32, -1, 1) / math.sqrt(inputs)
         return LoRA(base, down, jnp.zeros((outputs, rank), jnp.float32), float(alpha))
 
     return map_projections(adapt, model)
+
+
+def _chosen(model: Model, matrices: Any, layers: Any) -> set[str]:
+    def listed(value: Any) -> list[Any]:
+        return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+    count = len(model.layers)
+    indices = listed(range(count) if layers is None else layers)
+    for index in indices:
+        if (
+            not isinstance(index, numbers.Integral)
+            or isinstance(index, bool)
+            or not -count <= int(index) < count
+        ):
+            raise UsageError(
+                f"`layers` holds {index!r:.40}; this model's are 0 to {count - 1}, and -1 is the last."
+            )
+    wanted = {int(index) % count for index in indices}
+    found = {name: split_name(name)[1] for name in block_projections(model) if split_name(name)[0] in wanted}
+    chosen, patterns = set[str](), listed("*" if matrices is None else matrices)
+    if not (found and patterns):
+        raise UsageError("No matrix is chosen for the adapter. Give at least one matrix and one layer.")
+    for pattern in patterns:
+        if not (own := {name for name, part in found.items() if fnmatch.fnmatchcase(part, str(pattern))}):
+            known = ", ".join(dict.fromkeys(found.values()))
+            raise UsageError(f"`matrices` holds {pattern!r:.60}. Choose from {known}; `*` matches anything.")
+        chosen |= own
+    return chosen
 
 
 def get_lora(model: Model) -> dict[str, Array]:

@@ -6,7 +6,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax._src.core import trace_state_clean  # The public ways to ask all run something on the device.
 
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.engine.engine import Engine, Replicas
@@ -122,6 +125,18 @@ class Reader:
     def _kind(self) -> int:
         """It covers what changes results but not the fingerprint: dtype, quantisation, cache and patches."""
         return kind_of(self.model)
+
+
+def check_untraced(name: str, arguments: Any) -> None:
+    """The engine keeps arrays between calls and acts on their values, so it cannot be traced."""
+    if trace_state_clean():
+        return
+    if any(isinstance(x, jax.core.Tracer) for x in (jnp.add(0, 0), *jax.tree.leaves(arguments))):
+        raise UsageError(
+            f"`{name.lstrip('_')}` runs a loop on the host, so JAX cannot trace it. Call it outside `jax.jit`, "
+            "`grad` and `vmap`; inside them, use the pure functions `rj.forward`, `rj.hidden_states`, "
+            "`rj.token_logprobs` and `rj.trace`."
+        )
 
 
 def finish(engine: Engine, label: str, tokens: int) -> None:

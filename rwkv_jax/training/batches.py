@@ -35,13 +35,20 @@ class Batches:
     """With `carry`, each row of a batch goes on from the same row of the batch before."""
 
     def __init__(
-        self, corpus: Corpus, size: int, length: int, packing: Packing, carry: bool, seed: int
+        self,
+        corpus: Corpus,
+        size: int,
+        length: int,
+        packing: Packing,
+        carry: bool,
+        seed: int,
+        truncate: bool = False,
     ) -> None:
         self._corpus, self._size, self._length = corpus, size, length
         self._packing, self._carry, self._seed = packing, carry, seed
         self._documents, self._sizes = np.arange(len(corpus.lengths)), corpus.lengths + 1
         if packing == "whole" or (packing == "alone" and corpus.prompts.any()):
-            self._truncate()
+            self._fit(truncate)
         self._number, self._latest = 0, self._lay_out(0)
         self.rows = len(self._latest.rows)
         self.steps_per_epoch = -(-self.rows // size)
@@ -62,12 +69,18 @@ class Batches:
     def _lanes(self, step: int) -> list[int]:
         return [lane * self.steps_per_epoch + step for lane in range(self._size)]
 
-    def _truncate(self) -> None:
-        """A response is of no use apart from its prompt, so what a row cannot hold is lost."""
+    def _fit(self, truncate: bool) -> None:
+        """A response is of no use apart from its prompt, so each example must fit in a row."""
+        if (long := int((self._sizes > self._length).sum())) and not truncate:
+            raise DataError(
+                f"{long:,} of {len(self._sizes):,} examples are longer than the context of {self._length} "
+                f"tokens. Set data.context = {self._sizes.max()} to hold them all, or data.truncate = true "
+                "to drop their ends."
+            )
         usable = self._corpus.prompts < self._length
         if not usable.any():
             raise DataError(f"Every prompt fills the context of {self._length} tokens. Raise data.context.")
-        if long := int((self._sizes > self._length).sum()):
+        if long:
             warnings.warn(
                 f"{long:,} of {len(usable):,} rows are longer than the context of {self._length} tokens "
                 f"and are cut; {(~usable).sum():,} have no room for a response. Raise data.context.",
@@ -115,7 +128,7 @@ class Batches:
                 slice(low - origin, high - origin),
             )
             made.tokens[place], made.targets[place] = ids[:-1], ids[1:]
-            made.counted[place] = np.arange(low, high) - begin >= self._corpus.prompts[document]
+            made.counted[place] = self._corpus.counted(document, low - begin, high - begin)
             made.starts[place.start] |= low == begin
         return made
 

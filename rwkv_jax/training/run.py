@@ -38,9 +38,10 @@ from rwkv_jax.model.variants import cast_weights
 from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.snapshots.packing import as_folder
 from rwkv_jax.text import Tokenizer, open_tokenizer
+from rwkv_jax.text.chat import choose_template
 from rwkv_jax.text.learning import learn_sentencepiece
 from rwkv_jax.training.batches import Batches, Packing
-from rwkv_jax.training.corpus import Inputs
+from rwkv_jax.training.corpus import Corpus, Inputs
 from rwkv_jax.training.folder import METRICS, PLOT, RESULTS, TOKENIZER, RunFolder
 from rwkv_jax.training.leader import is_leader, together
 from rwkv_jax.training.loop import Loop, Progress
@@ -55,7 +56,7 @@ _CARRIED_CACHE = 2048
 _FREE: dict[str, Any] = {
     "output": True,
     "model": {"source", "tokenizer", "dtype", "mode"},
-    "data": {"train", "valid"},
+    "data": {"train", "valid", "truncate"},
     "train": {"accumulate", "remat", "validate_every", "save_seconds", "mesh", "shard_weights"},
 }
 
@@ -118,7 +119,11 @@ def train(
                         if settings.model.tokenizer == LEARN:
                             size = model.config.vocab_size
                             tokenizer = _learnt_tokenizer(folder.path / TOKENIZER, splits["train"], size)
-                        batches = _batches(settings, splits, folder, tokenizer, model.config)
+                        corpora = {
+                            split: inputs.corpus(folder.cache(split), tokenizer, model.config, template)
+                            for split, inputs in splits.items()
+                        }
+                        batches = _batches(settings, corpora, model.config, has_begun=progress.steps > 0)
             _run(settings, folder, model, tokenizer, template, batches, progress)
         with together():
             if is_leader():
@@ -151,6 +156,7 @@ def _open_model(
     table, key = settings.model, jax.random.key(settings.train.seed)
     dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
     config, own_tokenizer, template = _describe(origin, table)
+    template = choose_template(table.template).name if table.template else template
     check_kernel(
         table.mode, dtypes[0], kernel_heads(config), backward=True, compiler_options=devices.COMPILER_OPTIONS
     )
@@ -174,7 +180,7 @@ def _open_model(
         )
     source = " ".join(filter(None, (with_patches_counted(fingerprint(given), given), quantization(model))))
     if settings.train.method == "lora":
-        model = add_lora(model, key, rank=settings.lora.rank, alpha=settings.lora.alpha)
+        model = add_lora(model, key, **settings.lora.model_dump())
         model = shard_model(model, mesh, over_data=over_data)
     return model, tokenizer, template, source
 
@@ -244,20 +250,17 @@ def _learnt_tokenizer(file: Path, inputs: Inputs, vocab_size: int) -> Tokenizer:
 
 
 def _batches(
-    settings: Settings,
-    splits: Mapping[str, Inputs],
-    folder: RunFolder,
-    tokenizer: Tokenizer | None,
-    config: Config,
+    settings: Settings, corpora: Mapping[str, Corpus], config: Config, has_begun: bool
 ) -> dict[str, Batches]:
     data, table = settings.data, settings.train
-    packing: Packing = "whole" if data.prompt_field and not data.carry_state else "stream"
+    truncate = data.truncate or has_begun  # A run goes on with the rows that it began with.
+    has_examples = data.prompt_field or any(corpus.masks is not None for corpus in corpora.values())
+    packing: Packing = "whole" if has_examples and not data.carry_state else "stream"
     packing = "alone" if table.method == "state" or config.tuned else packing
-    corpora = {
-        split: inputs.corpus(folder.cache(split), tokenizer, config) for split, inputs in splits.items()
-    }
     return {
-        split: Batches(corpus, table.batch_size, data.context, packing, data.carry_state, table.seed)
+        split: Batches(
+            corpus, table.batch_size, data.context, packing, data.carry_state, table.seed, truncate
+        )
         for split, corpus in corpora.items()
     }
 

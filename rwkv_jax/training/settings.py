@@ -23,6 +23,7 @@ _OTHER_NAMES = {
     "micro_bsz": "train.batch_size",
     "n_embd": "model.width",
     "r": "lora.rank",
+    "target_modules": "lora.matrices",
 }
 _LEAST_LIKENESS = 0.6
 
@@ -47,6 +48,7 @@ class ModelTable(_Table):
 
     source: Name | None = None
     tokenizer: Name | None = None
+    template: Name | None = None
     dtype: str | None = None
     mode: str = "auto"
     architecture: str | None = None
@@ -74,6 +76,7 @@ class DataTable(_Table):
     lines: bool = False
     context: PositiveInt = 512
     carry_state: bool = False
+    truncate: bool = False
 
 
 class TrainTable(_Table):
@@ -105,6 +108,8 @@ class OptimizerTable(_Table):
 class LoraTable(_Table):
     rank: PositiveInt = 16
     alpha: Positive = 32
+    matrices: Names | None = None
+    layers: list[int] | None = None
 
 
 class Settings(_Table):

@@ -57,7 +57,7 @@ def test_each_token_is_a_target_once_and_sees_only_its_own_document(lengths, siz
 def test_a_response_is_learnt_after_its_whole_prompt_and_the_prompt_is_not(lengths, packing):
     prompts = [1, *(n // 2 for n in lengths[1:])]
     corpus, documents = numbered(lengths, prompts)
-    batches = Batches(corpus, 1, 8, packing, False, seed=0)
+    batches = Batches(corpus, 1, 8, packing, False, seed=0, truncate=True)
     wanted = [
         d[:end] for d, n in zip(documents, prompts, strict=True) for end in range(n + 2, min(len(d), 9) + 1)
     ]
@@ -80,11 +80,15 @@ def test_a_carried_state_spans_rows_and_a_batch_depends_on_its_step_alone():
         np.testing.assert_array_equal(again[step], run[step])
 
 
-def test_long_rows_are_reported():
+def test_long_examples_are_cut_only_on_request():
+    for packing in ("whole", "alone"):
+        with pytest.raises(rj.RWKVError, match=r"2 of 3 examples are longer.*data\.context = 13"):
+            Batches(numbered([3, 9, 12], [1, 1, 8])[0], 1, 8, packing, False, 0)
+    assert len(list(histories(Batches(numbered([12], [8])[0], 1, 13, "whole", False, 0).once()))) == 5
     with pytest.warns(UserWarning, match="2 of 3 rows are longer.*1 have no room"):
-        Batches(numbered([3, 9, 12], [1, 1, 8])[0], 1, 8, "whole", False, 0)
+        Batches(numbered([3, 9, 12], [1, 1, 8])[0], 1, 8, "whole", False, 0, truncate=True)
     with pytest.raises(rj.RWKVError, match="Every prompt fills"):
-        Batches(numbered([12], [8])[0], 1, 8, "whole", False, 0)
+        Batches(numbered([12], [8])[0], 1, 8, "whole", False, 0, truncate=True)
 
 
 def documents_in(tmp_path, *names, **data):

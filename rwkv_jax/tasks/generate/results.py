@@ -7,12 +7,13 @@ import reprlib
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from rwkv_jax.display import markup
 from rwkv_jax.display.words import counted
 from rwkv_jax.engine.sampler import Settings
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.texts import NO_IDS, Ids
 from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
 from rwkv_jax.tasks.prompts import Prompt
 from rwkv_jax.text import Tokenizer
@@ -32,9 +33,18 @@ class Generation:
     text: str | None
     tokens: list[int]
     logprobs: Float[np.ndarray, " T"]
+    _prompt_ids: Ids = dataclasses.field(default_factory=NO_IDS.copy, kw_only=True)
+    top_ids: Int[np.ndarray, "T K"] | None = dataclasses.field(default=None, kw_only=True)
+    top_logprobs: Float[np.ndarray, "T K"] | None = dataclasses.field(default=None, kw_only=True)
+    values: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, kw_only=True)
     finish_reason: Reason
     end_logprob: float | None
     snapshot: Snapshot | None
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """The ids that were read before `tokens`, with any start token. Those of `after` are not among them."""
+        return self._prompt_ids.tolist()
 
     def __repr__(self) -> str:
         shown = reprlib.repr(self.tokens) if self.text is None else repr(self.text)
@@ -122,4 +132,6 @@ class Draft:
         assert self.reason is not None
         text = None if self._text is None else "".join(self.pieces)
         logprobs = np.array(self.logprobs, np.float32)
-        return Generation(text, self.tokens, logprobs, self.reason, self.end_logprob, snapshot)
+        return Generation(
+            text, self.tokens, logprobs, self.reason, self.end_logprob, snapshot, _prompt_ids=self.prompt.ids
+        )

@@ -1,0 +1,93 @@
+"""`lm.encode_chat`, and training on conversations."""
+
+import itertools
+
+import jax
+import numpy as np
+import pandas
+import pytest
+
+import rwkv_jax as rj
+from tests import oracle
+from tests.jobs.test_files import jsonl
+
+
+def chat(*turns):
+    roles = itertools.cycle(("user", "assistant"))
+    return [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
+
+
+def learnt(lm, transcript):
+    runs = itertools.groupby(zip(*transcript, strict=True), lambda pair: pair[1])
+    return [lm.tokenizer.decode([token for token, _ in run]) for is_learnt, run in runs if is_learnt]
+
+
+@pytest.mark.parametrize("template", ["world", "g1", "g1-think", "raven"])
+def test_the_ids_are_those_that_chat_sends(lm, template):
+    asked = [{"role": "system", "content": "Be brief"}, *chat("Hi", "Héllo\n\nyou", "Why?")]
+    sent = lm.chat(asked, template=template, max_tokens=1).prompt_ids
+    assert lm.encode_chat(asked, template=template).ids.tolist() == sent and sent[0] == 0
+    ids, mask = lm.encode_chat([*asked, {"role": "assistant", "content": "So"}], template=template)
+    assert ids[: len(sent)].tolist() == sent and mask[len(sent) :].all() and not mask[len(sent) - 1]
+
+
+@pytest.mark.parametrize(
+    ("template", "turns", "replies"),
+    [
+        ("world", ("a", " é\n\nb ", "é", "c"), [" é\nb\n\n", " c\n\n"]),
+        ("world", ("a", "", "User: a", "a", "b"), ["\n\n", " a\n\n"]),
+        ("world", ("a",), []),
+        ("raven", ("a", "b"), [" b\n\n"]),
+        ("g1", ("a", "b", "c", "d"), [" b\n\nUser:", ">\nd\n\nUser:"]),
+        ("g1-think", ("a", "<think>b</think>c"), [">b</think>c\n\nUser:"]),
+    ],
+)
+def test_the_mask_has_each_reply_and_its_end(lm, template, turns, replies):
+    assert learnt(lm, lm.encode_chat(chat(*turns), template=template)) == replies
+
+
+def test_the_mask_with_tokens_of_several_bytes(lm):
+    wide = rj.LanguageModel(rj.init_model(rj.Config(layers=1, width=64, vocab_size=65536), jax.random.key(0)))
+    found = wide.encode_chat(chat("Hello there", "你好, good sir", "Why", "Because"), template="world")
+    assert learnt(wide, found) == [" 你好, good sir\n\n", " Because\n\n"]
+
+
+def test_a_run_learns_the_replies_and_drops_nothing(lm, tensors, tmp_path):
+    chats = [chat("a", "bc", "d", "e"), chat("f", "g")]
+    rows = [{"messages": "plain"}, *({"messages": each} for each in (*chats, chat("unanswered")))]
+    jsonl(tmp_path / "in.jsonl", rows)
+    data = {"train": tmp_path / "in.jsonl", "text_field": "messages"}
+    tables = {
+        "output": tmp_path / "run",
+        "model": {"dtype": "float32"},
+        "train": {"method": "lora", "steps": 1, "batch_size": 1},
+        "optimizer": {"warmup_steps": 0},
+        "lora": {"rank": 1, "matrices": "ffn.*", "layers": [-1]},
+    }
+    with pytest.raises(rj.RWKVError, match="1 of 3 examples are longer"), pytest.warns(match="no reply"):
+        rj.train(tables | {"data": data | {"context": 32}}, model=lm)
+    with pytest.warns(match="Left out 1 bad rows"):
+        result = rj.train(tables | {"data": data | {"context": 96}}, model=lm)
+    wanted = [oracle.logprobs(tensors, [0, *b"plain", 0])]
+    wanted += [oracle.logprobs(tensors, ids.tolist())[mask[1:]] for ids, mask in map(lm.encode_chat, chats)]
+    assert result.tokens == 6 + 5 + 4 + 4
+    loss = pandas.read_csv(tmp_path / "run/metrics.csv").loss[0]
+    assert loss == pytest.approx(-np.concatenate(wanted).mean(), rel=1e-4)
+    lm.save(tmp_path / "base.safetensors")
+    adapter = rj.get_lora(rj.load_model(tmp_path / "base.safetensors", lora=result.path))
+    assert {name.rpartition(".")[0] for name in adapter} == {"layers.1.ffn.key", "layers.1.ffn.value"}
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [({"matrices": "key"}, "Choose from att"), ({"layers": [2]}, "0 to 1"), ({"layers": []}, "No matrix")],
+)
+def test_a_wrong_choice_for_an_adapter_is_named(model, choice, message):
+    with pytest.raises(rj.RWKVError, match=message):
+        rj.add_lora(model, jax.random.key(0), rank=1, alpha=1, **choice)
+
+
+def test_generating_under_jit_points_to_the_pure_functions(lm):
+    for call in (lambda ids: lm.generate(ids), lambda _: lm.generate("a"), lambda ids: lm.score(ids)):
+        with pytest.raises(rj.RWKVError, match=r"rj\.forward"):
+            jax.jit(call)(np.array([1, 2]))
