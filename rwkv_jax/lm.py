@@ -1,10 +1,11 @@
 """A model and its tokenizer: text in, results out."""
 
+import copy
 import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,13 +43,15 @@ from rwkv_jax.tasks.embed import embed_texts
 from rwkv_jax.tasks.generate.call import Call
 from rwkv_jax.tasks.generate.chat import chat
 from rwkv_jax.tasks.generate.streams import Stream
+from rwkv_jax.tasks.inspect.collecting import Collector
 from rwkv_jax.tasks.inspect.lens import Lens
-from rwkv_jax.tasks.inspect.patches import patch_each_token
+from rwkv_jax.tasks.inspect.patches import Patches, patched_reader
 from rwkv_jax.tasks.inspect.results import Trace
 from rwkv_jax.tasks.inspect.texts import lens_of_text, one_prompt, trace_text
+from rwkv_jax.tasks.positions import with_positions
 from rwkv_jax.tasks.prompts import Reader, check_untraced, warn_of_failures
-from rwkv_jax.tasks.read import read_all, read_lazily
-from rwkv_jax.tasks.score.documents import Encoder, Origin
+from rwkv_jax.tasks.read import read_all, read_snapshots
+from rwkv_jax.tasks.score.documents import Encoder, Origin, check_top
 from rwkv_jax.tasks.score.in_memory import score_choices, score_texts
 from rwkv_jax.tasks.score.scorer import Scorer
 from rwkv_jax.tasks.score.scores import Scores
@@ -188,6 +191,8 @@ class LanguageModel:
         contexts: Any = None,
         after: After = None,
         start_token: bool = True,
+        top_logprobs: int | None = None,
+        patches: Patches | Sequence[Patches] | None = None,
         batch_size: int | None = None,
         step_tokens: int | None = None,
     ) -> Scores:
@@ -195,9 +200,17 @@ class LanguageModel:
 
         The order is `after` (or else the start token), context, text; only the text is scored. `batch_size`
         and `step_tokens`, the lanes in a step and the tokens in each, change only speed and memory.
+        `patches` are those of `patch`, for all texts, or in a list with the arrays of each.
         """
-        scorer, encoder = self._scorer(batch_size, step_tokens), self._encoder(start_token)
-        return score_texts(scorer, encoder, self._snapshots, texts, contexts, after)
+        top = check_top(top_logprobs, self._model.config.vocab_size)
+        lm = self
+        if patches is not None:
+            texts = one_or_many("texts", texts)[0]
+            lm = self._twin(patched_reader(self._reader, patches, len(texts)))
+        encoder = dataclasses.replace(self._encoder(start_token), alternatives=top)
+        return score_texts(
+            lm._scorer(batch_size, step_tokens), encoder, lm._snapshots, texts, contexts, after
+        )
 
     @_doing("reading")
     def score_choices(
@@ -246,11 +259,12 @@ class LanguageModel:
         return self._run_job(job, after, batch_size, step_tokens)
 
     @_doing("reading")
-    def embed(self, texts: Any, *, layer: int = -1, pool: str = "last") -> np.ndarray:
+    def embed(self, texts: Any, *, layer: int | Iterable[int] = -1, pool: str = "last") -> np.ndarray:
         """A float32 vector [N, D] for each text, from the output of `layer`. They are not normalised.
 
         The last layer's has passed the final norm, as in `hidden_states`. `pool` is "last", for the last
-        token's, or "mean", over the text's tokens. An empty text has the start token's.
+        token's, or "mean", over the text's tokens. An empty text has the start token's. A list of layers gives
+        [N, L, D], in one pass.
         """
         return embed_texts(self._reader, one_or_many("texts", texts)[0], layer, pool)
 
@@ -277,23 +291,28 @@ class LanguageModel:
         return snapshots[0] if is_one else snapshots
 
     def read_iter(
-        self, texts: Any, *, every: int | None = None, after: After = None, start_token: bool = True
+        self,
+        texts: Any,
+        *,
+        every: int | None = None,
+        at: Any = None,
+        after: After = None,
+        start_token: bool = True,
+        metadata: Any = None,
     ) -> Iterator[tuple[int, Snapshot]]:
         """Yield (row, snapshot) in order: at the end of each text, and after every `every` of its tokens.
 
-        It takes texts as it needs them and reads them in batches, so memory stays bounded.
+        With `at`, it yields only after those numbers of tokens, of which -1 is the end. `at` and `metadata`
+        are one for all, or one a text. It takes texts as it needs them and reads them in batches, so memory
+        stays bounded.
         """
         check_count("every", every)
+        if every and at is not None:
+            raise UsageError("Give `every` or `at`, but not both.")
+        check_untraced("read_iter", (self._model, texts))
         check_mesh_context(self._model.mesh)
-        reached = read_lazily(self._reader, self._reader.lazy_prompts(texts, after, start_token), every)
-
-        def snapshots() -> Iterator[tuple[int, Snapshot]]:
-            with explaining_memory("reading"):
-                for at in reached:
-                    warn_of_failures([at.is_finite or not at.finished], at.row)
-                    yield at.row, self._reader.snapshot(at.prompt, at.read, at.start)
-
-        return snapshots()
+        prompts = self._reader.lazy_prompts(texts, after, start_token)
+        return _explaining("reading", read_snapshots(self._reader, prompts, every, at, metadata))
 
     def snapshot(
         self, state: State, *, logits: ArrayLike | None = None, metadata: Mapping[str, Any] | None = None
@@ -333,6 +352,10 @@ class LanguageModel:
         beams: int = 1,
         start_token: bool = True,
         keep_state: bool = True,
+        top_logprobs: int | None = None,
+        process_logits: Callable[[Any], Any] | None = None,
+        patches: Patches | Sequence[Patches] | None = None,
+        record: str | Iterable[str] = (),
         cache: PrefixCache | None = None,
         batch_size: int | None = None,
     ) -> Any:
@@ -342,6 +365,9 @@ class LanguageModel:
         for greedy, and may be a function of the step. `stop` holds strings and ids. An empty prompt after a
         result's snapshot, with no seed, carries on that result's random stream and penalty counts. `grammar`
         is a JSON schema as a dict, a compiled regular expression, or a Lark or GBNF grammar as a string.
+
+        `process_logits` is traced, and changes one row's logits [V] before any other setting. `patches` are
+        as in `score`. The values that `record` names are in each result's `values`, with a row a token.
         """
         options = dict(locals())
         texts, is_one = one_or_many("prompt", prompt)
@@ -397,6 +423,24 @@ class LanguageModel:
         return trace_text(self._reader, prompt, names, patches, at, max_bytes)
 
     @_doing("tracing")
+    def trace_iter(
+        self,
+        texts: Any,
+        names: str | Iterable[str],
+        *,
+        at: Any = None,
+        after: After = None,
+        start_token: bool = True,
+    ) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        """Yield (row, values by name) for each of many texts, in order. Each value is float32 [P, ...].
+
+        `at` has positions as `trace` counts them: one list for all, or one a text. By default it is every
+        one. It takes texts as it needs them and reads them in batches, so memory stays bounded.
+        """
+        prompts = with_positions(self._reader.lazy_prompts(texts, after, start_token), at, in_tokens=False)
+        return _explaining("tracing", enumerate(Collector(self._reader, names).run(prompts)))
+
+    @_doing("tracing")
     def logit_lens(
         self,
         text: Any,
@@ -412,10 +456,13 @@ class LanguageModel:
         """A twin that applies `patches` in all that it does. It shares this one's weights and snapshots.
 
         Each function gets one token's value, without batch or time axes. To patch by position, see `trace`.
+        The arrays and numbers of a `jax.tree_util.Partial` are data, so new values compile nothing.
         """
-        patched = patch_each_token(self._model, patches)
-        twin = LanguageModel(patched, self._tokenizer, template=self._template, mode=self._mode)
-        twin._snapshots.name, twin._snapshots.signature = self._snapshots.name, self._snapshots.signature
+        return self._twin(patched_reader(self._reader, patches))
+
+    def _twin(self, reader: Reader) -> "LanguageModel":
+        twin = copy.copy(self)
+        twin._model, twin._snapshots, twin._reader = reader.model, reader.snapshots, reader
         return twin
 
     @_doing("scoring")
@@ -452,6 +499,11 @@ class LanguageModel:
         check_count("batch_size", batch_size)
         check_count("step_tokens", step_tokens)
         return Scorer(self._reader.replicas, batch_size, step_tokens)
+
+
+def _explaining(work: str, results: Iterator[Any]) -> Iterator[Any]:
+    with explaining_memory(work):
+        yield from results
 
 
 def _complete(options: Mapping[str, Any]) -> dict[str, Any]:

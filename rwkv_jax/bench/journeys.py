@@ -1,5 +1,6 @@
 """The calls that users make, each timed whole through the public interface."""
 
+import collections
 import functools
 import os
 import tempfile
@@ -58,6 +59,15 @@ class Journeys:
 
     def embed(self) -> Journey:
         return self._over(self._lm.embed, self._uneven())
+
+    def collect(self) -> Journey:
+        """The last layer's output for every token, brought to the host."""
+        name = f"layers.{len(self._lm.model.layers) - 1}.output"
+
+        def collect(texts: list[Any]) -> None:
+            collections.deque(self._lm.trace_iter(texts, name), maxlen=0)
+
+        return self._over(collect, self._texts(256, 1024))
 
     def store(self) -> Journey:
         def store(texts: list[Any]) -> None:

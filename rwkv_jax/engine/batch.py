@@ -58,6 +58,7 @@ class Batch:
         # For the burst that is being ordered: its length, and what requests ask for beyond their orders.
         self.burst, self.wants_top = 1, False
         self.allowed: dict[int, Bool[np.ndarray, " V"]] = {}
+        self.bias_from: Callable[[Array, Array], Array] | None = None  # Given the logits and the usual bias.
         self._everything = runner.place(self._all_tokens())
 
     @property
@@ -116,7 +117,12 @@ class Batch:
             allowed[list(self.allowed)] = np.packbits(list(self.allowed.values()), 1)
             allowed = self._runner.place(allowed)
         top = programs.likeliest(self.rows.logits) if self.wants_top else None
-        self.rows, results = self._runner.decode(self.rows, orders, allowed)
+        bias = self.rows.tables.bias
+        if self.bias_from is not None:
+            self._set_bias(self.bias_from(self.rows.logits, bias))
+        self.rows, results = self._runner.decode(self.rows, orders, allowed, self._owners())
+        if self.bias_from is not None:
+            self._set_bias(bias)
         for part in (*results, *(top or ())):
             part.copy_to_host_async()
         return Burst(list(self.seats.items()), results, top, is_watched or longest == 1)
@@ -151,6 +157,17 @@ class Batch:
         new, old = ([row for rows in each.seats.values() for row in rows] for each in (batch, self))
         batch.rows = self._runner.copy(batch.rows, new, self.rows, old)
         return batch
+
+    def _set_bias(self, bias: Array) -> None:
+        self.rows = self.rows._replace(tables=self.rows.tables._replace(bias=bias))
+
+    def _owners(self) -> Int[np.ndarray, "B 1"] | None:
+        if not self._runner.has_owners:
+            return None
+        owners = np.zeros((self.size, 1), np.int32)
+        for request, rows in self.seats.items():
+            owners[rows] = request.owner
+        return owners
 
     def _free_ended(self) -> None:
         ended = [request for request in self.seats if request.finished or request.cancelled]

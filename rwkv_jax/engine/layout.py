@@ -1,5 +1,6 @@
 """A step's segments as the arrays that its programs take."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,8 @@ from jaxtyping import Int
 
 from rwkv_jax.engine.scheduler import Segment, Step
 from rwkv_jax.ops.segments import NO_SLOT, Segments
+
+_FEWEST_TAPPED = 256
 
 
 class Layout(NamedTuple):
@@ -18,6 +21,9 @@ class Layout(NamedTuple):
     pooled: dict[int, Int[np.ndarray, "... slots"]]
     top: bool
     depth: int  # The layers to run.
+    taps: tuple[tuple[int | None, str], ...] = ()
+    tapped: Int[np.ndarray, " P"] | None = None  # Their positions, filled up to one of a few sizes.
+    owners: Int[np.ndarray, "1 N"] | None = None
 
 
 def lay_out(
@@ -35,12 +41,13 @@ def lay_out(
             is_scored[stop - count : stop] = True
             wanted_ids.append(request.targets[last - count : last])
         if pooling := request.pooling:
-            own = bounds.setdefault(pooling.layers, np.zeros((2, slots), np.int32))
-            own[:, target] = offset + min(max(pooling.first - begin, 0), end - begin), stop
+            for layer_count in pooling.layers:
+                own = bounds.setdefault(layer_count, np.zeros((2, slots), np.int32))
+                own[:, target] = offset + min(max(pooling.first - begin, 0), end - begin), stop
         columns.append((offset, end - begin, source, target))
         scores.append(slice(scored, scored + count))
         offset, scored = stop + -stop % align, scored + count
-        depth = max(depth, pooling.layers if pooling else layers)
+        depth = max(depth, max(pooling.layers) if pooling else layers)
 
     wanted = None
     if scored:
@@ -59,6 +66,34 @@ def lay_out(
     top = any(segment.request.top for segment in step.segments)
     segments = Segments(table, *marks, tile)  # type: ignore[arg-type, call-arg]
     return Layout(tokens, segments, wanted, places, pooled, top, depth), scores
+
+
+def with_taps(layout: Layout, step: Step, align: int) -> tuple[Layout, list[slice]]:
+    """The layout of a step whose requests have taps, and where each one's values will be among the step's."""
+    places = []
+    for (request, begin, end, *_), offset in zip(step.segments, _offsets(step, align), strict=False):
+        assert request.taps is not None
+        points, positions = request.taps
+        places.append(positions[slice(*positions.searchsorted([begin, end]))] - begin + offset)
+    edges, size = np.cumsum([0, *map(len, places)]).tolist(), _FEWEST_TAPPED
+    while size < edges[-1]:
+        size *= 4
+    tapped = np.zeros(min(size, step.size), np.int32)
+    tapped[: edges[-1]] = np.concatenate(places)
+    depth = max(0 if layer is None else layer + 1 for layer, _ in points)
+    return layout._replace(taps=points, tapped=tapped, depth=depth), list(map(slice, edges, edges[1:]))
+
+
+def owners_of(step: Step, align: int) -> Int[np.ndarray, "1 N"]:
+    owners = np.zeros((1, step.size), np.int32)
+    for (request, begin, end, *_), offset in zip(step.segments, _offsets(step, align), strict=False):
+        owners[0, offset : offset + end - begin] = request.owner
+    return owners
+
+
+def _offsets(step: Step, align: int) -> list[int]:
+    lengths = (segment.end - segment.begin for segment in step.segments)
+    return [0, *itertools.accumulate(length + -length % align for length in lengths)]
 
 
 def needs_logits(segment: Segment) -> bool:

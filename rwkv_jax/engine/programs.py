@@ -19,6 +19,7 @@ from rwkv_jax.engine.stops import Spellings, may_stop
 from rwkv_jax.model.block import is_plain
 from rwkv_jax.model.forward import embed, head, run_block
 from rwkv_jax.model.fusing import FUSED, fused_blocks
+from rwkv_jax.model.hooks import EMBEDDING, Hooks
 from rwkv_jax.model.logprobs import judge_targets
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.sharding import keep_rows_split
@@ -87,6 +88,37 @@ def go_on(x: Stream, shared: Any, layers: Any, states: Any, segments: Segments, 
     # Plain blocks hand on what they got, which need not be copied out again.
     is_same = shared is not None and mode != FUSED and all(map(is_plain, layers))
     return x, None if is_same else made, states
+
+
+@_jit
+def tap_embedding(ends: Model, tokens: Array, layers: Any) -> tuple[Stream, Any, dict[str, Array]]:
+    """The first layer's input, what it is handed, and the embedding before its norm."""
+    found: dict[str, Array] = {}
+    x = embed(ends.replace(hooks=_keeping(ends.hooks, (EMBEDDING,), found)), tokens)
+    return x, layers[0].begin(tokens), found
+
+
+@functools.partial(_jit, static_argnames=("points", "mode"), donate_argnames="state")
+def tap(x: Stream, shared: Any, layer: Any, state: Any, segments: Segments, *, points: Any, mode: str) -> Any:
+    """What a plain block returns, and then its values at `points`."""
+    found: dict[str, Array] = {}
+    run = (
+        layer.replace(hooks=_keeping(layer.hooks, points, found))
+        if points
+        else functools.partial(run_block, layer)
+    )
+    return *run(x, shared, state, segments, mode), found
+
+
+def _keeping(hooks: Hooks, points: tuple[str, ...], found: dict[str, Array]) -> Hooks:
+    for point in points:
+        hooks = hooks.added(point, functools.partial(found.setdefault, point))
+    return hooks
+
+
+@_jit
+def values_at(x: Float[Array, "1 N F"], places: Int[Array, " P"]) -> Float[Array, "P F"]:
+    return x[0, places].astype(jnp.float32)
 
 
 @functools.partial(_jit, static_argnames=("top", "mode"))

@@ -35,10 +35,20 @@ class Alternatives(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """The mean of what `layers` layers make of the ids from `first` on."""
+    """The mean of what each number of `layers` make of the ids from `first` on."""
 
-    layers: int
+    layers: tuple[int, ...]
     first: int
+
+
+class Taps(NamedTuple):
+    """The values to keep, each by its layer and point, and their positions, which rise.
+
+    A request with these keeps nothing else, and all in one engine have the same points.
+    """
+
+    points: tuple[tuple[int | None, str], ...]
+    positions: Int[np.ndarray, " P"]
 
 
 class Request:
@@ -46,6 +56,8 @@ class Request:
 
     One that follows a `Read` is made before that ends, unless that keeps its last state.
     """
+
+    owner = 0  # Its text's row in the arrays of patches that differ by text.
 
     def __init__(self, after: "Start | Read | None") -> None:
         while isinstance(after, Read) and (after.end or not len(after.ids)):
@@ -82,16 +94,19 @@ class Read(Request):
         targets: Ids | None = None,
         top: bool = False,
         pooling: Pooling | None = None,
+        taps: Taps | None = None,
         keep_at: Sequence[int] | np.ndarray = (),
         keep_each_step: bool = False,
     ) -> None:
         self.ids, self.targets, self.top, self.pooling = ids, targets, top, pooling
-        self.keep_at, self.keep_each_step = keep_at, keep_each_step
+        self.keep_at, self.keep_each_step, self.taps = keep_at, keep_each_step, taps
         self.followers: list[Request] = []
         self.sent = self.read = 0  # The ids that the device has been given, and those that it has answered.
         self.paused = False
         self.end: Start | None = None  # Its last state, if that is kept.
-        self.vector: Any = 0.0  # What `pooling` asks for.
+        self.vector: Any = (
+            0.0  # What `pooling` asks for, with a row for each of its `layers` if it has several.
+        )
         super().__init__(after)
 
     @property
@@ -112,6 +127,9 @@ class Read(Request):
     ) -> None:
         """The next targets' log-probabilities, and whether each was the likeliest. They are views."""
 
+    def on_values(self, values: list[np.ndarray]) -> None:
+        """Each tapped point's values at the next positions. They are views."""
+
     def on_state(self, start: Start) -> None:
         """The state after `self.read` ids."""
 
@@ -130,6 +148,7 @@ class Decode(Request):
     ) -> None:
         """A stop string may begin in the text `before`."""
         super().__init__(after)
+        self.owner = getattr(after, "owner", 0)
         self.settings, self.sampler, self.before = settings, sampler, before
         self.finished = False
         self.error: Exception | None = None

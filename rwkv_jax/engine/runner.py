@@ -23,6 +23,7 @@ from rwkv_jax.engine.tuning import Tuning
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.fusing import FUSED, fused_blocks, fusing_obstacle
 from rwkv_jax.model.model import Model
+from rwkv_jax.model.patching import all_hooks, with_owners
 from rwkv_jax.model.placing import place_rows, replica, uncommitted
 from rwkv_jax.model.stacked import unstacked
 from rwkv_jax.model.state import State, init_state, state_outline
@@ -50,6 +51,7 @@ class Results(NamedTuple):
     scores: tuple[Array, ...] | None
     vectors: dict[int, Array]  # By number of layers.
     hidden: Array | None
+    tapped: list[Array] | None = None  # For each of the layout's taps.
 
 
 def kind_of(model: Model | State) -> int:
@@ -74,6 +76,7 @@ class Runner:
         self._sharding = table.sharding if table.committed and len(table.devices()) == 1 else None
         # What it makes is tied to devices that the user did not choose, so it must leave them.
         self._is_remote = place is not None or len(table.devices()) > 1
+        self.has_owners = any(hooks.is_by_text for hooks in all_hooks(model))
         where = self._mesh, self._sharding, devices.default_device()
         self._kind = kind_of(self._plain), *where
         states = kind_of(state_outline(self._plain, 1))  # Changed parts may hold other states.
@@ -148,6 +151,9 @@ class Runner:
         def run(call: Callable[..., Any], model: Model, mode: str) -> tuple[Pool, Results]:
             ends, states, vectors, cuts = self._ends, list(pool.state.layers), {}, self._cuts(layout, mode)
             tokens, segments, x, shared = layout.tokens, layout.segments, None, None
+            tapped = []
+            if layout.owners is not None:
+                ends, model = with_owners(ends, layout.owners), with_owners(model, layout.owners)
             segments = segments if len(cuts) <= 3 else self.place(segments)  # Then it is sent only once.
             for low, count in itertools.pairwise(cuts):
                 part = model.layers[low:count], tuple(states[low:count]), segments
@@ -160,12 +166,14 @@ class Runner:
                 if (bounds := layout.pooled.get(count)) is not None:
                     program = programs.vectors_at if bounds.ndim == 1 else programs.sums_within
                     vectors[count] = call(program, ends.last_norm, x, bounds, count == self.depth)
+                if layout.taps and (count - 1, "output") in layout.taps:
+                    tapped.append(call(programs.values_at, x, layout.tapped))
             scores = hidden = None
             if layout.wanted is not None:
                 scores = call(programs.score, ends, x, layout.wanted, top=layout.top, mode=mode)
             if layout.places is not None:
                 hidden = call(programs.vectors_at, ends.last_norm, x, layout.places, True)
-            return Pool(State(tuple(states)), pool.logits), Results(scores, vectors, hidden)
+            return Pool(State(tuple(states)), pool.logits), Results(scores, vectors, hidden, tapped or None)
 
         shape = (
             size,
@@ -175,13 +183,40 @@ class Runner:
             *((n, at.ndim) for n, at in layout.pooled.items()),
         )
         shape += layout.wanted is None, layout.places is None
+        if layout.tapped is not None:
+            shape += layout.taps, len(layout.tapped)
+            if any(point != "output" for _, point in layout.taps):
+                run = functools.partial(self._tap_inside, pool, layout)  # type: ignore[assignment]
         return self._run("reading", f"a step of {size:,} tokens", shape, run)
+
+    def _tap_inside(
+        self, pool: Pool, layout: Layout, call: Callable[..., Any], *_: Any
+    ) -> tuple[Pool, Results]:
+        """A step that keeps values from within blocks. Only the plain blocks show those."""
+        model = self._plain if layout.owners is None else with_owners(self._plain, layout.owners)
+        states, segments, tapped = list(pool.state.layers), self.place(layout.segments), []
+        mode = self._mode if self._mesh is None else "auto"  # No kernel can be left to the compiler to split.
+        ends = model.replace(layers=(), start=None)
+        x, shared, found = call(programs.tap_embedding, ends, layout.tokens, model.layers[:1])
+        for index in (None, *range(layout.depth)):
+            points = tuple(point for layer, point in layout.taps if layer == index)
+            if index is not None:
+                part = model.layers[index], states[index], segments
+                x, shared, states[index], found = call(
+                    programs.tap, x, shared, *part, points=points, mode=mode
+                )
+            tapped += [call(programs.values_at, found[point], layout.tapped) for point in points]
+        return Pool(State(tuple(states)), pool.logits), Results(None, {}, None, tapped)
 
     def _cuts(self, layout: Layout, mode: str) -> list[int]:
         """The layers at which a step passes from one program to the next."""
         if mode != FUSED:
             return list(range(layout.depth + 1))
-        if layout.tokens.shape[1] <= _MOST_IN_TWO_CALLS and set(layout.pooled) <= {self.depth}:
+        if (
+            layout.tokens.shape[1] <= _MOST_IN_TWO_CALLS
+            and set(layout.pooled) <= {self.depth}
+            and not layout.taps
+        ):
             # Calls would take longer than the layers do. The second is sent while the first runs.
             return sorted({0, self.depth // 3, self.depth})
         # The fused first layer is like the rest, and shares their program.
@@ -197,11 +232,12 @@ class Runner:
             flags.append(is_finite)
         return Pool(pool.state, logits), flags
 
-    def decode(self, rows: programs.Rows, orders: Any, allowed: Any) -> Any:
+    def decode(self, rows: programs.Rows, orders: Any, allowed: Any, owners: Any = None) -> Any:
         """The rows are donated."""
 
         def run(call: Callable[..., Any], model: Model, mode: str) -> Any:
             mode = mode if mode == FUSED else "rnn"
+            model = model if owners is None else with_owners(model, owners)
             return call(programs.decode, model, rows, orders, allowed, self._spellings, mode=mode)
 
         return self._run("decoding", f"decoding for a batch of {len(rows.logits):,}", len(rows.logits), run)

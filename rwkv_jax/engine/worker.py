@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Array
 
 from rwkv_jax.engine.batch import Batch, Burst
-from rwkv_jax.engine.layout import lay_out, needs_logits
+from rwkv_jax.engine.layout import lay_out, needs_logits, owners_of, with_taps
 from rwkv_jax.engine.pool import Pool, copy_rows
 from rwkv_jax.engine.request import Alternatives, Decode, Read, Request, Start
 from rwkv_jax.engine.runner import Results, Runner
 from rwkv_jax.engine.scheduler import Scheduler, Segment, Step
 from rwkv_jax.engine.tuning import Tuning
+from rwkv_jax.model.placing import copy_to_host
 
 # More followers than this start from a copy of the state, so that any worker can take them.
 _MOST_FOLLOWERS = 16
@@ -27,6 +28,7 @@ class _SentStep(NamedTuple):
     finite: list[Array]  # For the segments that have logits, in groups.
     predicted: list[Read]
     kept: dict[Read, Start]
+    tapped: tuple[list[Array], list[slice]] | None  # The values, and each segment's rows of them.
 
 
 class Worker:
@@ -104,6 +106,9 @@ class Worker:
         runner, segments = self._runner, step.segments
         tile = runner.tile(step.size, [segment.end - segment.begin for segment in segments])
         layout, scores = lay_out(step, runner.align, self._tuning.slots, runner.depth, tile)
+        layout, rows = with_taps(layout, step, runner.align) if segments[0].request.taps else (layout, [])
+        if runner.has_owners:
+            layout = layout._replace(owners=owners_of(step, runner.align))
         # It is donated, so it must not be found here after a failure.
         pool, self._pool = self._pool or runner.borrow_pool(), None
         for start, slot in step.loads.items():
@@ -112,12 +117,15 @@ class Worker:
         predicted, finite = list(filter(needs_logits, segments)), list[Array]()
         if results.hidden is not None:
             pool, finite = runner.predict(pool, results.hidden, [segment.target for segment in predicted])
-        self._pool, results = pool, results._replace(hidden=None)
+        tapped = (results.tapped, rows) if results.tapped else None
+        self._pool, results = pool, results._replace(hidden=None, tapped=None)
         for part in jax.tree.leaves((results, finite)):
             part.copy_to_host_async()
         slots = {segment.request: segment.target for segment in segments if segment.is_kept}
         kept = dict(zip(slots, runner.take(pool, list(slots.values())), strict=True))
-        self._sent.append(_SentStep(segments, scores, results, finite, [s.request for s in predicted], kept))
+        self._sent.append(
+            _SentStep(segments, scores, results, finite, [s.request for s in predicted], kept, tapped)
+        )
         for request, _, end, _, slot, _ in segments:
             if end == len(request.ids):
                 request.end = kept.get(request)
@@ -171,7 +179,11 @@ class Worker:
             self._scheduler.leave(request)
 
     def _deliver(self, sent: _SentStep) -> None:
-        scores, vectors, _ = jax.device_get(sent.results)
+        scores, vectors, *_ = jax.device_get(sent.results)
+        if sent.tapped and sent.tapped[1][-1].stop:
+            values = copy_to_host(sent.tapped[0])
+            for segment, rows in zip(sent.segments, sent.tapped[1], strict=True):
+                segment.request.on_values([value[rows] for value in values])
         all_finite = scores is None or np.isfinite(scores[0][: sent.scores[-1].stop]).all()
         if sent.predicted:
             for request, is_finite in zip(sent.predicted, np.concatenate(sent.finite), strict=False):
@@ -185,7 +197,10 @@ class Worker:
                 request.is_finite &= bool(all_finite or np.isfinite(logprobs).all())
                 request.on_scores(logprobs, greedy, Alternatives(*top) if request.top else None)
             if (pooling := request.pooling) and end > pooling.first:
-                request.vector += vectors[pooling.layers][slot] / (len(request.ids) - pooling.first)
+                sums = [vectors[count][slot] for count in pooling.layers]
+                request.vector += (np.stack(sums) if len(sums) > 1 else sums[0]) / (
+                    len(request.ids) - pooling.first
+                )
                 request.is_finite &= bool(np.isfinite(request.vector).all())
             if is_kept:
                 request.on_state(self._runner.export(sent.kept[request]))

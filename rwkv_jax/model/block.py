@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from rwkv_jax.model.architectures import is_ours
-from rwkv_jax.model.hooks import Hooks
+from rwkv_jax.model.hooks import NEURONS, Hooks
 from rwkv_jax.model.layers import gradient_apart
 from rwkv_jax.ops.span import Span
 
@@ -29,7 +29,7 @@ class Block(struct.PyTreeNode):
     att: Any
     ffn_norm: Any
     ffn: Any
-    hooks: Hooks = struct.field(pytree_node=False, default=Hooks())
+    hooks: Hooks = Hooks()
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)  # The model's.
 
     def __call__(self, x: Stream, shared: Any, state: Any, span: Span, mode: str) -> tuple[Stream, Any, Any]:
@@ -39,8 +39,18 @@ class Block(struct.PyTreeNode):
             gradient_apart(self.att_norm(x)), shared, state, span, mode, self.hooks
         )
         x += self.hooks("att", change)
-        change, state = self.ffn(self.ffn_norm(x), state, span)
+        change, state = self.hooked_ffn()(self.ffn_norm(x), state, span)
         return self.hooks("output", x + self.hooks("ffn", change)), shared, state
+
+    def hooked_ffn(self) -> Any:
+        """The feed-forward network. Its "neurons" are the input of its projection `value`."""
+        if not (self.hooks.reaches(NEURONS) and self._has_neurons):
+            return self.ffn
+        return self.ffn.replace(value=lambda x, *more: self.ffn.value(self.hooks(NEURONS, x), *more))
+
+    @property
+    def _has_neurons(self) -> bool:
+        return hasattr(self.ffn, "replace") and callable(getattr(self.ffn, "value", None))
 
     def begin(self, tokens: Int[Array, "B T"]) -> Any:
         """The `shared` that the first layer is called with. Override it to give layers the tokens."""
@@ -48,7 +58,7 @@ class Block(struct.PyTreeNode):
 
     @property
     def points(self) -> tuple[str, ...]:
-        return "input", *self.att.points, "att", "ffn", "output"
+        return "input", *self.att.points, "att", *[NEURONS] * self._has_neurons, "ffn", "output"
 
     def __repr__(self) -> str:
         return f"Block(points {', '.join(self.points)})"

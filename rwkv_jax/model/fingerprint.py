@@ -16,7 +16,7 @@ import xxhash
 
 from rwkv_jax.model.lora import lora_projections
 from rwkv_jax.model.model import Model, named_weights, path_name, stock_config
-from rwkv_jax.model.patching import patched_points
+from rwkv_jax.model.patching import all_hooks, patched_points
 from rwkv_jax.model.placing import BY_VOCABULARY
 from rwkv_jax.model.programs import exact_digest, program_digest
 from rwkv_jax.model.quantized import is_quantized
@@ -60,7 +60,9 @@ def with_patches_counted(plain: str, model: Model) -> str:
     if not patched_points(model):
         return plain
     # In the model's own dtype, a patch reuses the trace in which its variables got their values.
-    return xxhash.xxh3_128_hexdigest(f"{plain} {program_digest(outline_of(model, model.dtype))}".encode())
+    program = program_digest(outline_of(model, model.dtype))
+    arrays = map(exact_digest, jax.tree.leaves(all_hooks(model)))
+    return xxhash.xxh3_128_hexdigest(" ".join([plain, program, *arrays]).encode())
 
 
 def remember_digests(model: Model, digests: Mapping[str, str]) -> None:

@@ -14,6 +14,7 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.model import parallel
 from rwkv_jax.model.block import is_plain
 from rwkv_jax.model.config import kernel_heads
+from rwkv_jax.model.hooks import EMBEDDING
 from rwkv_jax.model.ids import device_ids, lookup
 from rwkv_jax.model.layers import stored
 from rwkv_jax.model.model import Model, check_model
@@ -134,6 +135,7 @@ def embed(model: Model, tokens: Int[Array, "B T"]) -> Float[Array, "B T D"]:
         x = lookup(model.embedding, tokens).astype(model.dtype)
     else:
         x = parallel.embed(model.embedding, tokens, model.config.vocab_size, model.mesh).astype(model.dtype)
+    x = model.hooks(EMBEDDING, x)
     return x if model.first_norm is None else model.first_norm(x)
 
 

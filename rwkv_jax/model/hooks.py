@@ -1,35 +1,55 @@
 """The named points of a block, at which values can be replaced."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from rwkv_jax.ops.segments import Segments, Tokens, over_segments
 from rwkv_jax.ops.span import Span
 
-STATE = "state"
+STATE, EMBEDDING, NEURONS = "state", "embedding", "neurons"
 
 Recurrence = Callable[[Tokens, Any, Span, str], tuple[Array, Any]]
 Visit = Callable[[Array, Array, Any], tuple[Array, Any]]
 
 
-@dataclasses.dataclass(frozen=True)
+@struct.dataclass
 class Hooks:
-    """The functions that replace a block's values, by the name of the point. With none it costs nothing."""
+    """The functions that replace a block's values, by the name of the point. With none it costs nothing.
 
-    functions: tuple[tuple[str, Callable[[Array], Array]], ...] = ()
+    Each is called with the value and then its arrays in `data`, which are leaves, so that new ones compile
+    nothing. The arrays of a function that `is_by_text` have a row a text, and `owners` has each token's row.
+    """
+
+    functions: tuple[tuple[str, Callable[..., Array]], ...] = struct.field(pytree_node=False, default=())
+    data: tuple[tuple[Array, ...], ...] = ()
+    owners: Int[Array, "B T"] | None = None
 
     def __call__(self, point: str, value: Array) -> Array:
-        for name, function in self.functions:
-            if name == point:
-                value = function(value)
+        for (name, function), arrays in zip(self.functions, self.data, strict=True):
+            if name == point and getattr(function, "is_by_text", False):
+                rows = jnp.broadcast_to(0 if self.owners is None else self.owners, value.shape[:2])
+                value = function(value, *(array[rows] for array in arrays))
+            elif name == point:
+                value = function(value, *arrays)
         return value
+
+    def added(self, point: str, function: Callable[..., Array], arrays: tuple[Array, ...] = ()) -> "Hooks":
+        return Hooks((*self.functions, (point, function)), (*self.data, arrays), self.owners)
+
+    @property
+    def is_by_text(self) -> bool:
+        return any(getattr(function, "is_by_text", False) for _, function in self.functions)
+
+    def reaches(self, point: str) -> bool:
+        """Whether anything looks at that value, for those that take extra steps to show."""
+        return self.changes(point)
 
     def changes(self, point: str) -> bool:
         return any(name == point for name, _ in self.functions)

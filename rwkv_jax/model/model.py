@@ -17,6 +17,7 @@ from rwkv_jax.model import hybrid, rwkv4, rwkv5, rwkv6, rwkv7, rwkv7a  # noqa: F
 from rwkv_jax.model.architectures import find_architecture
 from rwkv_jax.model.block import Block
 from rwkv_jax.model.config import Config, title
+from rwkv_jax.model.hooks import Hooks
 from rwkv_jax.model.layers import Norm, weight_of
 from rwkv_jax.model.projections import Dense, LoRA, Projection
 from rwkv_jax.model.quantized import is_quantized
@@ -34,8 +35,31 @@ class Model(struct.PyTreeNode):
     dtype: np.dtype = struct.field(pytree_node=False)
     start: tuple[Float[Array, "H value key"], ...] | None = None  # A tuned state that was merged in.
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
+    hooks: Hooks = Hooks()  # Those of the embedding.
 
     def __repr__(self) -> str:
+        if self._holds_weights:
+            return self._summary()
+        found = jax.tree.leaves_with_path(self, is_leaf=_is_shape)
+        leaves = ((path_name(path), leaf) for path, leaf in found)
+        lines = (f"    {name}: {_brief(leaf)}" for name, leaf in leaves)
+        return "\n".join([f"A tree in the shape of {self._summary()}", *lines])
+
+    @property
+    def _holds_weights(self) -> bool:
+        """A tree with a model's structure may hold anything, such as norms or an optimiser's mask."""
+        is_array = isinstance(self.embedding, jax.Array | np.ndarray | jax.core.Tracer)
+        is_table = is_array and self.embedding.shape[1:] == (self.config.width,)
+        return is_table and all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self))
+
+    @property
+    def _patched(self) -> list[str]:
+        own = [
+            f"layers.{i}.{point}" for i, layer in enumerate(self.layers) for point, _ in layer.hooks.functions
+        ]
+        return [point for point, _ in self.hooks.functions] + own
+
+    def _summary(self) -> str:
         c = self.config
         mesh = f", data={self.mesh.shape['data']}, model={self.mesh.shape['model']}" if self.mesh else ""
         return (
@@ -44,9 +68,18 @@ class Model(struct.PyTreeNode):
         )
 
     def _repr_html_(self) -> str | None:
-        # A tree with a model's structure may hold anything, such as an optimiser's masks.
-        is_arrays = all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self))
-        return model_card("Model", self) if is_arrays else None
+        return model_card("Model", self) if self._holds_weights else None
+
+
+def _is_shape(node: Any) -> bool:
+    return type(node) is tuple and bool(node) and all(isinstance(size, int) for size in node)
+
+
+def _brief(leaf: Any) -> str:
+    if isinstance(leaf, np.dtype) or not hasattr(leaf, "dtype"):
+        return shortened(repr(leaf), 100)
+    is_small = isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.size <= 8
+    return str(leaf) if is_small else f"{leaf.dtype}{list(leaf.shape)}"
 
 
 def model_card(heading: str, model: Model, *more: tuple[str, str]) -> markup.Html:
@@ -55,9 +88,7 @@ def model_card(heading: str, model: Model, *more: tuple[str, str]) -> markup.Htm
     kinds = sorted({x.kind for x in jax.tree.leaves(model, is_leaf=is_quantized) if is_quantized(x)})
     size = byte_size(sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
     heads = "" if c.base == "rwkv4" else f", {counted(c.heads, 'head')} of {c.head_size}"
-    patches = [
-        f"layers.{i}.{name}" for i, layer in enumerate(model.layers) for name, _ in layer.hooks.functions
-    ]
+    patches = model._patched
     rows = [
         ("shape", f"{counted(c.layers, 'layer')}, width {c.width}{heads}, vocabulary {c.vocab_size:,}"),
         ("weights", ", ".join([f"{count_weights(model):,} in {size}", *kinds])),
@@ -113,7 +144,8 @@ def named_weights(model: Model) -> dict[str, Array]:
 
 
 def count_weights(model: Model) -> int:
-    return sum(weight.size for weight in jax.tree.leaves(model, is_leaf=is_quantized))
+    parts = jax.tree.leaves(model, is_leaf=lambda node: is_quantized(node) or isinstance(node, Hooks))
+    return sum(part.size for part in parts if not isinstance(part, Hooks))
 
 
 def split_name(name: str) -> tuple[int | None, str]:

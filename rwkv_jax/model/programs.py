@@ -4,6 +4,7 @@ It is taken from the traced program, so it covers closures, globals and helper f
 differ between devices and between versions of JAX or of this library, and then so does the digest.
 """
 
+import dataclasses
 import secrets
 from typing import Any
 
@@ -21,6 +22,14 @@ _LENGTHS = (1, 4096)
 _OPAQUE = ("pure_callback", "io_callback")
 
 
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A jaxpr as a key to what was compiled for it. Two with one digest are equal."""
+
+    digest: str
+    jaxpr: Any = dataclasses.field(compare=False)
+
+
 def program_digest(empty: Model) -> str:
     """`empty` needs no values. Code that cannot be seen into gets a new digest each time."""
 
@@ -35,6 +44,16 @@ def program_digest(empty: Model) -> str:
         return _digest(_describe(programs, {}))
     except Exception:  # A user's code may need other shapes, and raise anything.
         return secrets.token_hex(16)
+
+
+def traced_digest(traced: Any, *, constants: bool = True) -> str:
+    """The same for a closed jaxpr. One with side effects, or that cannot be seen into, equals no other."""
+    try:
+        if not traced.effects:
+            return _digest(_describe_jaxpr(traced, {}, constants))
+    except (NotImplementedError, jax.errors.TracerArrayConversionError):
+        pass
+    return secrets.token_hex(16)
 
 
 def exact_digest(values: Any) -> str:
@@ -59,7 +78,7 @@ def _describe(value: Any, seen: dict[int, str]) -> str:
     return "" if is_rule else repr(value)
 
 
-def _describe_jaxpr(closed: Any, seen: dict[int, str]) -> str:
+def _describe_jaxpr(closed: Any, seen: dict[int, str], constants: bool = True) -> str:
     jaxpr, numbers = getattr(closed, "jaxpr", closed), dict[Any, int]()
 
     def named(atoms: Any) -> list[str]:
@@ -68,7 +87,8 @@ def _describe_jaxpr(closed: Any, seen: dict[int, str]) -> str:
             for x in atoms
         ]
 
-    lines = [*map(exact_digest, getattr(closed, "consts", ())), *named([*jaxpr.constvars, *jaxpr.invars])]
+    values = getattr(closed, "consts", ()) if constants else ()
+    lines = [*map(exact_digest, values), *named([*jaxpr.constvars, *jaxpr.invars])]
     for equation in jaxpr.eqns:
         if equation.primitive.name in _OPAQUE:
             raise NotImplementedError

@@ -71,12 +71,15 @@ class TimeMix(struct.PyTreeNode):
         r, k, v = hook("r", self.receptance(xr)), hook("k", self.key(xk)).astype(jnp.float32), self.value(xv)
         log_w = hook("log_decay", -math.exp(-0.5) * jax.nn.sigmoid(self.decay(xw, jnp.tanh)))
         rate = hook("rate", jax.nn.sigmoid(self.rate(xa)))
-        if self.residual is None or first_v is None:
+        share = None if self.residual is None else hook("value_gate", jax.nn.sigmoid(self.residual(xv)))
+        if share is None or first_v is None:
             first_v = v = hook("v", v)
         else:
-            v = hook("v", blend(v, first_v, jax.nn.sigmoid(self.residual(xv))))
+            v = hook("v", blend(v, first_v, share))
 
         erase = _unit(heads(k) * heads(self.erase_scale))
+        if hook.reaches("erase"):
+            erase = heads(hook("erase", erase.reshape(rate.shape)))
         k = k * (1 + (rate - 1) * self.write_rate)
         r, k, v, a, b = (
             t.astype(x.dtype) for t in (heads(r), heads(k), heads(v), -erase, erase * heads(rate))
@@ -97,7 +100,8 @@ class TimeMix(struct.PyTreeNode):
 
     @property
     def points(self) -> tuple[str, ...]:
-        return "r", "k", "log_decay", "rate", "v", "state", "y", *(("gate",) if self.gate else ()), "heads"
+        value_gate, gate = ["value_gate"] * bool(self.residual), ["gate"] * bool(self.gate)
+        return "r", "k", "log_decay", "rate", *value_gate, "v", "erase", "state", "y", *gate, "heads"
 
     def empty_state(self, batch: int) -> Any:
         heads, size = self.bonus.shape

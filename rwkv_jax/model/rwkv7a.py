@@ -64,7 +64,7 @@ class DeepEmbedBlock(Block):
             raise UsageError("A layer of RWKV-7a needs the tokens, so it runs only within its model.")
         if shared.embedded is None:
             shared = shared._replace(embedded=x)
-        bound = self.replace(ffn=functools.partial(self.ffn, shared=shared))
+        bound = self.replace(ffn=functools.partial(self.hooked_ffn(), shared=shared))
         x, first_v, state = Block.__call__(bound, x, shared.first_v, state, span, mode)
         return x, shared._replace(first_v=first_v), state
 

@@ -50,7 +50,7 @@ def in_words(changes: Changes) -> str:
 def unpatched(model: Model) -> Model:
     if not patched_points(model):
         return model
-    return model.replace(layers=tuple(layer.replace(hooks=Hooks()) for layer in model.layers))
+    return model.replace(hooks=Hooks(), layers=tuple(layer.replace(hooks=Hooks()) for layer in model.layers))
 
 
 def outline_of(model: Model, dtype: DTypeLike) -> Model:
@@ -59,6 +59,8 @@ def outline_of(model: Model, dtype: DTypeLike) -> Model:
     def plain(path: tuple[Any, ...], node: Any) -> Any:
         if type(node) is LoRA:
             return jax.tree.map_with_path(plain, node.base, is_leaf=_is_wrapped)
+        if isinstance(node, Hooks):
+            return node
         shape = tuple(node.shape if _is_wrapped(node) else np.shape(node))
         if model.mesh and path_name(path) in BY_VOCABULARY:  # The mesh may have padded it.
             shape = (model.config.vocab_size, *shape[1:])
@@ -66,18 +68,21 @@ def outline_of(model: Model, dtype: DTypeLike) -> Model:
             return Dense(weight_of(*shape))
         return weight_of(*shape) if is_floating(node) else jax.ShapeDtypeStruct(shape, jnp.result_type(node))
 
-    empty = jax.tree.map_with_path(plain, model, is_leaf=_is_wrapped)
+    empty = jax.tree.map_with_path(plain, model, is_leaf=lambda x: _is_wrapped(x) or isinstance(x, Hooks))
     layers = tuple(layer.replace(mesh=None) for layer in empty.layers) if model.mesh else empty.layers
     return empty.replace(layers=layers, mesh=None, dtype=np.dtype(dtype))
 
 
 def cast_weights(model: Model, dtype: DTypeLike) -> Model:
-    """Quantised matrices stay as they are, and so do a variant's indices and single numbers."""
+    """Quantised matrices and patches stay as they are, and so do a variant's indices and single numbers."""
+
+    def is_kept(node: Any) -> bool:
+        return is_quantized(node) or isinstance(node, Hooks)
 
     def cast(node: Any) -> Any:
-        return node.astype(dtype) if not is_quantized(node) and np.ndim(node) and is_floating(node) else node
+        return node.astype(dtype) if not is_kept(node) and np.ndim(node) and is_floating(node) else node
 
-    return jax.tree.map(cast, model, is_leaf=is_quantized)
+    return jax.tree.map(cast, model, is_leaf=is_kept)
 
 
 def is_floating(weight: Any) -> bool:

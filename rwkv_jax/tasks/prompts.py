@@ -36,6 +36,8 @@ class Prompt(NamedTuple):
     after: Snapshot | None
     room: float = np.inf  # The tokens that a hybrid's cache can hold after it.
     begun: Entry | None = None  # Where an earlier reading of it got to.
+    stops: tuple[int, ...] = ()  # Numbers of its ids after which a state is due, besides the last.
+    owner: int = 0  # Its row in the arrays of patches that differ by text.
 
 
 class Reader:

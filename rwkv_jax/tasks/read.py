@@ -12,7 +12,10 @@ from rwkv_jax import devices
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.prefix_cache import Entry, PrefixCache
 from rwkv_jax.engine.request import Read, Start
-from rwkv_jax.tasks.prompts import Prompt, Reader, finish
+from rwkv_jax.snapshots.factory import own_metadata
+from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.positions import with_metadata, with_positions
+from rwkv_jax.tasks.prompts import Prompt, Reader, finish, warn_of_failures
 
 # Texts are begun ahead of the oldest so as to fill steps, up to this much state and this many tokens.
 _BYTES_AHEAD, _TOKENS_AHEAD = 2**30, 2**22
@@ -80,6 +83,8 @@ class Reading(Read):
         stops = [np.arange(prompt.opening + n, len(ids), n) for n in periods if n] + [[len(ids)]] * bool(
             periods
         )
+        stops += [prompt.stops] * bool(prompt.stops)
+        self._stops, self.owner = frozenset(prompt.stops), prompt.owner
         keep_at = np.unique(np.concatenate(stops)) - self._skipped if stops else ()
         super().__init__(ids[self._skipped :], after, keep_at=keep_at)
         if keep and self.finished:
@@ -96,7 +101,8 @@ class Reading(Read):
 
     def _is_stop(self, read: int, every: int | None) -> bool:
         own = read - self.prompt.opening
-        return read == len(self.prompt.ids) or bool(every and own > 0 and own % every == 0)
+        is_named = read == len(self.prompt.ids) or read in self._stops
+        return is_named or bool(every and own > 0 and own % every == 0)
 
 
 def _begin_openings(reader: Reader, prompt: Prompt, cache: PrefixCache, opening: Opening, known: int) -> int:
@@ -152,6 +158,29 @@ def read_all(reader: Reader, prompts: Sequence[Prompt], cache: PrefixCache | Non
 
     finish(Engine(reader.replicas, begin()), "Reading", sum(len(prompt.ids) for prompt in prompts))
     return [reading.reached[-1] for reading in readings]
+
+
+def read_snapshots(
+    reader: Reader, prompts: Iterable[Prompt], every: int | None, at: Any, metadata: Any
+) -> Iterator[tuple[int, Snapshot]]:
+    """What `LanguageModel.read_iter` yields."""
+    notes: dict[int, dict[str, Any]] = {}
+
+    def noted(prompts: Iterable[Prompt]) -> Iterator[Prompt]:
+        for row, (prompt, own) in enumerate(with_metadata(prompts, metadata)):
+            notes[row] = own_metadata(own)
+            yield prompt
+
+    if at is not None:  # What follows the last position is not read.
+        prompts = (
+            prompt._replace(ids=prompt.ids[: own.max(initial=-1) + 1], stops=tuple((own + 1).tolist()))
+            for prompt, own in with_positions(prompts, at, in_tokens=True)
+        )
+    for found in read_lazily(reader, noted(prompts), every):
+        warn_of_failures([found.is_finite or not found.finished], found.row)
+        own = notes.pop(found.row) if found.finished else own_metadata(notes[found.row])
+        if at is None or found.prompt.stops:
+            yield found.row, reader.snapshot(found.prompt, found.read, found.start, metadata=own)
 
 
 def read_lazily(

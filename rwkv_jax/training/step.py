@@ -18,7 +18,7 @@ from rwkv_jax.model.model import Model, map_weights, named_weights, split_name
 from rwkv_jax.model.placing import off_mesh, place_rows, put
 from rwkv_jax.model.sharding import keep_rows_split
 from rwkv_jax.model.state import State, init_state
-from rwkv_jax.model.variants import is_floating
+from rwkv_jax.model.variants import is_floating, unpatched
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import Weights
 from rwkv_jax.training.placing import Learning, learning_shardings
@@ -88,13 +88,13 @@ class Stepper:
         if self._method == "state":
             return jax.tree.map(jnp.asarray, tuned_tensors(off_mesh(init_state(model, 1))))
         if self._method == "attention" and (hybrid := model.config.hybrid):
-            weights = named_weights(model).items()
+            weights = named_weights(unpatched(model)).items()
             return {
                 name: x.astype(jnp.float32) for name, x in weights if split_name(name)[0] in hybrid.attention
             }
         if self._method == "lora":
             return get_lora(model)
-        return {name: x for name, x in named_weights(model).items() if is_floating(x)}
+        return {name: x for name, x in named_weights(unpatched(model)).items() if is_floating(x)}
 
     def _assembled(self, weights: Weights, frozen: Weights) -> Model:
         every = frozen | weights

@@ -11,10 +11,12 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import special_ids
 from rwkv_jax.model.texts import check_count
 from rwkv_jax.tasks.generate.beams import Search
+from rwkv_jax.tasks.generate.probes import Probes
 from rwkv_jax.tasks.generate.samples import Keeping, Sample, check_prompt
 from rwkv_jax.tasks.generate.seeds import row_seeds
 from rwkv_jax.tasks.generate.settings import STEPS_CHECKED, row_settings
 from rwkv_jax.tasks.generate.streams import Stream
+from rwkv_jax.tasks.inspect.patches import patched_reader
 from rwkv_jax.tasks.prompts import Reader, warn_of_failures
 from rwkv_jax.tasks.read import Reading, shared_openings
 
@@ -29,6 +31,9 @@ class Call:
         for name in ("n", "beams", "batch_size"):
             check_count(name, options[name])
         check_cache(options["cache"])
+        if options["patches"] is not None:
+            reader = patched_reader(reader, options["patches"], len(texts))
+        self._probes = Probes(reader, options)
         self._reader, self._keeping = reader, Keeping(reader, bool(options["keep_state"]), options["cache"])
         self._n, self._beams, self._rows = options["n"], options["beams"] or 1, options["batch_size"]
         if options["end_ids"] is None:
@@ -38,6 +43,8 @@ class Call:
         if self._beams > 1:
             self._check_search()
         self._prompts = reader.prompts(texts, options["after"], options["start_token"])
+        if isinstance(options["patches"], list | tuple):
+            self._prompts = [prompt._replace(owner=row) for row, prompt in enumerate(self._prompts)]
         for index, prompt in enumerate(self._prompts):
             check_prompt(prompt, f"Prompt {index}")
 
@@ -59,7 +66,9 @@ class Call:
                 if self._beams > 1:
                     groups.append([Search(reading, settings, seed, self._keeping, self._beams, n, size)])
                 else:
-                    groups.append([Sample(reading, settings, seed, i, self._keeping) for i in range(n)])
+                    groups.append(
+                        [self._probes.sample(reading, settings, seed, i, self._keeping) for i in range(n)]
+                    )
                 running.extend(groups[-1])
                 yield from groups[-1]
 
@@ -78,6 +87,7 @@ class Call:
                 )
         warn_of_failures([all(request.is_finite for request in group) for group in groups])
         results = [[result for request in group for result in request.results] for group in groups]
+        self._probes.record(self._prompts, results)
         return results if self._n else [group[0] for group in results]
 
     def stream(self, clean: Callable[[str], str] | None = None) -> Stream:
@@ -86,8 +96,14 @@ class Call:
         if self._reader.tokenizer is None:
             raise UsageError("A stream yields text, so it needs a tokenizer. Name one, or use `generate`.")
         keeping = self._keeping
+        self._probes.check_stream()
         reading = Reading(self._reader, self._prompts[0], keep=keeping.is_any, cache=keeping.cache)
-        return Stream(reading, Sample(reading, self._settings[0], self._seeds[0], 0, keeping), keeping, clean)
+        return Stream(
+            reading,
+            self._probes.sample(reading, self._settings[0], self._seeds[0], 0, keeping),
+            keeping,
+            clean,
+        )
 
     def _batch_size(self, rows: int) -> int:
         """For each copy of the model. By default the batch takes at most half of the free memory."""

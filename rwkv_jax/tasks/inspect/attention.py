@@ -18,7 +18,7 @@ from rwkv_jax.ops.span import Span
 from rwkv_jax.tasks.inspect.recording import Values
 
 DERIVED = ("attention", "carried")
-_INPUTS = ("input", "r", "q", "k", "v", "log_decay", "rate")
+_INPUTS = ("input", "r", "q", "k", "v", "log_decay", "rate", "erase")
 
 
 def inputs_needed(layer: Block) -> tuple[str, ...]:
@@ -40,8 +40,9 @@ def implied(layer: Block, given: Values, shared: Any, state: Any, span: Span) ->
             found.append(y)
             return y
 
-        fixed = [(point, lambda _, value=value: value) for point, value in (given | {"v": v}).items()]
-        hooks = Hooks((*fixed, ("heads" if is_softmax else "y", keep)))
+        hooks = Hooks().added("heads" if is_softmax else "y", keep)
+        for point, value in (given | {"v": v}).items():
+            hooks = hooks.added(point, lambda _, fixed: fixed, (value,))
         layer.replace(hooks=hooks)(given["input"], shared, state, span, "rnn")
         return found[0].astype(jnp.float32)
 

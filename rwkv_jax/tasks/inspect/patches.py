@@ -1,9 +1,12 @@
 """Fitting a user's functions to the ways in which a `LanguageModel` lays text out."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -11,47 +14,108 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.model.forward import hidden_states
 from rwkv_jax.model.hooks import STATE, Hooks
 from rwkv_jax.model.model import Model
-from rwkv_jax.model.patching import Checked, Patch, placed, with_patches
+from rwkv_jax.model.patching import Checked, Patch, Placed, placed, with_placed
+from rwkv_jax.model.programs import traced_digest
+from rwkv_jax.snapshots.factory import SnapshotFactory
+from rwkv_jax.tasks.inspect.tracing import token_outline
+from rwkv_jax.tasks.prompts import Reader
+
+Patches = Mapping[str, Patch]
 
 
-def patch_each_token(model: Model, patches: Mapping[str, Patch]) -> Model:
-    """Scoring and generation cut, pack and pad texts, so there a function is shown one token at a time."""
-    adapted: dict[tuple[str, int], Callable[[Array], Array]] = {}
+def patched_reader(reader: Reader, patches: Any, count: int | None = None) -> Reader:
+    """`patches` is one dict for all texts or, if there is a `count` of them, a list with one for each."""
+    is_each = count is not None and isinstance(patches, list | tuple)
+    if is_each and len(patches) != count:
+        raise UsageError(f"`patches` has {len(patches)} dicts for {count} texts; give one, or one a text.")
+    model = reader.model
+    found = (
+        _stacked([list(placed(model, each)) for each in patches]) if is_each else list(placed(model, patches))
+    )
+    shapes = token_outline(model, tuple(dict.fromkeys(each.name for each in found)))
 
-    def adapt(checked: Checked) -> Callable[[Array], Array]:
-        # One for all the layers that a pattern names, which then share their programs.
-        return adapted.setdefault((checked.point, id(checked.function)), _each_token(checked))
+    def adapted(one: Placed) -> Placed:
+        arrays = jax.eval_shape(lambda arrays: tuple(x[0] if is_each else x for x in arrays), one.arrays)
+        return one._replace(
+            function=EachToken.of(one.function, shapes[one.name], arrays, is_each and bool(arrays))
+        )
 
-    patched = with_patches(model, patches, adapt)
-    # Trace now: errors come early, and each function keeps the values that its variables have now.
-    jax.eval_shape(lambda model: hidden_states(model, np.zeros((1, 1), np.int32)), patched)
-    return patched
+    model = with_placed(model, map(adapted, found))
+    jax.eval_shape(lambda model: hidden_states(model, np.zeros((1, 1), np.int32)), model)
+    snapshots = SnapshotFactory(model, reader.tokenizer, reader.snapshots.name)
+    snapshots.signature = reader.snapshots.signature
+    return Reader(snapshots, reader.mode)
 
 
-def _each_token(checked: Checked) -> Callable[[Array], Array]:
-    @jax.jit
-    def one(value: Array) -> Array:
-        try:
-            return checked(value)
-        except (IndexError, TypeError, ValueError) as error:
+@dataclasses.dataclass(frozen=True)
+class EachToken:
+    """Scoring and generation cut, pack and pad texts, so there a function is shown one token at a time.
+
+    Two that compute the same are equal, and so share their compiled programs.
+    """
+
+    digest: str
+    axes: int  # Those of the batch and of time, or for a state only the first.
+    is_by_text: bool
+    one: Callable[..., Array] = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, checked: Checked, value: Any, arrays: tuple[Any, ...], is_by_text: bool) -> "EachToken":
+        @jax.jit
+        def one(value: Array, *arrays: Array) -> Array:
+            try:
+                return checked(value, *arrays)
+            except (IndexError, TypeError, ValueError) as error:
+                raise UsageError(
+                    f"{error}\nIn `lm.patch`, the function for {checked.point!r} is traced by JAX and gets one "
+                    f"token's value, of shape {value.shape}. To patch by position, use `lm.trace`."
+                ) from error
+
+        # Trace now: errors come early, and the function keeps the values that its variables have now.
+        digest = traced_digest(one.trace(value, *arrays).jaxpr)
+        return cls(digest, 1 if checked.point == STATE else 2, is_by_text, one)
+
+    def __call__(self, value: Array, *arrays: Array) -> Array:
+        function = self.one
+        for _ in range(self.axes):
+            function = jax.vmap(function, (0, *[0 if self.is_by_text else None] * len(arrays)))
+        return function(value, *arrays)
+
+
+def _stacked(texts: list[list[Placed]]) -> list[Placed]:
+    """One text's patches, whose arrays have a row for each text."""
+
+    def outline(patches: list[Placed]) -> list[Any]:
+        return [(one.name, one.function, [x.shape for x in one.arrays]) for one in patches]
+
+    for index, patches in enumerate(texts):
+        if outline(patches) != outline(texts[0]):
             raise UsageError(
-                f"{error}\nIn `lm.patch`, the function for {checked.point!r} is traced by JAX and gets one "
-                f"token's value, of shape {value.shape}. To patch by position, use `lm.trace`."
-            ) from error
+                f"The patches of texts 0 and {index} differ in more than the values of their arrays. Give each "
+                "the same names, with `jax.tree_util.Partial(function, array)` of one and the same function."
+            )
+    stacked = []
+    for alike in zip(*texts, strict=True):
+        if alike[0].arrays and alike[0].function.point == STATE:
+            raise UsageError(
+                "A patch of a state is the same for all texts. Give one dict, or make several calls."
+            )
+        columns = zip(*(one.arrays for one in alike), strict=True)
+        stacked.append(alike[0]._replace(arrays=tuple(jnp.asarray(np.stack(column)) for column in columns)))
+    return stacked
 
-    return jax.vmap(one) if checked.point == STATE else jax.vmap(jax.vmap(one))
 
-
-def whole_text_hooks(model: Model, patches: Mapping[str, Patch], length: int) -> dict[int, Hooks]:
+def whole_text_hooks(model: Model, patches: Patches, length: int) -> dict[int | None, Hooks]:
     """Hooks by layer for a batch of one, whose functions see `length` tokens and none of the padding."""
-    hooks: dict[int, Hooks] = {}
-    for index, checked in placed(model, patches):
-        earlier = hooks.get(index, Hooks()).functions
-        hooks[index] = Hooks((*earlier, (checked.point, functools.partial(_whole_text, checked, length))))
+    hooks: dict[int | None, Hooks] = {}
+    for _, layer, point, checked, arrays in placed(model, patches):
+        hooks[layer] = hooks.get(layer, Hooks()).added(
+            point, functools.partial(_whole_text, checked, length), arrays
+        )
     return hooks
 
 
-def _whole_text(checked: Checked, length: int, value: Array) -> Array:
+def _whole_text(checked: Checked, length: int, value: Array, *arrays: Array) -> Array:
     if checked.point == STATE:
-        return checked(value[0])[None]
-    return value.at[0, :length].set(checked(value[0, :length]))
+        return checked(value[0], *arrays)[None]
+    return value.at[0, :length].set(checked(value[0, :length], *arrays))

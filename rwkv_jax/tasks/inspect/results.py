@@ -12,6 +12,8 @@ from jaxtyping import Float, Int
 from rwkv_jax.display import markup, plots
 from rwkv_jax.display.words import byte_size, counted
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.hooks import EMBEDDING
+from rwkv_jax.model.model import split_name
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.score.scores import Scores
 
@@ -75,9 +77,11 @@ class Trace(Mapping[str, np.ndarray]):
     def _repr_html_(self) -> str:
         layers: dict[tuple[str, tuple[int, ...]], list[str]] = {}
         for name, value in self.items():
-            _, index, point = name.split(".")
-            layers.setdefault((point, value.shape), []).append(index)
-        rows = [
+            index, point = split_name(name)
+            if index is not None:
+                layers.setdefault((point, value.shape), []).append(str(index))
+        rows = [(name, str(list(self[name].shape))) for name in self if name == EMBEDDING]
+        rows += [
             (
                 f"layers.{indices[0] if len(indices) == 1 else '*'}.{point}",
                 f"{list(shape)}, {_layers(indices)}",

@@ -34,7 +34,7 @@ _SHORTEST, _LONGEST_STEP = 64, 512
 def one_prompt(reader: Reader, text: Any, after: Any, start_token: bool) -> Prompt:
     texts, is_one = one_or_many("text", text)
     if not is_one:
-        raise UsageError(f"Expected one text, and found a list of {len(texts)}. `rj.trace` takes batches.")
+        raise UsageError(f"Expected one text, and found a list of {len(texts)}. `lm.trace_iter` takes many.")
     prompt = reader.prompt(texts[0], reader.snapshots.origin(after), start_token)
     if not len(prompt.ids):
         raise UsageError("There are no tokens to trace. Give text, or the start token.")

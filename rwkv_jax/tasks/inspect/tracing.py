@@ -12,14 +12,14 @@ from jaxtyping import Array, Float, Int
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.block import Stream
 from rwkv_jax.model.forward import check_hidden, check_inputs, embed, head, layer_spans, run_block
-from rwkv_jax.model.hooks import STATE, Hooks
+from rwkv_jax.model.hooks import EMBEDDING, STATE, Hooks
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.patching import hook_points, matching
-from rwkv_jax.model.state import State, init_state
+from rwkv_jax.model.state import State, init_state, state_outline
 from rwkv_jax.ops.span import Span, as_array, is_traced
 from rwkv_jax.tasks.inspect.attention import DERIVED, implied, inputs_needed
 from rwkv_jax.tasks.inspect.memory_budget import check_room
-from rwkv_jax.tasks.inspect.recording import NO_PATCHES, Values, compiled_record, record
+from rwkv_jax.tasks.inspect.recording import NO_PATCHES, Values, compiled_record, record, record_embedding
 
 Names = str | Iterable[str]
 
@@ -76,9 +76,14 @@ class Pass(NamedTuple):
     names: tuple[str, ...]
     mode: str
 
-    def run(self, patches: Mapping[int, Hooks] | None = None) -> Iterator[Step]:
+    def run(self, patches: Mapping[int | None, Hooks] | None = None) -> Iterator[Step]:
         """A step for each layer. A layer with `patches` is not compiled as a whole, so new ones are cheap."""
-        x, shared = _embed(self.model.replace(layers=()), self.ids), self.model.layers[0].begin(self.ids)
+        ends, shared, first = self.model.replace(layers=()), self.model.layers[0].begin(self.ids), {}
+        if EMBEDDING in self.names or None in (patches or {}):
+            x, embedded = record_embedding(ends, self.ids, (patches or {}).get(None, NO_PATCHES))
+            first = {EMBEDDING: embedded} if EMBEDDING in self.names else {}
+        else:
+            x = _embed(ends, self.ids)
         layers = zip(self.model.layers, self.state.layers, layer_spans(self.model, self.span), strict=True)
         for index, (layer, before, span) in enumerate(layers):
             prefix, extra = f"layers.{index}.", (patches or {}).get(index, NO_PATCHES)
@@ -100,7 +105,9 @@ class Pass(NamedTuple):
                 given = {point: values[point] for point in derived}
                 values |= implied(layer.replace(hooks=NO_PATCHES), given, shared, before, span)
             shared = made
-            yield Step(x, after, {prefix + point: values[point] for point in points})
+            yield Step(
+                x, after, ({} if index else first) | {prefix + point: values[point] for point in points}
+            )
 
     def outline(self) -> dict[str, jax.ShapeDtypeStruct]:
         def values(*arrays: Any) -> Values:
@@ -113,6 +120,13 @@ class Pass(NamedTuple):
         config = self.model.config
         working = 4 * self.ids.size * (_STREAMS_AT_ONCE * config.width + 2 * config.ffn_width)
         check_room({name: 4 * value.size for name, value in self.outline().items()}, working, max_bytes)
+
+
+def token_outline(model: Model, names: tuple[str, ...]) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shape and dtype of one token's value, for each name."""
+    ids: Any = np.zeros((1, 1), np.int32)
+    plan = Pass(model, ids, state_outline(model, 1), Span(None, None), ids[0], names, "rnn")
+    return {name: jax.ShapeDtypeStruct(x.shape[2:], x.dtype) for name, x in plan.outline().items()}
 
 
 def find_names(model: Model, names: Any) -> tuple[str, ...]:

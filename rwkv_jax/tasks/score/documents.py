@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from rwkv_jax.engine.request import Alternatives, Read, Start
+from rwkv_jax.engine.request import MOST_ALTERNATIVES, Alternatives, Read, Start
+from rwkv_jax.errors import UsageError
 from rwkv_jax.model.capacity import check_room
 from rwkv_jax.model.config import Config, special_ids
 from rwkv_jax.model.stacked import unstacked
@@ -19,6 +20,16 @@ from rwkv_jax.text import Tokenizer
 
 NOT_FINITE = "the model's result is not finite"
 _LONGEST_TOKEN = 1024
+
+
+def check_top(count: Any, vocab_size: int) -> int:
+    """The number of alternatives to keep, for the option `top_logprobs`."""
+    most = min(MOST_ALTERNATIVES, vocab_size)
+    if count is not None and (
+        not isinstance(count, int | np.integer) or isinstance(count, bool) or not 0 <= count <= most
+    ):
+        raise UsageError(f"top_logprobs is {count!r:.40}; it must be a whole number from 0 to {most}.")
+    return int(count or 0)
 
 
 class Text(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.patching import all_hooks
 from rwkv_jax.model.texts import NO_IDS, Ids, is_iterable, naming, one_or_many
 from rwkv_jax.snapshots.factory import SnapshotFactory
 from rwkv_jax.snapshots.snapshot import Snapshot
@@ -50,24 +51,29 @@ def _score(
 ) -> list[Scores]:
     """Scores for each group. Rows that have the same context after the same snapshot share its reading."""
     rows = list(itertools.chain(*groups))
-    alike: dict[tuple[bytes, Snapshot | None], list[int]] = {}
+    alike: dict[tuple[bytes, Snapshot | None, int], list[int]] = {}
+    is_by_text = any(hooks.is_by_text for hooks in all_hooks(snapshots.model))  # Then nothing is shared.
     for index, row in enumerate(rows):
-        alike.setdefault((row.context.tobytes(), row.after), []).append(index)
+        alike.setdefault((row.context.tobytes(), row.after, index * is_by_text), []).append(index)
     origin, documents = functools.cache(Origin.of), dict[int, Document]()
-    for (_, after), indices in alike.items():
+    for (_, after, owner), indices in alike.items():
         with naming(noun, max(indices, key=lambda index: len(rows[index].text.ids))):
             made = encoder.documents([rows[i].text for i in indices], rows[indices[0]].context, origin(after))
+        made[0].owner = owner
         documents.update(zip(indices, made, strict=True))
-    total = sum(len(context) // 4 for context, _ in alike) + sum(len(row.text.ids) for row in rows)
+    total = sum(len(context) // 4 for context, *_ in alike) + sum(len(row.text.ids) for row in rows)
     with TokenBar("Scoring") as bar:
         for _ in scorer.run(documents.values()):
             bar.show(scorer.read / max(total, 1), scorer.read)
     scored = [documents[index] for index in range(len(rows))]
     warn_of_failures([not document.error for document in scored])
-    shown, rest = Passages.of(snapshots.model, snapshots.tokenizer, encoder.start_token), iter(scored)
+    shown, rest = (
+        Passages.of(None if is_by_text else snapshots.model, snapshots.tokenizer, encoder.start_token),
+        iter(scored),
+    )
     return [
         with_passages(
-            scores_of(list(itertools.islice(rest, len(group)))),
+            scores_of(list(itertools.islice(rest, len(group))), encoder.alternatives),
             shown.holding(Passage(row.text.ids, row.context, row.after) for row in group),
         )
         for group in groups

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from rwkv_jax.display import markup, plots
 from rwkv_jax.display.words import counted
+from rwkv_jax.engine.request import Alternatives
 from rwkv_jax.errors import UsageError
 from rwkv_jax.tasks.score.documents import Document
 from rwkv_jax.tasks.score.passages import MOST_TEXTS, MOST_TOKENS, Passages
@@ -31,13 +32,18 @@ def bits_per_byte(logprob: float, n_tokens: int, n_bytes: int) -> float:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scores:
-    """One entry a text. Logs are natural. `greedy` says that every scored token was the most likely one."""
+    """One entry a text. Logs are natural. `greedy` says that every scored token was the most likely one.
+
+    If they were asked for, `top_ids` and `top_logprobs` have the likeliest tokens in the place of each.
+    """
 
     logprob: Float[np.ndarray, " N"]
     n_tokens: Int[np.ndarray, " N"]
     n_bytes: Int[np.ndarray, " N"]
     greedy: Bool[np.ndarray, " N"]
     token_logprobs: list[Float[np.ndarray, " T"]]
+    top_ids: list[Int[np.ndarray, "T K"]] | None = None
+    top_logprobs: list[Float[np.ndarray, "T K"]] | None = None
     _passages: ClassVar[Passages | None] = None  # Not a field: only the display needs it.
 
     @property
@@ -100,8 +106,18 @@ def with_passages(scores: Scores, passages: Passages) -> Scores:
     return scores
 
 
-def scores_of(documents: Sequence[Document]) -> Scores:
+def scores_of(documents: Sequence[Document], top: int = 0) -> Scores:
+    def alternatives(d: Document) -> Alternatives:
+        if d.error or not d.n_tokens:
+            return Alternatives(
+                np.full((d.n_tokens, top), np.nan, np.float32), np.full((d.n_tokens, top), -1, np.int32)
+            )
+        return d.alternatives
+
+    found = list(map(alternatives, documents)) if top else []
     return Scores(
+        top_ids=[each.ids for each in found] if top else None,
+        top_logprobs=[each.logprobs for each in found] if top else None,
         logprob=np.array([np.nan if d.error else d.tally.logprob for d in documents], float),
         n_tokens=np.array([d.n_tokens for d in documents], int),
         n_bytes=np.array([d.n_bytes for d in documents], int),

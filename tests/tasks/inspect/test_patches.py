@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.bench.timing import compilations
 from tests import oracle
 from tests.checks import assert_equal, numbers, random_ids
 
@@ -82,6 +83,108 @@ def test_a_twin_keeps_the_values_that_its_function_had(lm):
     twins = [lm.patch({"layers.1.output": lambda x: scale * x}) for scale in (2, 3)]  # noqa: B023
     stream = np.ones((1, 3, 32), np.float32)
     assert [float(twin.model.layers[1].hooks("output", stream).max()) for twin in twins] == [2, 3]
+
+
+def shifted(vector, strength, x):
+    return x + strength * vector
+
+
+VECTOR = np.random.default_rng(0).normal(size=32).astype(np.float32)
+
+
+def steering(strength, name="layers.0.output"):
+    return {name: jax.tree_util.Partial(shifted, VECTOR, strength)}
+
+
+def test_new_arrays_compile_nothing_and_share_no_result(lm, tensors):
+    cache, fingerprints = rj.PrefixCache(2**24), set()
+    for strength in (0.5, 1.0, -2.0):
+        with compilations() as compiled:
+            twin = lm.patch(steering(strength, "embedding"))
+            scores, out = twin.score(IDS), twin.generate(IDS, max_tokens=3, end_ids=[], seed=0, cache=cache)
+        assert strength == 0.5 or not compiled
+        moved = tensors | {"emb.weight": tensors["emb.weight"] + strength * VECTOR}
+        wanted = oracle.logprobs(moved, [0, *IDS, *out.tokens])
+        assert_equal(np.concatenate([*scores.token_logprobs, out.logprobs]), wanted)
+        fingerprints.add(twin.fingerprint)
+    assert len(fingerprints) == 3 and cache.hits == 0
+    assert lm.patch(steering(-2.0, "embedding")).fingerprint == twin.fingerprint
+
+
+def test_one_function_that_reads_a_changed_variable_is_another_patch(lm):
+    def scaled(x):
+        return scale * x
+
+    twins = []
+    for scale in (2, 3):  # noqa: B007
+        twins.append(lm.patch({"layers.1.output": jax.tree_util.Partial(scaled)}))
+    stream = np.ones((1, 3, 32), np.float32)
+    assert [float(twin.model.layers[1].hooks("output", stream).max()) for twin in twins] == [2, 3]
+    assert twins[0].fingerprint != twins[1].fingerprint
+
+
+def test_each_prompt_may_have_arrays_of_its_own(lm, tensors):
+    strengths, texts = (1.0, 0.0, -1.0), [IDS, IDS[:3], OTHER]
+    patches = [steering(strength, "embedding") for strength in strengths]
+    scores = lm.score(texts, contexts=OTHER[:4], patches=patches)
+    outs = lm.generate(
+        texts, patches=patches, max_tokens=[4, 2, 3], end_ids=[], batch_size=2, record="embedding"
+    )
+    for strength, text, scored, out in zip(strengths, texts, scores.token_logprobs, outs, strict=True):
+        moved = tensors | {"emb.weight": tensors["emb.weight"] + strength * VECTOR}
+        assert_equal(scored, oracle.logprobs(moved, [0, *OTHER[:4], *text])[4:])
+        assert_equal(out.logprobs, oracle.logprobs(moved, [0, *text, *out.tokens])[len(text) :])
+        assert_equal(out.values["embedding"], moved["emb.weight"][out.tokens])
+    inner = lm.score(texts, patches=[steering(strength) for strength in strengths])
+    assert_equal(
+        inner.logprob,
+        np.array([lm.patch(steering(s)).score(t).logprob[0] for s, t in zip(strengths, texts, strict=True)]),
+    )
+    for wrong, message in (
+        ({"patches": patches[:2]}, "2 dicts for 3"),
+        ({"patches": [*patches[:2], {"embedding": abs}]}, "texts 0 and 2 differ"),
+        ({"patches": patches, "cache": rj.PrefixCache(1)}, "Leave out `cache`"),
+    ):
+        with pytest.raises(rj.RWKVError, match=message):
+            lm.generate(texts, **wrong)
+
+
+def test_a_state_patch_in_a_trace_compiles_once(lm, tensors):
+    for index, text in enumerate((OTHER, OTHER[:7])):
+        donor = oracle.forward(tensors, text)[1][4].astype(np.float32)
+        with compilations() as compiled:
+            trace = lm.trace(IDS, patches={"layers.1.state": lambda _, donor=donor: donor}, at=8 + index)
+        state = oracle.forward(tensors, [0, *IDS[: 8 + index]])[1]
+        state[4] = donor
+        assert_equal(trace.snapshot.logits, oracle.forward(tensors, IDS[8 + index :], state)[0][-1])
+    assert not compiled
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "index", "value"),
+    [
+        ("layers.1.neurons", "blocks.1.ffn.value.weight", np.s_[:, :16], 0),
+        ("layers.1.value_gate", "blocks.1.att.v0", np.s_[..., :16], -1e2),
+        ("layers.1.erase", "blocks.1.att.k_k", np.s_[..., :16], 0),
+    ],
+)
+def test_silencing_a_point_equals_a_change_of_weights(lm, tensors, name, weight, index, value):
+    changed = tensors[weight].copy()
+    changed[index] = value
+    trace = lm.trace(IDS, patches={name: lambda x: x.at[:, :16].set(0)})
+    assert_equal(trace.scores.token_logprobs[0], oracle.logprobs(tensors | {weight: changed}, [0, *IDS]))
+
+
+def test_the_gradient_at_the_embedding_is_that_of_its_rows(model):
+    ids, one = np.array([[5, 9, 7]]), model.replace(layers=model.layers[:1])
+
+    def loss(model, nudge):
+        patched = rj.patch(model, {"embedding": jax.tree_util.Partial(jax.numpy.add, nudge)})
+        return rj.forward(patched, ids, mode="rnn")[0][0, -1, 3]
+
+    weights, nudge = jax.jit(jax.grad(loss, (0, 1)))(one, np.zeros((1, 3, 32), np.float32))
+    assert_equal(nudge, weights.embedding[ids])
+    assert np.abs(nudge).max(-1).all()
 
 
 def test_an_unpatched_model_has_no_trace_of_hooks(model):
