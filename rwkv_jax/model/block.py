@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from rwkv_jax.model.architectures import is_ours
-from rwkv_jax.model.hooks import NEURONS, Hooks
+from rwkv_jax.model.hooks import NEURONS, Hooks, serialised_without_hooks
 from rwkv_jax.model.layers import gradient_apart
 from rwkv_jax.ops.span import Span
 
@@ -17,6 +17,7 @@ Stream = Float[Array, "B T D"]
 Vector = Float[Array, " D"]
 
 
+@serialised_without_hooks
 class Block(struct.PyTreeNode):
     """A mixer over time and then a feed-forward network, each behind its norm and added to the stream.
 

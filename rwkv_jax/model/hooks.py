@@ -1,12 +1,13 @@
 """The named points of a block, at which values can be replaced."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+from flax import serialization, struct
 from jax import lax
 from jaxtyping import Array, Int
 
@@ -61,6 +62,26 @@ class Hooks:
         if not self.changes(STATE) and span.restart is None:
             return run(tokens, state, span, mode)
         return by_token(run, tokens, state, span, lambda s, *_: (self(STATE, s), None), None)[:2]
+
+
+def serialised_without_hooks(cls: Any) -> Any:
+    """Patches are no part of the weights, so Flax's state dicts of this class leave them out."""
+    fields = dataclasses.fields(cls)
+    names = [f.name for f in fields if f.metadata.get("pytree_node", True) and f.name != "hooks"]
+
+    def save(node: Any) -> dict[str, Any]:
+        return {name: serialization.to_state_dict(getattr(node, name)) for name in names}
+
+    def restore(node: Any, saved: dict[str, Any]) -> Any:
+        if odd := sorted(saved.keys() ^ set(names)):
+            raise ValueError(f"The state dict and the {cls.__name__} differ in the field {odd[0]!r}.")
+        parts = {
+            name: serialization.from_state_dict(getattr(node, name), saved[name], name) for name in names
+        }
+        return node.replace(**parts)
+
+    serialization.register_serialization_state(cls, save, restore, override=True)
+    return cls
 
 
 def by_token(

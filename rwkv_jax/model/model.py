@@ -17,12 +17,13 @@ from rwkv_jax.model import hybrid, rwkv4, rwkv5, rwkv6, rwkv7, rwkv7a  # noqa: F
 from rwkv_jax.model.architectures import find_architecture
 from rwkv_jax.model.block import Block
 from rwkv_jax.model.config import Config, title
-from rwkv_jax.model.hooks import Hooks
+from rwkv_jax.model.hooks import Hooks, serialised_without_hooks
 from rwkv_jax.model.layers import Norm, weight_of
 from rwkv_jax.model.projections import Dense, LoRA, Projection
 from rwkv_jax.model.quantized import is_quantized
 
 
+@serialised_without_hooks
 class Model(struct.PyTreeNode):
     """Weights, as a pytree. `config`, `mesh` and `dtype`, that of the arithmetic, are static."""
 

@@ -120,6 +120,17 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
     )
 
 
+def mean_cosines(one: State, many: State) -> Float[np.ndarray, " N"]:
+    """For each row of `many`, the mean of its `cosine` with `one` over the heads of the layers that it has."""
+    kept = [index for index, layer in enumerate(many.layers) if layer is not None]
+    first = [head_memory(one.layers[index]) for index in kept]
+    rows = (
+        [head_memory(row.layers[index]) for index in kept]
+        for row in (jax.tree.map(lambda x, n=n: x[n : n + 1], many) for n in range(many.batch))
+    )
+    return np.array([_measure(first, row)[2].mean() for row in rows])
+
+
 def _shifts(layer: Any) -> tuple[np.ndarray, np.ndarray]:
     att = getattr(layer, "att_shift", np.zeros_like(getattr(layer, "ffn_shift", [[0.0]])))
     return att[0], getattr(layer, "ffn_shift", np.zeros_like(att))[0]

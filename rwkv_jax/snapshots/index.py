@@ -14,21 +14,26 @@ from rwkv_jax.data.durable import checksum, replace_durably
 from rwkv_jax.errors import SnapshotError
 from rwkv_jax.snapshots.packing import Header, Packed
 
-VERSION = 1
+VERSION = 2  # Only a store that keeps bfloat16 has it.
 INDEX, DRAFT = "snapshot-store.sqlite", "snapshot-store.draft"
 _WAIT_SECONDS = 600
 
 # The rollback journal, unlike WAL, leaves one file that can be copied, and read on a read-only disk.
-_SCHEMA = f"""
+_SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA auto_vacuum = FULL;
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = 1;
 CREATE TABLE settings (layers TEXT, checksum TEXT);
 CREATE TABLE tokenizers (checksum TEXT PRIMARY KEY, text TEXT);
 CREATE TABLE batches (name TEXT PRIMARY KEY, rows INTEGER, live INTEGER);
 CREATE TABLE entries (id INTEGER PRIMARY KEY, key BLOB UNIQUE, batch TEXT, row INTEGER, header BLOB);
 CREATE INDEX entries_by_batch ON entries (batch);
 CREATE TABLE loose (key BLOB, name TEXT, data BLOB, PRIMARY KEY (key, name));
+"""
+_FOR_BFLOAT16 = """
+PRAGMA user_version = 2;
+CREATE TABLE storage (dtype TEXT);
+INSERT INTO storage VALUES ('bfloat16');
 """
 
 
@@ -41,10 +46,10 @@ class Entry(NamedTuple):
     row: int
 
 
-def create_index(folder: Path, layers: tuple[int, ...] | None) -> None:
+def create_index(folder: Path, layers: tuple[int, ...] | None, dtype: str) -> None:
     (draft := folder / DRAFT).unlink(missing_ok=True)
     with contextlib.closing(sqlite3.connect(draft)) as connection, connection:
-        connection.executescript(_SCHEMA)
+        connection.executescript(_SCHEMA + _FOR_BFLOAT16 * (dtype == "bfloat16"))
         connection.execute("INSERT INTO settings VALUES (?, ?)", (json.dumps(layers), checksum(layers)))
     replace_durably(draft, folder / INDEX)
 
@@ -78,6 +83,14 @@ class Index:
                 if checksum(layers := json.loads(text)) == digest:
                     return None if layers is None else tuple(layers)
         raise OSError("its settings do not match their checksum")
+
+    def dtype(self) -> str:
+        """That in which new states' matrices are kept."""
+        if self._run("PRAGMA user_version").fetchone()[0] < 2:
+            return "float32"
+        if self._run("SELECT dtype FROM storage").fetchall() != [("bfloat16",)]:
+            raise OSError("its dtype is not known")
+        return "bfloat16"
 
     def count(self) -> int:
         return self._run("SELECT count(*) FROM entries").fetchone()[0]

@@ -111,6 +111,12 @@ def check_arrays(header: Header, arrays: Mapping[str, np.ndarray]) -> None:
             raise OSError(f"{name} does not match its checksum")
 
 
+def widened(header: Header, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Those that a store has rounded become float32 again."""
+    rounded = header.get("rounded", ())
+    return {name: array.astype(np.float32) if name in rounded else array for name, array in arrays.items()}
+
+
 def as_folder(path: str | os.PathLike[str]) -> Path:
     """An absolute path, which orbax needs and a later change of directory leaves alone."""
     if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
@@ -133,7 +139,7 @@ def describe(array: np.ndarray) -> list[Any]:
     return [
         _dtype_name(array.dtype),
         list(array.shape),
-        xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).data),
+        xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).view(np.uint8).data),
     ]
 
 

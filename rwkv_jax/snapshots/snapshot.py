@@ -26,6 +26,7 @@ from rwkv_jax.snapshots.packing import (
     describe,
     named_arrays,
     plain_metadata,
+    widened,
 )
 from rwkv_jax.snapshots.tuned import write_tuned
 from rwkv_jax.snapshots.viewing import head_sizes, snapshot_card
@@ -117,7 +118,7 @@ class Snapshot:
         write_tuned(self.state, path)
 
 
-def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
+def pack(snapshot: Snapshot, layers: Collection[int] | None = None, dtype: str = "float32") -> Packed:
     if not isinstance(snapshot, Snapshot):
         raise UsageError(
             f"Expected a snapshot, and found a {type(snapshot).__name__}. `lm.snapshot(state)` wraps a state."
@@ -127,7 +128,7 @@ def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
         raise UsageError(f"The snapshot's state has a batch of {batch}; choose one row with `state[row]`.")
     kinds, arrays = named_arrays(state, logits, layers)
     sampler = snapshot._sampler
-    header = {
+    header: Header = {
         "id": vars(snapshot).get("id") or snapshot._digest(jax.tree.leaves(on_host)),
         "n_tokens": int(snapshot.n_tokens),
         "fingerprint": snapshot.fingerprint,
@@ -137,14 +138,21 @@ def pack(snapshot: Snapshot, layers: Collection[int] | None = None) -> Packed:
         "tail": snapshot._tail.hex(),
         "sampler": None if sampler is None else _pack_sampler(sampler),
         "layers": kinds,
-        "arrays": {name: describe(array) for name, array in arrays.items()},
     }
+    # Vectors are a small part of a state, and RWKV-4's exponents would not bear rounding.
+    if dtype != "float32" and (
+        rounded := [n for n, x in arrays.items() if x.ndim > 1 and x.dtype == "float32"]
+    ):
+        arrays |= {name: arrays[name].astype(dtype) for name in rounded}
+        # Caches and jobs go by the id, and other numbers give other results.
+        header |= {"rounded": rounded, "id": xxhash.xxh3_128_hexdigest(f"{header['id']} {dtype}".encode())}
+    header["arrays"] = {name: describe(array) for name, array in arrays.items()}
     return Packed(header, None if snapshot.tokenizer is None else _serialized(snapshot.tokenizer), arrays)
 
 
 def unpack(packed: Packed) -> Snapshot:
     header, tokenizer, arrays = packed
-    rows = {name: array if name == LOGITS else array[None] for name, array in arrays.items()}
+    rows = {name: array if name == LOGITS else array[None] for name, array in widened(header, arrays).items()}
     leaves = jax.device_put(rows)
     snapshot = Snapshot(
         state=build_state(header["layers"], leaves),

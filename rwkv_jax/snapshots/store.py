@@ -1,6 +1,9 @@
 """Many snapshots in one folder, by key."""
 
 import contextlib
+import heapq
+import itertools
+import math
 import numbers
 import os
 import sqlite3
@@ -10,11 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import filelock
 import numpy as np
+from jax.typing import DTypeLike
 
 from rwkv_jax.errors import SnapshotError, UsageError
 from rwkv_jax.model.state import State
+from rwkv_jax.model.texts import check_count
 from rwkv_jax.snapshots import batches
 from rwkv_jax.snapshots.arrays import names_in, remove_arrays
+from rwkv_jax.snapshots.comparison import mean_cosines
 from rwkv_jax.snapshots.index import DRAFT, INDEX, Entry, Index, create_index, open_index
 from rwkv_jax.snapshots.packing import (
     Packed,
@@ -23,6 +29,7 @@ from rwkv_jax.snapshots.packing import (
     check_arrays,
     choose_layers,
     leaf_names,
+    widened,
 )
 from rwkv_jax.snapshots.snapshot import Snapshot, pack, unpack
 
@@ -52,16 +59,24 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
 
     A write is on disk once it returns; there is nothing to close. Threads and processes may share a store.
     With `layers` it keeps only those, and its states have None for the others; it remembers that choice.
+    So it does `dtype`: "bfloat16" rounds the states' matrices, which about halves its size.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, layers: Iterable[int] | int | None = None) -> None:
-        self.path = as_folder(path)
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        layers: Iterable[int] | int | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.path, self._asked_dtype = as_folder(path), None if dtype is None else _dtype_name(dtype)
         self._asked = None if layers is None else _layer_numbers(layers)
-        self.layers = self._kept_layers()
+        self.layers, self.dtype = self._kept_layers(), self._kept_dtype()
 
     def __repr__(self) -> str:
         layers = "" if self.layers is None else f", layers={list(self.layers)}"
-        return f"SnapshotStore({str(self.path)!r}{layers})"
+        dtype = "" if self.dtype == "float32" else f", dtype={self.dtype!r}"
+        return f"SnapshotStore({str(self.path)!r}{layers}{dtype})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SnapshotStore) and self.path == other.path
@@ -112,7 +127,7 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
         """
         held: dict[str, Packed] = {}
         size, writing = 0, list[Future[None]]()
-        self.layers = self._kept_layers()
+        self.layers, self.dtype = self._kept_layers(), self._kept_dtype()
 
         def write() -> None:
             """One batch is written while the next is made."""
@@ -126,7 +141,7 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
         with ThreadPoolExecutor(1, "rwkv-jax store") as writer:
             try:
                 for key, snapshot in _pairs(items, named):
-                    packed = pack(snapshot, self.layers)
+                    packed = pack(snapshot, self.layers, self.dtype)
                     self._check_asked(self.layers, len(packed.header["layers"]))
                     held[key] = packed
                     del packed
@@ -154,6 +169,29 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
         if not (keys := list(self if keys is None else keys)):
             raise UsageError(f"There are no keys to read from {self.path}; give at least one.")
         return self._read(keys, lambda entries: self._stack(entries, chosen))
+
+    def nearest(
+        self, snapshot: Snapshot, k: int = 5, *, layers: Iterable[int] | int | None = None
+    ) -> list[tuple[str, float]]:
+        """The keys of the `k` states most like a snapshot's, nearest first, each with its similarity.
+
+        That is the mean over `layers` and heads of `compare`'s cosine. It reads all of that model's states.
+        """
+        check_count("k", 0 if k is None else k)
+        header, _, arrays = pack(snapshot, self.layers if layers is None else _layer_numbers(layers))
+        query = build_state(header["layers"], {name: array[None] for name, array in arrays.items()})
+        chosen = [index for index, kind in enumerate(header["layers"]) if kind not in (None, "cache")]
+        if not chosen:
+            raise UsageError("Those layers have only caches, and no memory to compare. Choose others.")
+        keys = (item.key for item in self.listing() if item.fingerprint == snapshot.fingerprint)
+        best: list[tuple[str, float]] = []
+        rows = min(max(batches.BATCH_BYTES // batches.size_of(arrays), 1), batches.BATCH_ROWS)
+        while some := list(itertools.islice(keys, rows)):
+            found = zip(some, mean_cosines(query, self.read_layers(chosen, some)).tolist(), strict=True)
+            best = heapq.nlargest(k, [*best, *(x for x in found if math.isfinite(x[1]))], key=lambda x: x[1])
+        if not best and len(self):
+            raise SnapshotError(f"{self.path} has no finite state of the model that made {snapshot}.")
+        return best
 
     def _create(self) -> None:
         with self._writing():
@@ -190,7 +228,7 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
             check_arrays(entries[position].header, arrays)
             for name, array in arrays.items():
                 stacked[name][position] = array
-        return build_state(kinds, stacked)
+        return build_state(kinds, widened(first, stacked))
 
     def _read(self, keys: Sequence[Any], read: Callable[[list[Entry]], T]) -> T:
         with self._reading():
@@ -252,6 +290,17 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
         self._check_asked(kept, len(first[0][1].header["layers"]) if first else None)
         return kept
 
+    def _kept_dtype(self) -> str:
+        if not self._exists():
+            return self._asked_dtype or "float32"
+        with self._reading(), open_index(self.path) as index:
+            kept = index.dtype()
+        if self._asked_dtype not in (None, kept):
+            raise SnapshotError(
+                f"{self.path} keeps {kept}, not {self._asked_dtype}. Leave `dtype` out, or name another folder."
+            )
+        return kept
+
     def _check_asked(self, kept: tuple[int, ...] | None, depth: int | None) -> None:
         """Which layer -1 is depends on the model's `depth`, which an empty store does not know."""
         if (asked := self._asked) is None or asked == kept:
@@ -272,9 +321,11 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
             self.path.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self.path / LOCK):
                 if not self._exists():
-                    create_index(self.path, self._kept_layers())
+                    create_index(self.path, self._kept_layers(), self.dtype)
                 if (kept := self._kept_layers()) != self.layers:
                     raise SnapshotError(f"Another writer has just made {self.path}, with {_named(kept)}.")
+                if (dtype := self._kept_dtype()) != self.dtype:
+                    raise SnapshotError(f"Another writer has just made {self.path}, in {dtype}.")
                 yield
         except (OSError, sqlite3.Error) as error:
             raise SnapshotError(
@@ -314,6 +365,13 @@ def _pairs(items: Any, named: dict[str, Snapshot]) -> Iterator[tuple[str, Snapsh
             raise UsageError(f"A store's keys are text, and found {item[0]!r:.60}. Convert it with `str`.")
         yield item[0], item[1]
     yield from named.items()
+
+
+def _dtype_name(dtype: Any) -> str:
+    with contextlib.suppress(TypeError):
+        if (name := np.dtype(dtype).name) in ("float32", "bfloat16"):
+            return name
+    raise UsageError(f'dtype is {dtype!r:.40}; a store keeps "float32" or "bfloat16".')
 
 
 def _layer_numbers(layers: Any) -> tuple[int, ...]:

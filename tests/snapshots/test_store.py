@@ -186,7 +186,7 @@ def test_a_flipped_bit_is_refused_and_costs_only_its_own_key(store, key, pattern
         ("UPDATE entries SET header = (SELECT header FROM entries WHERE id = 1)", "another's entry"),
         ("UPDATE tokenizers SET text = '{}'", "tokenizer"),
         ("UPDATE settings SET layers = '[1]'", "settings"),
-        ("PRAGMA user_version = 2", r"version 2.*Upgrade"),
+        ("PRAGMA user_version = 3", r"version 3.*Upgrade"),
     ],
 )
 def test_a_changed_index_is_refused(store, edit, message):

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import serialization
 
 import rwkv_jax as rj
 from rwkv_jax.bench.timing import compilations
@@ -185,6 +186,13 @@ def test_the_gradient_at_the_embedding_is_that_of_its_rows(model):
     weights, nudge = jax.jit(jax.grad(loss, (0, 1)))(one, np.zeros((1, 3, 32), np.float32))
     assert_equal(nudge, weights.embedding[ids])
     assert np.abs(nudge).max(-1).all()
+
+
+def test_flax_saves_weights_and_no_patches(model):
+    patched = rj.patch(model, steering(1.0))
+    saved = serialization.to_state_dict(patched)
+    assert set(saved["layers"]["0"]) == {"att_norm", "att", "ffn_norm", "ffn"} and "hooks" not in saved
+    assert_equal(serialization.from_state_dict(patched, saved), patched)
 
 
 def test_an_unpatched_model_has_no_trace_of_hooks(model):
