@@ -263,8 +263,8 @@ class LanguageModel:
         """A float32 vector [N, D] for each text, from the output of `layer`. They are not normalised.
 
         The last layer's has passed the final norm, as in `hidden_states`. `pool` is "last", for the last
-        token's, or "mean", over the text's tokens. An empty text has the start token's. A list of layers gives
-        [N, L, D], in one pass.
+        token's, or "mean", over the text's tokens. An empty text has the start token's. A list of layers
+        gives [N, L, D], in one pass.
         """
         return embed_texts(self._reader, one_or_many("texts", texts)[0], layer, pool)
 

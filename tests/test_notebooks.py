@@ -34,6 +34,9 @@ assert all(history[-1] < history[0] / 2 for history in (state_history, lora_hist
     "6-ablation": """
 assert recalled["baseline"] > 0.9 and recalled["no recurrence"] < 0.5
 """,
+    "7-rewards": """
+assert all(means[-1] > means[0] + 0.5 for means in history.values())
+""",
 }
 
 

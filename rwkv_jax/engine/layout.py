@@ -41,13 +41,13 @@ def lay_out(
             is_scored[stop - count : stop] = True
             wanted_ids.append(request.targets[last - count : last])
         if pooling := request.pooling:
-            for layer_count in pooling.layers:
+            for layer_count in pooling.depths:
                 own = bounds.setdefault(layer_count, np.zeros((2, slots), np.int32))
                 own[:, target] = offset + min(max(pooling.first - begin, 0), end - begin), stop
         columns.append((offset, end - begin, source, target))
         scores.append(slice(scored, scored + count))
         offset, scored = stop + -stop % align, scored + count
-        depth = max(depth, max(pooling.layers) if pooling else layers)
+        depth = max(depth, max(pooling.depths) if pooling else layers)
 
     wanted = None
     if scored:

@@ -35,10 +35,14 @@ class Alternatives(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """The mean of what each number of `layers` make of the ids from `first` on."""
+    """The mean of what `layers` layers, or each of several counts, make of the ids from `first` on."""
 
-    layers: tuple[int, ...]
+    layers: int | tuple[int, ...]
     first: int
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return self.layers if isinstance(self.layers, tuple) else (self.layers,)
 
 
 class Taps(NamedTuple):

@@ -186,7 +186,7 @@ class Runner:
         if layout.tapped is not None:
             shape += layout.taps, len(layout.tapped)
             if any(point != "output" for _, point in layout.taps):
-                run = functools.partial(self._tap_inside, pool, layout)  # type: ignore[assignment]
+                run = functools.partial(self._tap_inside, pool, layout)
         return self._run("reading", f"a step of {size:,} tokens", shape, run)
 
     def _tap_inside(

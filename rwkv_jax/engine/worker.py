@@ -197,7 +197,7 @@ class Worker:
                 request.is_finite &= bool(all_finite or np.isfinite(logprobs).all())
                 request.on_scores(logprobs, greedy, Alternatives(*top) if request.top else None)
             if (pooling := request.pooling) and end > pooling.first:
-                sums = [vectors[count][slot] for count in pooling.layers]
+                sums = [vectors[count][slot] for count in pooling.depths]
                 request.vector += (np.stack(sums) if len(sums) > 1 else sums[0]) / (
                     len(request.ids) - pooling.first
                 )

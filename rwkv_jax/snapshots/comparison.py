@@ -121,7 +121,7 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
 
 
 def mean_cosines(one: State, many: State) -> Float[np.ndarray, " N"]:
-    """For each row of `many`, the mean of its `cosine` with `one` over the heads of the layers that it has."""
+    """For each row of `many`, its `cosine` with `one`, as the mean over all the heads that it has."""
     kept = [index for index, layer in enumerate(many.layers) if layer is not None]
     first = [head_memory(one.layers[index]) for index in kept]
     rows = (

@@ -297,7 +297,7 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
             kept = index.dtype()
         if self._asked_dtype not in (None, kept):
             raise SnapshotError(
-                f"{self.path} keeps {kept}, not {self._asked_dtype}. Leave `dtype` out, or name another folder."
+                f"{self.path} keeps {kept}, not {self._asked_dtype}. Leave out `dtype`, or name a new folder."
             )
         return kept
 

@@ -33,9 +33,7 @@ def embed_texts(reader: Reader, texts: list[Any], layer: Any, pool: Any) -> Floa
 
 def embedding(reader: Reader, prompt: Prompt, depth: int | tuple[int, ...], pool: str) -> Read:
     last = len(prompt.ids) - 1
-    pooling = Pooling(
-        depth if isinstance(depth, tuple) else (depth,), last if pool == "last" else min(prompt.opening, last)
-    )
+    pooling = Pooling(depth, last if pool == "last" else min(prompt.opening, last))
     return Read(prompt.ids, reader.start(prompt.after), pooling=pooling)
 
 

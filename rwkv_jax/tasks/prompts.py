@@ -135,7 +135,7 @@ def check_untraced(name: str, arguments: Any) -> None:
         return
     if any(isinstance(x, jax.core.Tracer) for x in (jnp.add(0, 0), *jax.tree.leaves(arguments))):
         raise UsageError(
-            f"`{name.lstrip('_')}` runs a loop on the host, so JAX cannot trace it. Call it outside `jax.jit`, "
+            f"`{name.lstrip('_')}` runs a loop on the host, so JAX cannot trace it. Call it outside `jit`, "
             "`grad` and `vmap`; inside them, use the pure functions `rj.forward`, `rj.hidden_states`, "
             "`rj.token_logprobs` and `rj.trace`."
         )

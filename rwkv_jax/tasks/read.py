@@ -83,7 +83,7 @@ class Reading(Read):
         stops = [np.arange(prompt.opening + n, len(ids), n) for n in periods if n] + [[len(ids)]] * bool(
             periods
         )
-        stops += [prompt.stops] * bool(prompt.stops)
+        stops += [list(prompt.stops)] * bool(prompt.stops)
         self._stops, self.owner = frozenset(prompt.stops), prompt.owner
         keep_at = np.unique(np.concatenate(stops)) - self._skipped if stops else ()
         super().__init__(ids[self._skipped :], after, keep_at=keep_at)

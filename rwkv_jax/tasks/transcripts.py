@@ -65,7 +65,7 @@ class ChatEncoder:
         for before, said, after in zip(parts[:-1:2], parts[1::2], parts[2::2], strict=True):
             begin = at + self._width(before.rstrip(" "))  # The model writes the space itself.
             at += self._width(before) + self._width(said)
-            end = at + self._width(os.path.commonprefix([after, self._end]))
+            end = at + self._width(os.path.commonprefix([after, self._end]))  # noqa: RUF071
             mask[edges.searchsorted(begin, "right") - 1 : edges.searchsorted(end)] = True
         return mask
 

@@ -8,6 +8,9 @@ import pandas
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.text import open_tokenizer
+from rwkv_jax.training.corpus import Inputs
+from rwkv_jax.training.settings import DataTable
 from tests import oracle
 from tests.jobs.test_files import jsonl
 
@@ -76,6 +79,16 @@ def test_a_run_learns_the_replies_and_drops_nothing(lm, tensors, tmp_path):
     lm.save(tmp_path / "base.safetensors")
     adapter = rj.get_lora(rj.load_model(tmp_path / "base.safetensors", lora=result.path))
     assert {name.rpartition(".")[0] for name in adapter} == {"layers.1.ffn.key", "layers.1.ffn.value"}
+
+
+def test_a_conversation_as_the_prompt_is_not_learnt(tmp_path):
+    jsonl(tmp_path / "x", [{"ask": chat("a", "b", "c"), "text": reply} for reply in ("d", chat("", "d")[1:])])
+    data = DataTable(train="x", prompt_field="ask", format="jsonl")
+    config, tokenizer = rj.Config(layers=1, width=64, vocab_size=256), open_tokenizer("bytes")
+    corpus = Inputs([str(tmp_path / "x")], data, tmp_path / "run").corpus(tmp_path / "ids", tokenizer, config)
+    assert len(corpus.lengths) == 2
+    for n, size in enumerate(corpus.lengths):
+        assert bytes(corpus.ids(n, 1, size + 2)[corpus.counted(n, 0, size + 1)].tolist()) == b" d\n\n"
 
 
 @pytest.mark.parametrize(

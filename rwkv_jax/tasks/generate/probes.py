@@ -1,4 +1,4 @@
-"""The options of `generate` that look into it: alternatives, a function of the logits, and recorded values."""
+"""Options that look into `generate`: alternatives, a function of the logits, and recorded values."""
 
 import dataclasses
 import functools

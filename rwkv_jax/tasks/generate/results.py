@@ -28,6 +28,7 @@ class Generation:
     """An end token is in neither `tokens` nor `text`. A stop string or token is in `tokens` only.
 
     `logprobs` and `end_logprob` are the model's own, before any setting. `snapshot` has read `tokens`.
+    `top_ids`, `top_logprobs` and `values` are there on request, with a row for each of `tokens`.
     """
 
     text: str | None
@@ -43,7 +44,7 @@ class Generation:
 
     @property
     def prompt_ids(self) -> list[int]:
-        """The ids that were read before `tokens`, with any start token. Those of `after` are not among them."""
+        """The ids that were read before `tokens`, with any start token. It lacks those of `after`."""
         return self._prompt_ids.tolist()
 
     def __repr__(self) -> str:

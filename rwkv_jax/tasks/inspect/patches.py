@@ -67,8 +67,8 @@ class EachToken:
                 return checked(value, *arrays)
             except (IndexError, TypeError, ValueError) as error:
                 raise UsageError(
-                    f"{error}\nIn `lm.patch`, the function for {checked.point!r} is traced by JAX and gets one "
-                    f"token's value, of shape {value.shape}. To patch by position, use `lm.trace`."
+                    f"{error}\nIn `lm.patch`, the function for {checked.point!r} is traced by JAX and gets "
+                    f"one token's value, of shape {value.shape}. To patch by position, use `lm.trace`."
                 ) from error
 
         # Trace now: errors come early, and the function keeps the values that its variables have now.
@@ -91,8 +91,8 @@ def _stacked(texts: list[list[Placed]]) -> list[Placed]:
     for index, patches in enumerate(texts):
         if outline(patches) != outline(texts[0]):
             raise UsageError(
-                f"The patches of texts 0 and {index} differ in more than the values of their arrays. Give each "
-                "the same names, with `jax.tree_util.Partial(function, array)` of one and the same function."
+                f"The patches of texts 0 and {index} differ in more than the values of their arrays. Give "
+                "each the same names, with `jax.tree_util.Partial(function, array)` of one function."
             )
     stacked = []
     for alike in zip(*texts, strict=True):

@@ -21,7 +21,7 @@ NO_PATCHES = Hooks()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Recorder(Hooks):
+class _Recorder(Hooks):  # type: ignore[misc]
     wanted: tuple[str, ...]
     at: Int[Array, " P"]
     extra: Hooks  # These follow the model's own patches, and change the state only at `at`.
