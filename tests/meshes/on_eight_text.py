@@ -188,3 +188,10 @@ def test_commands_take_a_mesh(command, alone, tmp_path):
     ):
         with pytest.raises(rj.RWKVError, match="does not divide"):
             command(*words, "--mesh", "model=3", model=model)
+
+
+def test_values_and_patches_by_text_on_a_mesh(alone, split):
+    texts, names = random_ids([9, 5, 7]), ["layers.0.neurons", "layers.0.output"]
+    patches = [{"embedding": jax.tree_util.Partial(jax.numpy.maximum, floor)} for floor in (0.0, 0.5, -1.0)]
+    assert_equal(*(dict(lm.trace_iter(texts, names)) for lm in (split, alone)))
+    assert_equal(*(lm.score(texts, patches=patches).logprob for lm in (split, alone)))

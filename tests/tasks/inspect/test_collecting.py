@@ -1,5 +1,6 @@
 """Values, vectors and states of many texts, and what scoring and generation keep on request."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -8,9 +9,12 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.bench.timing import compilations
+from rwkv_jax.bench.models import random_model
+from rwkv_jax.model import fusing
 from rwkv_jax.tasks.inspect import collecting
 from tests import oracle
-from tests.checks import assert_equal, random_ids
+from tests.checks import assert_equal, random_ids, relative_error
+from tests.model.test_fused import CONFIG, ROUNDING
 
 TEXTS = random_ids([20, 3, 40])
 
@@ -33,6 +37,25 @@ def test_a_text_of_several_steps_after_a_snapshot(lm, tensors, steps):
     assert len(steps) > 2
     wanted = [lm.read([*TEXTS[1], *text[: n + 1]]).logits for n in (1, 4150)]
     assert_equal(rj.logit_lens(lm.model, found["layers.1.output"]), np.stack(wanted))
+
+
+def test_outputs_come_from_the_fused_kernels_and_inner_values_from_plain_blocks(kernel, monkeypatch):
+    config = dataclasses.replace(CONFIG, vocab_size=257, layers=1, gate_rank=32)  # No other test's programs.
+    model, blocks, fused = (
+        random_model(config, jax.random.key(0), dtype="bfloat16"),
+        fusing.fused_blocks(),
+        [],
+    )
+    # Interpreting the kernels is slow, and their own tests do it. Here a plain block stands in.
+    monkeypatch.setattr(blocks, "prepare", lambda layers: layers)
+    monkeypatch.setattr(blocks, "run_block", lambda layer, *rest: fused.append(True) or layer(*rest, "rnn"))
+    monkeypatch.setattr("rwkv_jax.engine.runner.resolve_mode", lambda *_: "rnn")
+    lm, names = rj.LanguageModel(model), ["layers.0.neurons", "layers.0.output"]
+    wanted, _ = rj.trace(model.replace(dtype=np.dtype("float32")), [[0, *TEXTS[1]]], names)
+    for name in names:
+        assert not fused
+        assert relative_error(dict(lm.trace_iter(TEXTS[1], name))[0][name], wanted[name][0]) < ROUNDING
+    assert fused
 
 
 def test_only_a_window_of_an_endless_source_is_taken(lm, monkeypatch):
