@@ -119,7 +119,7 @@ class Batch:
         self.rows, results = self._runner.decode(self.rows, orders, allowed)
         for part in (*results, *(top or ())):
             part.copy_to_host_async()
-        return Burst(list(self.seats.items()), results, top, is_watched or longest == 1)
+        return Burst(list(self.seats.items()), results, top, is_watched)
 
     def receive(self, burst: Burst) -> int:
         """Pass a burst's tokens to their requests, and return how many there were."""

@@ -32,13 +32,10 @@ Stream = Float[Array, "1 N D"]
 # Positions whose logits are held at once.
 _BLOCK_ON_CPU, _BLOCK_ON_ACCELERATOR = 256, 2048
 
-_jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
-# Outside a GPU's graph of launches, the decoding loop would return to the host at each token.
-_WHOLE_LOOP = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
-_is_chosen = "command_buffer" in os.environ.get("XLA_FLAGS", "")
-_jit_loop = functools.partial(
-    jax.jit, compiler_options=devices.COMPILER_OPTIONS | ({} if _is_chosen else _WHOLE_LOOP)
-)
+# Outside a GPU's graph of launches, a loop would return to the host at each turn.
+_WITH_LOOPS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
+_options = {} if "command_buffer" in os.environ.get("XLA_FLAGS", "") else _WITH_LOOPS
+_jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS | _options)
 
 
 def _block(layer: Any, x: Array, shared: Any, state: Any, span: Span | Segments, mode: str) -> Any:
@@ -185,13 +182,13 @@ def set_tables(tables: Tables, chosen: Bool[Array, " B"], one: Tables) -> Tables
     )
 
 
-@functools.partial(_jit_loop, static_argnames="mode", donate_argnames="rows")
+@functools.partial(_jit, static_argnames="mode", donate_argnames="rows")
 def decode(
     model: Model,
     rows: Rows,
     orders: Any,
     allowed: UInt8[Array, "B bytes"],
-    words: Spellings | None,
+    words: Spellings,
     *,
     mode: str,
 ) -> tuple[Rows, tuple[Array, Array, Array]]:
@@ -212,9 +209,8 @@ def decode(
         draw, counts = sample(logits, rules, counts, temperature, steps, active & ~is_given, mask)
         token, fed = jnp.where(is_given, orders.given, draw.tokens), draw.fed | (active & is_given)
         is_last = ~draw.fed | fixed.stops[jnp.arange(size), token]
-        if words is not None:
-            found, after = may_stop(fixed.stop_strings, recent, words, token)
-            is_last, recent = is_last | found, jnp.where(fed[:, None], after, recent)
+        found, after = may_stop(fixed.stop_strings, recent, words, token)
+        is_last, recent = is_last | found, jnp.where(fed[:, None], after, recent)
 
         x, span = embed(model, token[:, None]), Span(fed[:, None], None)
         x, _, layers = _blocks(
@@ -241,6 +237,7 @@ def decode(
         fixed.halted & ~orders.resume,
         *drawn,
     )
+    # Inside a loop, a CPU would widen quantised matrices whole, and be twenty times slower.
     last = step(first) if burst == 1 else lax.while_loop(goes_on, step, first)
     _, state, logits, counts, recent, halted, tokens, logprobs = last
     tables = fixed._replace(counts=counts, recent=recent, halted=halted)

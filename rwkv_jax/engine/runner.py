@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 import warnings
 import weakref
@@ -19,7 +20,7 @@ from rwkv_jax.engine.layout import Layout
 from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_rows
 from rwkv_jax.engine.request import Start
 from rwkv_jax.engine.stops import spellings
-from rwkv_jax.engine.tuning import Tuning
+from rwkv_jax.engine.tuning import MOST_SLOTS, Tuning
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.fusing import FUSED, fused_blocks, fusing_obstacle
 from rwkv_jax.model.model import Model
@@ -31,7 +32,7 @@ from rwkv_jax.ops.wkv7.inputs import CHUNK
 from rwkv_jax.text import Tokenizer
 
 GROUP = 16  # The slots that one call copies or predicts for.
-_FUSED_LANES, _LARGEST_TILE, _SCAN_TILE = 32, 8192, 16
+_FUSED_LANES = 32
 _SHORTEST_IN_PARTS, _MOST_IN_TWO_CALLS = 4096, 1152  # Tokens in a fused step.
 
 _kinds: dict[Any, int] = {}
@@ -133,13 +134,25 @@ class Runner:
         if self._is_fused:
             is_lone = len(lengths) == 1 and size >= _SHORTEST_IN_PARTS and 2 * lengths[0] > size
             return 1 if is_lone else min(max(_FUSED_LANES, self.tuning.lanes), max(size // BAND, 2)), CHUNK
+        ranked, slots = sorted(lengths, reverse=True), self.tuning.slots
         if not self.tuning.is_parallel:
-            is_scan = self._mode == "rnn" and self._plain.config.hybrid is None
-            return 1, min(_SCAN_TILE if is_scan else 4 * CHUNK, size)
-        tokens, ranked = min(size, _LARGEST_TILE), sorted(lengths, reverse=True)
-        most = max(tokens // CHUNK, 1)
-        tiles = [(rows, -(-tokens // rows)) for rows in (min(self.tuning.lanes, most), 1, most)]
-        return min(tiles, key=lambda tile: sum(-(-length // tile[1]) for length in ranked[:: tile[0]]))
+            if self._mode != "rnn" or self._plain.config.hybrid:
+                return 1, min(4 * CHUNK, size)
+            # With a small state, a tile costs more than its tokens do.
+            is_small = slots == MOST_SLOTS
+            return (
+                (GROUP, 8)
+                if is_small and len(lengths) * GROUP > size >= 512
+                else (1, min(64 if is_small else 16, size))
+            )
+        most = min(max(size // CHUNK, 1), max(slots, self.tuning.lanes))
+        tiles = [(rows, -(-size // rows)) for rows in (min(self.tuning.lanes, most), 1)] + [
+            (most, min(CHUNK, size))
+        ]
+        return min(
+            tiles,
+            key=lambda tile: math.prod(tile) * sum(-(-length // tile[1]) for length in ranked[:: tile[0]]),
+        )
 
     def read(self, pool: Pool, layout: Layout) -> tuple[Pool, Results]:
         """The pool is donated. Ids are trusted."""
@@ -208,11 +221,13 @@ class Runner:
 
     @functools.cached_property
     def _spellings(self) -> Any:
-        return self.place(spellings(self._tokenizer, self.vocab_size)) if self.tuning.burst > 1 else None
+        return self.place(spellings(self._tokenizer, self.vocab_size))
 
     @functools.cached_property
     def _fused(self) -> Model:
-        return self._plain.replace(layers=fused_blocks().prepare(self._plain.layers))
+        return self._plain.replace(
+            layers=jax.device_put(fused_blocks().prepare(self._plain.layers), self._sharding)
+        )
 
     def _run(self, work: str, what: str, shape: Hashable, run: Callable[..., Any]) -> Any:
         """Call `run`, having compiled its programs. If the fused ones do not compile, the plain ones run."""

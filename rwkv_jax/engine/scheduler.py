@@ -1,6 +1,7 @@
 """Which tokens each step reads, and which slots of the pool hold their states. It touches no device."""
 
 import bisect
+import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -52,14 +53,11 @@ class Scheduler:
         while ready < most and (new := take()):
             self.running.append(new)
             ready += self._share(new, most)
-        size, counts = most, self._plan(most)
-        for smaller in reversed(self._sizes[:-1]):
-            if self._may_outgrow and self._sent >= _OUTGROWN * size:
-                break
-            if smaller / (smaller + self._overhead) > self._yield(size, counts):
-                other = self._plan(smaller)
-                if self._yield(smaller, other) > self._yield(size, counts):
-                    size, counts = smaller, other
+        counts = self._plan(most)
+        tokens = sum(map(self._aligned, counts.values()))
+        sizes = [s for s, larger in itertools.pairwise(self._sizes) if not self._has_outgrown(larger)]
+        size = min([most, *reversed(sizes)], key=lambda size: -(-tokens // size) * (size + self._overhead))
+        counts = counts if size == most else self._plan(size)
         return self._commit(size, counts) if counts else None
 
     def hold(self, request: Read, users: int) -> None:
@@ -155,5 +153,5 @@ class Scheduler:
     def _aligned(self, count: int) -> int:
         return count + -count % self._align
 
-    def _yield(self, size: int, counts: dict[Read, int]) -> float:
-        return sum(counts.values()) / (size + self._overhead)
+    def _has_outgrown(self, larger: int) -> bool:
+        return self._may_outgrow and self._sent >= _OUTGROWN * larger

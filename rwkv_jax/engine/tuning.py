@@ -5,11 +5,13 @@ import dataclasses
 from rwkv_jax import devices
 from rwkv_jax.model.model import Model, count_weights
 
-_POOL_ON_CPU, _POOL_ON_ACCELERATOR, _FEWEST_SLOTS, _MOST_SLOTS = 2**25, 2**30, 4, 128
+_POOL_ON_CPU, _POOL_ON_ACCELERATOR, _FEWEST_SLOTS, MOST_SLOTS = 2**25, 2**30, 4, 128
 # Tokens times width in a step. On a CPU, a larger one's scratch memory is mapped afresh by each call.
 _STREAM_ON_CPU, _STREAM_ON_ACCELERATOR = 2**19, 2**25
 # Weights times tokens in a step on a CPU: a few seconds, so that a job can be saved often.
 _CPU_WORK = 2**39
+# What a step on a CPU counts for. It is set high, so that a small model compiles few sizes.
+_CPU_STEP_WORK = 2**30
 # The kernel runs a program for each head of each segment, and an H100 holds 264 at once.
 _PROGRAMS = 264
 # Spare rows of a decoding batch may take this much memory.
@@ -54,7 +56,8 @@ def tune(model: Model, state_bytes: int) -> Tuning:
     if devices.on_cpu():
         most = _power_of_two(min(_CPU_WORK // count_weights(model), _STREAM_ON_CPU // width), 64, 4096)
         slots = _slots(_POOL_ON_CPU, state_bytes)
-        return Tuning((16, 128, 512), 32, 1, slots, (1, 2, 4, 8, 16), 1, False).up_to(most)
+        overhead = min(max(_CPU_STEP_WORK // count_weights(model), 32), 256)
+        return Tuning((16, 128, 512), overhead, 1, slots, (1, 2, 4, 8, 16), 1, False).up_to(most)
     most = _power_of_two(_STREAM_ON_ACCELERATOR // width, 8192, 32768)
     lanes = min(max(_PROGRAMS * devices.axis_size(model.mesh, devices.MODEL) // model.config.heads, 8), 64)
     memory = (devices.default_device().memory_stats() or {}).get("bytes_limit", 2**40)
@@ -65,7 +68,7 @@ def tune(model: Model, state_bytes: int) -> Tuning:
 
 
 def _slots(budget: int, state_bytes: int) -> int:
-    return min(max(budget // state_bytes, _FEWEST_SLOTS), _MOST_SLOTS)
+    return min(max(budget // state_bytes, _FEWEST_SLOTS), MOST_SLOTS)
 
 
 def _power_of_two(at_most: int, low: int, high: int) -> int:

@@ -71,7 +71,7 @@ def test_update_writes_as_it_goes_and_keeps_what_came_before_an_error(tmp_path, 
     def items():
         reused = sample(layers=1)
         for n in range(19):
-            assert n - len(store) < 8
+            assert n - len(store) < 2 * 8  # One batch is being written, and one made.
             reused.logits[:] = n
             yield str(n), reused
         raise ZeroDivisionError
@@ -166,7 +166,7 @@ def test_a_store_can_be_moved(store, tmp_path, monkeypatch):
         assert_same(moved[str(n)], sample(n))
 
 
-@pytest.mark.parametrize(("key", "pattern"), [("3", "batch-*/layers.1.wkv/c/**/0"), ("11", INDEX)])
+@pytest.mark.parametrize(("key", "pattern"), [("3", "batch-*/layers.1.wkv/c.*"), ("11", INDEX)])
 def test_a_flipped_bit_is_refused_and_costs_only_its_own_key(store, key, pattern):
     (file,) = (path for path in store.path.glob(pattern) if path.is_file())
     data = bytearray(file.read_bytes())
