@@ -125,7 +125,7 @@ class Batch:
             self._set_bias(bias)
         for part in (*results, *(top or ())):
             part.copy_to_host_async()
-        return Burst(list(self.seats.items()), results, top, is_watched or longest == 1)
+        return Burst(list(self.seats.items()), results, top, is_watched)
 
     def receive(self, burst: Burst) -> int:
         """Pass a burst's tokens to their requests, and return how many there were."""
