@@ -15,7 +15,8 @@ from rwkv_jax.text.learning import learn_sentencepiece
 from rwkv_jax.text.subword import SentencePieceTokenizer
 from rwkv_jax.training.batches import Batches
 from rwkv_jax.training.corpus import Corpus, Inputs
-from rwkv_jax.training.settings import DataTable
+from rwkv_jax.training.run import _batches
+from rwkv_jax.training.settings import DataTable, read_settings
 from tests.jobs.test_files import jsonl
 
 START, END = 1, 2
@@ -181,3 +182,13 @@ def test_a_learnt_tokenizer_has_learnt_and_says_when_it_cannot(learnt):
     assert (len(learnt.encode("The cat sat")), learnt.start_id, learnt.end_ids) == (3, 0, (0,))
     with pytest.raises(rj.RWKVError, match="256 bytes"):
         learn_sentencepiece(["some text"], 100)
+
+
+def test_a_run_that_began_with_cut_examples_goes_on_with_them():
+    data = {"train": "x", "prompt_field": "ask", "context": 8}
+    tables = read_settings({"output": "run", "model": {"source": "demo"}, "data": data})
+    arguments = tables, {"train": numbered([3, 9], [1, 1])[0]}, Config(layers=1, width=64, vocab_size=256)
+    with pytest.raises(rj.RWKVError, match=r"data\.truncate"):
+        _batches(*arguments, has_begun=False)
+    with pytest.warns(UserWarning, match="are cut"):
+        assert _batches(*arguments, has_begun=True)["train"].rows == 2

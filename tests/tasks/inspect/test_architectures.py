@@ -51,10 +51,10 @@ def test_a_trace_is_the_forward_pass(lm, traced):
 
 def test_the_engine_collects_what_a_trace_keeps(lm):
     texts = random_ids([9, 5])
-    found = dict(lm.trace_iter(texts, "*"))[1]
-    values, _ = rj.trace(lm.model, [[0, *texts[1]]], list(found))
+    found = dict(lm.trace_iter(texts, "*", start_token=False))[1]
+    values, _ = rj.trace(lm.model, texts[1:], list(found))
     assert_equal(found, {name: values[name][0] for name in found})
-    assert found["layers.1.neurons"].shape == (6, lm.model.config.ffn_width)
+    assert found["layers.1.neurons"].shape == (5, lm.model.config.ffn_width)
 
 
 def test_states_are_those_of_the_text_cut_there(lm, traced):

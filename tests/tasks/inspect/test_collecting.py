@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.bench.timing import compilations
 from rwkv_jax.bench.models import random_model
+from rwkv_jax.bench.timing import compilations
 from rwkv_jax.model import fusing
 from rwkv_jax.tasks.inspect import collecting
 from tests import oracle
