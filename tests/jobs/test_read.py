@@ -45,6 +45,7 @@ def stop_after(steps, command, *arguments, **options):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
         patch.setattr(corpus, "SAVE_EVERY_SECONDS", 0)
         patch.setattr(Worker, "_read", step)
+        patch.setattr("rwkv_jax.engine.tuning._STREAM_ON_CPU", 512 * 32)  # Steps of 512 tokens.
         command(*arguments, **options)
 
 
