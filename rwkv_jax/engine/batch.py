@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from rwkv_jax.engine import programs
-from rwkv_jax.engine.pool import Pool, choose_rows, repeat
+from rwkv_jax.engine.pool import Pool, choose_rows
 from rwkv_jax.engine.programs import Rows, Tables
 from rwkv_jax.engine.request import Alternatives, Decode, Drawn, Start
 from rwkv_jax.engine.runner import Runner
-from rwkv_jax.engine.sampler import PLAIN, Settings
+from rwkv_jax.engine.sampler import PLAIN
 from rwkv_jax.engine.stops import last_bytes, stop_table
 
 
@@ -52,13 +52,12 @@ def _guarded(request: Decode, method: Callable[..., None], *arguments: Any) -> N
 class Batch:
     def __init__(self, runner: Runner, size: int) -> None:
         self._runner, self.size = runner, size
-        self.rows: Rows = repeat(Rows(*runner.empty, self._tables(PLAIN)), size)
+        self.rows, self._everything = programs.empty_rows(runner.empty, size)
         self.seats: dict[Decode, list[int]] = {}
         self.free = list(range(size))[::-1]
         # For the burst that is being ordered: its length, and what requests ask for beyond their orders.
         self.burst, self.wants_top = 1, False
         self.allowed: dict[int, Bool[np.ndarray, " V"]] = {}
-        self._everything = runner.place(self._all_tokens())
 
     @property
     def used(self) -> int:
@@ -82,7 +81,7 @@ class Batch:
             states = self._runner.copy(states, rows, self._runner.as_row(start) if start else pool, slots)
         for group in alike.values():
             chosen = np.isin(np.arange(self.size), [row for request in group for row in self.seats[request]])
-            tables = programs.set_tables(tables, chosen, self._tables(group[0].settings, group[0]))
+            tables = programs.set_tables(tables, chosen, self._tables(group[0]))
         self.rows = Rows(*states, tables)
         self._free_ended()
 
@@ -112,7 +111,7 @@ class Batch:
             return None
         allowed = self._everything
         if self.allowed:
-            allowed = self._all_tokens()
+            allowed = np.full(allowed.shape, 255, np.uint8)
             allowed[list(self.allowed)] = np.packbits(list(self.allowed.values()), 1)
             allowed = self._runner.place(allowed)
         top = programs.likeliest(self.rows.logits) if self.wants_top else None
@@ -162,18 +161,15 @@ class Batch:
         for request in ended:
             self.free += self.seats.pop(request)[::-1]
 
-    def _tables(self, settings: Settings, request: Decode | None = None) -> Tables:
+    def _tables(self, request: Decode) -> Tables:
+        settings = request.settings
         counts, bias = np.zeros((2, 1, self._runner.vocab_size), np.float32)
         ends, stops = np.zeros((2, 1, self._runner.vocab_size), bool)
         bias[0, list(settings.bias)] = list(settings.bias.values())
         ends[0, list(settings.end_ids)] = stops[0, list(settings.stop_ids)] = True
-        if request is not None:
-            counts[0, request.sampler.seen] = request.sampler.counts
+        counts[0, request.sampler.seen] = request.sampler.counts
         strings = (
             stop_table(settings.stop_strings)[None],
-            last_bytes(request.before if request else b"")[None],
+            last_bytes(request.before)[None],
         )
         return self._runner.place(Tables(counts, bias, ends, stops, *strings, np.zeros(1, bool)))  # type: ignore[arg-type]
-
-    def _all_tokens(self) -> np.ndarray:
-        return np.full((self.size, -(-self._runner.vocab_size // 8)), 255, np.uint8)

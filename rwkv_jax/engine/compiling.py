@@ -1,7 +1,6 @@
 """Waiting for the compiler as little as possible, and saying so when there is a wait."""
 
 import contextlib
-import functools
 import os
 import pickle
 import zlib
@@ -56,7 +55,7 @@ def compile_all(
     order: list[Future[Any]] = []
 
     def start(program: Any, arguments: Any, static: Any, name: str | None) -> tuple[Future[Any], Any]:
-        if cache is not None and name and (found := _load(cache.get(name), device)):
+        if cache is not None and name and (found := _load(cache, name, device)):
             return pool.submit(lambda: found), found.out_info
         lowered = program.trace(*arguments, **static).lower()
         return pool.submit(build, lowered, name), lowered.out_info
@@ -88,15 +87,15 @@ def compile_all(
 
 
 def _can_keep(device: jax.Device) -> bool:
-    return device.platform == "gpu" and compilation_cache.is_persistent_cache_enabled()
+    """Not if this package has been replaced on disk since it was imported."""
+    is_on = device.platform == "gpu" and compilation_cache.is_persistent_cache_enabled()
+    return is_on and _code_digest() == _IMPORTED_CODE
 
 
-def _load(stored: bytes | None, device: jax.Device) -> Any:
-    """None if there is none, or it is damaged."""
-    if stored is None:
-        return None
+def _load(cache: Any, name: str, device: jax.Device) -> Any:
+    """None if there is none, or it cannot be read."""
     try:
-        parts = pickle.loads(zlib.decompress(stored))
+        parts = pickle.loads(zlib.decompress(cache.get(name)))
         return serialize_executable.deserialize_and_load(*parts, device.client, [device])  # type: ignore[call-arg]
     except Exception:
         return None
@@ -112,12 +111,14 @@ def _name(*call: Any) -> str:
         device.client.platform_version,
         os.environ.get("XLA_FLAGS"),
     )
-    return f"rwkv_jax-{xxhash.xxh3_128_hexdigest(repr((call, system, settings, _code_digest())).encode())}"
+    return f"rwkv_jax-{xxhash.xxh3_128_hexdigest(repr((call, system, settings, _IMPORTED_CODE)).encode())}"
 
 
-@functools.cache
 def _code_digest() -> str:
     digest = xxhash.xxh3_128(f"{jax.__version__} {jaxlib.__version__}".encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+_IMPORTED_CODE = _code_digest()

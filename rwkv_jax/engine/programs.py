@@ -13,9 +13,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 
 from rwkv_jax import devices
+from rwkv_jax.engine.pool import Pool, repeat
 from rwkv_jax.engine.request import MOST_ALTERNATIVES
 from rwkv_jax.engine.sampler import Rules, Scores, sample
-from rwkv_jax.engine.stops import Spellings, may_stop
+from rwkv_jax.engine.stops import DEPTH, Spellings, may_stop
 from rwkv_jax.model.block import is_plain
 from rwkv_jax.model.forward import embed, head, run_block
 from rwkv_jax.model.fusing import FUSED, fused_blocks
@@ -169,6 +170,16 @@ class Rows(NamedTuple):
     state: State
     logits: Scores
     tables: Tables
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def empty_rows(one: Pool, size: int) -> tuple[Rows, UInt8[Array, "B bytes"]]:
+    """A batch of copies of one row, and the bits that allow every token."""
+    vocab_size = one.logits.shape[1]
+    shapes = [*[(vocab_size,)] * 4, (DEPTH, 256), (DEPTH,), ()]
+    dtypes = jnp.float32, jnp.float32, bool, bool, jnp.uint32, jnp.uint8, bool
+    tables = Tables._make(jnp.zeros((size, *s), dtype) for s, dtype in zip(shapes, dtypes, strict=True))
+    return Rows._make([*repeat(one, size), tables]), jnp.full((size, -(-vocab_size // 8)), 255, jnp.uint8)
 
 
 def rules_of(tables: Tables, orders: Any) -> Rules:

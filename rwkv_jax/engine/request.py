@@ -96,7 +96,7 @@ class Read(Request):
 
     @property
     def rows(self) -> int:
-        return sum(follower.rows for follower in self.followers) if self.followers else 0
+        return sum(follower.rows for follower in self.followers)
 
     @property
     def is_abandoned(self) -> bool:

@@ -35,8 +35,7 @@ GROUP = 16  # The slots that one call copies or predicts for.
 _FUSED_LANES = 32
 _SHORTEST_IN_PARTS, _MOST_IN_TWO_CALLS = 4096, 1152  # Tokens in a fused step.
 
-_kinds: dict[Any, int] = {}
-_compiled: dict[Hashable, list[Any]] = {}  # The executables that a kind of step calls, in order.
+_serials = itertools.count()
 faults: dict[Hashable, str] = {}  # Why the fused kernels failed, by the kind of model and of work.
 
 
@@ -53,11 +52,28 @@ class Results(NamedTuple):
     hidden: Array | None
 
 
-def kind_of(model: Model | State) -> int:
-    """A number that is the same for models that differ only in the values of their weights."""
+class Kind:
+    """What models share that differ only in the values of their weights."""
+
+    def __init__(self) -> None:
+        self._serial = next(_serials)
+        self.compiled: dict[
+            Hashable, list[Any]
+        ] = {}  # The executables that each sort of step calls, in order.
+
+    def __repr__(self) -> str:
+        return f"Kind({self._serial})"
+
+
+def kind_of(model: Model | State) -> Kind:
     leaves, structure = jax.tree.flatten(model)
-    # A structure's hash leaves out its static fields, which only equality compares.
-    return _kinds.setdefault((structure, *((leaf.shape, leaf.dtype) for leaf in leaves)), len(_kinds))
+    return _kind(structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
+
+
+# It is bounded because a structure holds its patches, and whatever those hold.
+@functools.lru_cache(maxsize=16)
+def _kind(*outline: Hashable) -> Kind:
+    return Kind()
 
 
 class Runner:
@@ -76,7 +92,8 @@ class Runner:
         # What it makes is tied to devices that the user did not choose, so it must leave them.
         self._is_remote = place is not None or len(table.devices()) > 1
         where = self._mesh, self._sharding, devices.default_device()
-        self._kind = kind_of(self._plain), *where
+        self._kind = (kind := kind_of(self._plain)), *where
+        self._compiled = kind.compiled
         states = kind_of(state_outline(self._plain, 1))  # Changed parts may hold other states.
         self._spare = _spares.setdefault((model.config, states, tuning.slots, *where), _Spare())
 
@@ -233,9 +250,11 @@ class Runner:
         """Call `run`, having compiled its programs. If the fused ones do not compile, the plain ones run."""
         is_fused = self._is_fused and (self._kind, work) not in faults
         model, mode = (self._fused, FUSED) if is_fused else (self._plain, self._mode)
-        if (key := (self._kind, self.tuning, work, shape, mode)) not in _compiled and self._mesh is None:
+        if (
+            key := (self._kind[1:], self.tuning, work, shape, mode)
+        ) not in self._compiled and self._mesh is None:
             try:
-                _compiled[key] = compile_all(
+                self._compiled[key] = compile_all(
                     what, lambda call: run(call, model, mode), self._sharding, is_fused
                 )
             except Exception as error:  # A compiler may raise anything.
@@ -248,7 +267,7 @@ class Runner:
                 return self._run(work, what, shape, run)
         if not is_fused:
             return run(operator.call, model, mode)
-        executables = iter(_compiled[key])
+        executables = iter(self._compiled[key])
         return run(lambda _, *arguments, **static: next(executables)(*arguments), model, mode)
 
 

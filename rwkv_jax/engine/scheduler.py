@@ -92,11 +92,9 @@ class Scheduler:
             counts[request], room, free = count, room - self._aligned(count), free - need
             if load:
                 starts.add(load)
-        if self._lanes > 2 >= len(counts):
-            # So few would leave the device idle. A lone segment is cut into parts that run side by side.
-            for request in counts:
-                if self._stretch(request) >= size:
-                    return {request: size}
+        # So few would leave the device idle. A lone segment is cut into parts that run side by side.
+        if self._lanes > 2 >= len(counts) > 0 and self._stretch(first := next(iter(counts))) >= size:
+            return {first: size}
         while room and (longer := [r for r, count in counts.items() if count < self._stretch(r)]):
             each = self._aligned(-(-room // len(longer)))
             for request in longer:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.engine.engine import Engine, Replicas
 from rwkv_jax.engine.prefix_cache import Entry, Prefixes
 from rwkv_jax.engine.request import Start
-from rwkv_jax.engine.runner import kind_of
+from rwkv_jax.engine.runner import Kind, kind_of
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.capacity import check_room
 from rwkv_jax.model.config import special_ids
@@ -41,6 +42,7 @@ class Reader:
     def __init__(self, snapshots: SnapshotFactory, mode: str) -> None:
         self.snapshots, self.model, self.tokenizer = snapshots, snapshots.model, snapshots.tokenizer
         self.mode, self.replicas = mode, Replicas(self.model, mode, self.tokenizer)
+        self._starts = weakref.WeakKeyDictionary[Snapshot, Start]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What it has cached belongs to this process and its devices."""
@@ -88,7 +90,8 @@ class Reader:
             raise UsageError("`after` has more snapshots than there are texts; give one, or one a text.")
 
     def start(self, after: Snapshot | None) -> Start | None:
-        return Start(after.state, after.logits) if after else None
+        """The same for the same snapshot, so that a step loads it once for all its texts."""
+        return self._starts.setdefault(after, Start(after.state, after.logits)) if after else None
 
     def empty(self) -> Start:
         return Start(init_state(self.model, 1))
@@ -119,7 +122,7 @@ class Reader:
         return Prefixes(f"{self.snapshots.fingerprint} {self._kind} {after.id if after else ''}", ids)
 
     @functools.cached_property
-    def _kind(self) -> int:
+    def _kind(self) -> Kind:
         """It covers what changes results but not the fingerprint: dtype, quantisation, cache and patches."""
         return kind_of(self.model)
 

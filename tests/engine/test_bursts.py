@@ -76,6 +76,18 @@ def test_a_stop_string_or_a_closed_stream_takes_back_the_tokens_after_it(lm, com
     assert [len(out.tokens) for out in results] == [length, length]
 
 
+def test_no_tokens_at_all_may_follow_a_long_prompt(bursting):
+    stream = bursting.stream("a" * 600, max_tokens=0)
+    assert list(stream) == [] and stream.result.finish_reason == "length"
+    assert_equal(numbers(stream.result.snapshot), numbers(bursting.read("a" * 600)))
+
+
+@pytest.mark.parametrize("n", [None, 1])
+def test_an_error_in_the_last_row_is_raised(lm, n):
+    with pytest.raises(rj.RWKVError, match="banned"):
+        lm.generate("a", grammar='start: "aab"', banned_tokens=[ord("b")], n=n)
+
+
 def test_a_stream_may_be_closed_at_once_and_twice(lm):
     stream = lm.stream("abc")
     stream.close()

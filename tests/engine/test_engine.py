@@ -1,8 +1,10 @@
 """Whatever shares a step, each request gets what it would get alone."""
 
+import gc
 import subprocess
 import sys
 import time
+import weakref
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.bench.timing import compilations
 from rwkv_jax.display import progress
+from rwkv_jax.engine.runner import kind_of
 from rwkv_jax.model.init import random_model
 from tests import oracle
 from tests.checks import as_on_a_gpu, assert_equal, numbers, random_ids, tokens_in
@@ -99,6 +102,15 @@ def test_a_new_adapter_compiles_nothing(lm):
     with compilations() as compiled:
         after = rj.LanguageModel(changed).generate("a", n=2, max_tokens=2, seed=0)
     assert compiled == [] and before[0].logprobs[0] != after[0].logprobs[0]
+
+
+def test_discarded_patches_are_not_kept_for_ever(model):
+    held = []
+    for _ in range(20):
+        held.append(weakref.ref(function := lambda x: x))
+        kind_of(rj.patch(model, {"layers.0.output": function}))
+    gc.collect()
+    assert held[0]() is None
 
 
 def test_the_default_batch_follows_the_free_memory(lm, monkeypatch):

@@ -50,6 +50,14 @@ def test_every_request_reads_its_own_ids_from_its_own_state(families, align, lan
     assert kept == stops and not scheduler.slots
 
 
+def test_a_long_request_does_not_keep_a_short_one_waiting():
+    scheduler = Scheduler(Tuning((128, 2048), 512, 8, 4, (1,), 8, True), 8)
+    scheduler.running.extend([Read(np.arange(10**5)), short := Read(np.arange(10))])
+    for _ in range(2):
+        scheduler.next_step(lambda: None)
+    assert short.sent == 10
+
+
 def test_a_request_whose_followers_have_left_gives_back_its_slot():
     scheduler = Scheduler(Tuning((16,), 16, 1, 4, (1,), 1, True))
     scheduler.running.append(request := Read(np.arange(99)))

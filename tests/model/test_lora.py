@@ -92,7 +92,7 @@ def test_an_adapter_that_does_not_fit_is_refused_by_name(saved, checkpoint, tmp_
         with pytest.raises(rj.RWKVError, match=message):
             rj.load(checkpoint, lora=tmp_path / "bad.safetensors")
     write_pth(tmp_path / "wide.pth", oracle.random_tensors(layers=1))
-    with pytest.raises(rj.RWKVError, match="no place for blocks.1.att.key.lora_A"):
+    with pytest.raises(rj.RWKVError, match=r"no place for blocks\.1\.att\.key\.lora_A"):
         rj.load(tmp_path / "wide.pth", lora=saved)
 
 

@@ -38,7 +38,7 @@ class Search(Decode):
         self._live, self._totals = {0: self.draft}, np.where(np.arange(size), -np.inf, 0).astype(np.float32)
         self._ended: list[tuple[float, Draft, int]] = []  # Their rows have yet to read their last tokens.
         self._best: list[tuple[float, Generation]] = []
-        self._origin: Start | None = None
+        self._origin: list[Start] = []  # The state before any token, in case no sequence is found.
         # Otherwise scores only fall, and a beam that is behind the finished sequences stays behind.
         self._may_rise = (
             max(0, *settings.bias.values(), -settings.presence_penalty, -settings.frequency_penalty) > 0
@@ -49,7 +49,8 @@ class Search(Decode):
         return [result for _, result in self._best]
 
     def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
-        origin = self._origin = self._origin or batch.take([0])[0]
+        if self._keeping.is_any:
+            self._origin = self._origin or batch.take([0])
         while self._ended:
             total, draft, row = self._ended.pop(0)
             if len(self._best) < self._n or total > self._best[-1][0]:
@@ -64,8 +65,11 @@ class Search(Decode):
                 self.draft.add(0, np.nan)
             self.is_finite, self._best = (
                 self.draft.is_finite,
-                [(0, self._keeping.result(self.draft, lambda: origin))],
+                [(0, self._keeping.result(self.draft, self._origin.pop))],
             )
+
+    def on_end(self, states: list[Start]) -> None:
+        self._origin, self._live = [], {}
 
     def _extend(self, batch: Batch, orders: Orders) -> None:
         tables = batch.rows.tables

@@ -67,7 +67,7 @@ class Call:
         total = sum(len(prompt.ids) for prompt in self._prompts)
         total += max(n, self._beams) * sum(settings.max_tokens for settings in self._settings)
         with TokenBar("Searching" if self._beams > 1 else "Generating") as bar:
-            while engine.step():
+            while engine.step() or running:
                 for request in running:
                     if request.error:
                         raise request.error

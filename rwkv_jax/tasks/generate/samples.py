@@ -69,7 +69,7 @@ class Sample(Decode):
     ) -> None:
         self.draft = first_draft(keeping.reader, reading.prompt, settings, seed, index)
         super().__init__(reading, settings, self.draft.sampler, self.draft.before)
-        self.finished, self.is_watched = bool(self.draft.reason), bool(settings.grammar or top)
+        self.is_watched = bool(settings.grammar or top)
         self.results: list[Generation] = []
         self.alternatives: list[list[tuple[int, float]]] = []
         self._keeping, self._top, self.keeps_states = keeping, top, keeping.is_any
@@ -78,6 +78,9 @@ class Sample(Decode):
         self._ordered, self._is_halted = 0, False
 
     def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+        if self.draft.reason:  # It had nothing to draw.
+            self.finished = True
+            return
         (row,), first = rows, self.sampler.step + self._ordered
         count = min(batch.burst, self._most - self._ordered)
         if (allowed := self.draft.allowed()) is not None:
