@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from rwkv_jax import devices
 from rwkv_jax.snapshots.snapshot import SamplerState
 from rwkv_jax.text.grammar import Grammar
+from rwkv_jax.text.reply import ReplyRules
 
 Scores = Float[Array, "B V"]
 PerRow = Float[Array, " B"]
@@ -41,6 +42,7 @@ class Settings:
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...]
     grammar: Grammar | None = None
+    reply: ReplyRules | None = None  # In a chat. Then `stop_strings` only halt the device.
 
     @functools.cached_property
     def amounts(self) -> tuple[float, ...]:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import reprlib
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -17,6 +17,7 @@ from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
 from rwkv_jax.tasks.prompts import Prompt
 from rwkv_jax.text import Tokenizer
 from rwkv_jax.text.labels import whole_characters
+from rwkv_jax.text.reply import ReplyStream
 from rwkv_jax.text.streaming import TextStream
 
 Reason = Literal["length", "stop", "end"]
@@ -27,6 +28,7 @@ class Generation:
     """An end token is in neither `tokens` nor `text`. A stop string or token is in `tokens` only.
 
     `logprobs` and `end_logprob` are the model's own, before any setting. `snapshot` has read `tokens`.
+    In a chat, `text` is the answer alone, and `tokens` also has those of any thought and calls.
     """
 
     text: str | None
@@ -35,6 +37,14 @@ class Generation:
     finish_reason: Reason
     end_logprob: float | None
     snapshot: Snapshot | None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """It as the assistant's message, to add to a conversation."""
+        more = {"reasoning_content": self.reasoning_content, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {key: x for key, x in more.items() if x}
 
     def __repr__(self) -> str:
         shown = reprlib.repr(self.tokens) if self.text is None else repr(self.text)
@@ -72,14 +82,19 @@ class Draft:
         after = prompt.after
         # Only a generation that goes straight on has a character or a stop string to finish.
         self.before = after._tail if after and after._sampler and not len(prompt.ids) else b""
-        self._text = tokenizer and TextStream(tokenizer, settings.stop_strings, self.before)
-        self._grammar = settings.grammar and settings.grammar.copy()
+        self.reply = settings.reply and tokenizer and ReplyStream(settings.reply, tokenizer)
+        self._text = self.reply or (tokenizer and TextStream(tokenizer, settings.stop_strings, self.before))
+        self._grammar = self.reply.grammar if self.reply else settings.grammar and settings.grammar.copy()
         if self._grammar and self._grammar.complete and not self._grammar.allowed().any():
             self.reason = "stop"
 
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.end_logprob or 0)
+
+    @property
+    def is_constrained(self) -> bool:
+        return self._grammar is not None
 
     def allowed(self) -> Bool[np.ndarray, " V"] | None:
         """The tokens that its grammar lets come next, if it has one."""
@@ -103,6 +118,8 @@ class Draft:
         self.pieces.append(self._text.push(token) if self._text else "")
         if self._grammar:
             self._grammar.push(token)
+        if self.reply:
+            self._grammar = self.reply.grammar
         if (self._text and self._text.stopped) or (self._grammar and self._grammar.finished):
             self.finish("stop")
         elif len(self.tokens) == self.settings.max_tokens:
@@ -115,11 +132,12 @@ class Draft:
     def copy(self) -> "Draft":
         twin = copy.copy(self)
         twin.tokens, twin.logprobs, twin.pieces = list(self.tokens), list(self.logprobs), list(self.pieces)
-        twin._text = self._text and self._text.copy()
+        twin._text = copy.copy(self._text)
         return twin
 
     def result(self, snapshot: Snapshot | None) -> Generation:
         assert self.reason is not None
         text = None if self._text is None else "".join(self.pieces)
         logprobs = np.array(self.logprobs, np.float32)
-        return Generation(text, self.tokens, logprobs, self.reason, self.end_logprob, snapshot)
+        parts = ("".join(self.reply.thoughts) or None, self.reply.calls) if self.reply else (None, [])
+        return Generation(text, self.tokens, logprobs, self.reason, self.end_logprob, snapshot, *parts)

@@ -41,7 +41,8 @@ class Keeping:
             return draft.result(None)
         draws = len(tokens) + (draft.end_logprob is not None)
         sampler = sampler_after(draft.sampler, tokens, draws, draft.settings.penalty_decay)
-        return draft.result(self.reader.snapshot(prompt, len(prompt.ids), end, tokens, _sampler=sampler))
+        fields = {"_sampler": sampler, "metadata": dict(draft.reply.rules.metadata) if draft.reply else {}}
+        return draft.result(self.reader.snapshot(prompt, len(prompt.ids), end, tokens, **fields))
 
 
 def check_prompt(prompt: Prompt, name: str) -> None:
@@ -69,7 +70,7 @@ class Sample(Decode):
     ) -> None:
         self.draft = first_draft(keeping.reader, reading.prompt, settings, seed, index)
         super().__init__(reading, settings, self.draft.sampler, self.draft.before)
-        self.finished, self.is_watched = bool(self.draft.reason), bool(settings.grammar or top)
+        self.finished, self.is_watched = bool(self.draft.reason), self.draft.is_constrained or top > 0
         self.results: list[Generation] = []
         self.alternatives: list[list[tuple[int, float]]] = []
         self._keeping, self._top, self.keeps_states = keeping, top, keeping.is_any
@@ -78,9 +79,15 @@ class Sample(Decode):
         self._ordered, self._is_halted = 0, False
 
     def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
-        (row,), first = rows, self.sampler.step + self._ordered
-        count = min(batch.burst, self._most - self._ordered)
-        if (allowed := self.draft.allowed()) is not None:
+        (row,), first, draft = rows, self.sampler.step + self._ordered, self.draft
+        most = min(self._most, draft.reply.limit) if draft.reply else self._most
+        if draft.is_constrained or self._top:
+            most = min(most, len(draft.tokens) + 1)
+        if (count := min(batch.burst, most - self._ordered)) <= 0:
+            return
+        if draft.is_constrained:
+            if (allowed := self._allowed()) is None:
+                return
             batch.allowed[row] = allowed
         batch.wants_top |= self._top > 0
         orders.temperature[:count, row] = list(map(self.settings.temperature, range(first, first + count)))
@@ -98,10 +105,15 @@ class Sample(Decode):
         if len(draft.tokens) > draft.prompt.room and (self._keeping.snapshot or not draft.reason):
             raise outgrown(self._keeping.reader.model.config)
         self.finished, self.is_finite = bool(draft.reason), draft.is_finite
+        self.is_watched = draft.is_constrained or self._top > 0
         if (
             count and drawn.halted[row]
         ):  # It was no stop string after all, and the next burst has passed it by.
             self._ordered, self._is_halted = len(draft.tokens), True
+
+    def _allowed(self) -> np.ndarray | None:
+        """The mask for its next token, or None to rest until that is ready."""
+        return self.draft.allowed()
 
     def on_end(self, states: list[Start]) -> None:
         self.results = [self._keeping.result(self.draft, states.pop)]
