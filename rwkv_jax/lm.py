@@ -38,7 +38,7 @@ from rwkv_jax.snapshots.factory import Saved, SnapshotFactory, own_metadata
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.embed import embed_texts
 from rwkv_jax.tasks.generate.call import Call
-from rwkv_jax.tasks.generate.chat import chat
+from rwkv_jax.tasks.generate.chat import Wishes, chat
 from rwkv_jax.tasks.generate.streams import Stream
 from rwkv_jax.tasks.inspect.lens import Lens
 from rwkv_jax.tasks.inspect.patches import patch_each_token
@@ -130,6 +130,7 @@ class LanguageModel:
         self._model, self._mode = model, mode
         self._tokenizer = fitting_tokenizer(tokenizer, model.config)
         self._template = choose_template(template or likely_template(model.config.vocab_size))
+        self._template = self._template.bound(self._tokenizer)
         self._snapshots = SnapshotFactory(model, self._tokenizer)
         self._reader = Reader(self._snapshots, mode)
 
@@ -162,7 +163,7 @@ class LanguageModel:
 
     def save(self, path: PathLike) -> None:
         """Write the model with its tokenizer and chat template, as a `.safetensors` file or in a folder."""
-        store_model(self.model, path, self.tokenizer, self.template.name)
+        store_model(self.model, path, self.tokenizer, self.template.saved)
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._model}, {self._tokenizer}, mode {self.mode})"
@@ -350,15 +351,27 @@ class LanguageModel:
 
     @_doing("generating")
     def chat(
-        self, messages: Any, *, template: Template | str | None = None, stream: bool = False, **options: Any
+        self,
+        messages: Any,
+        *,
+        template: Template | str | None = None,
+        tools: Any = None,
+        tool_choice: Any = "auto",
+        parallel_tool_calls: bool = True,
+        think: bool | None = None,
+        thinking_budget: int | None = None,
+        stream: bool = False,
+        **options: Any,
     ) -> Any:
         """Reply to a list of {"role", "content"} messages, or to many such lists, with `generate`'s options.
 
         `template` is "world", "g1", "g1-think" or "raven"; by default it is the model's. After an earlier
         reply's snapshot, pass only the new messages. With `stream`, it returns what `stream` does.
+        The options for tools are OpenAI's. `thinking_budget` is the most tokens that a thought may take.
         """
-        chosen = self._template if template is None else choose_template(template)
-        return chat(self._reader, messages, chosen, _complete(options), stream)
+        chosen = self._template if template is None else choose_template(template).bound(self._tokenizer)
+        wishes = Wishes(chosen, tools, tool_choice, parallel_tool_calls, think, thinking_budget)
+        return chat(self._reader, messages, wishes, _complete(options), stream)
 
     @_doing("tracing")
     def trace(

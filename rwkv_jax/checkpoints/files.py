@@ -39,7 +39,7 @@ from rwkv_jax.model.quantizing import assemble, quantization, quantize_matrix, u
 from rwkv_jax.model.sharding import check_mesh
 from rwkv_jax.model.variants import changes_of, in_words, is_floating, outline_of
 from rwkv_jax.text import Tokenizer, default_tokenizer_name
-from rwkv_jax.text.chat import likely_template
+from rwkv_jax.text.chat import choose_template, likely_template
 
 Source = str | os.PathLike[str]
 
@@ -115,7 +115,7 @@ def store_model(model: Model, path: Source, tokenizer: Tokenizer | None, templat
 
 def lost_in_pth(target: Path, vocab_size: int, tokenizer: Tokenizer | None, template: str) -> list[str]:
     """What would not come back from `target`, if that is a .pth file, which holds only tensors."""
-    lost = []
+    lost, template = [], getattr(choose_template(template), "like", template)
     if tokenizer and tokenizer.name != default_tokenizer_name(vocab_size):
         lost.append(f"the tokenizer {tokenizer.name}")
     if template != likely_template(vocab_size, [target.name, target.absolute().parent.name]):

@@ -52,7 +52,8 @@ class HarnessModel(TemplateLM):
         self._tokenizer, self._template = self._lm.tokenizer, self._lm.template
         # How the template ends a prompt. The harness's requests are plain text, so this tells its chats.
         asking = self._template.render([{"role": "user", "content": "?"}])
-        self._turn = asking[asking.index("?") + 1 :]
+        self._turn = asking[asking.rindex("?") + 1 :]
+        self._is_chat = False
 
     @property
     def eot_token_id(self) -> int:
@@ -63,7 +64,8 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.start_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._tokenizer.encode(string)
+        text = self._template.encode(string) if self._is_chat else string
+        return self._tokenizer.encode(text) if isinstance(text, str) else text
 
     @property
     def tokenizer_name(self) -> str:
@@ -83,6 +85,7 @@ class HarnessModel(TemplateLM):
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """The prompt that `lm.chat` would send. A last message of the assistant's is left open."""
+        self._is_chat = True
         return self._template.render(chat_history)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
@@ -142,7 +145,7 @@ class HarnessModel(TemplateLM):
         is_chat = [prompt.endswith(self._turn) for prompt, _ in rows]
         columns: dict[str, Any] = {name: [settings[name] for _, settings in rows] for name in rows[0][1]}
         # A worked answer has blank lines, so only the user's next turn ends a reply.
-        next_turn = [f"\n\n{self._template.user}"]
+        next_turn = [self._template.next_turn] if self._template.next_turn else []
         columns["stop"] = [
             stop + next_turn * chat for stop, chat in zip(columns["stop"], is_chat, strict=True)
         ]

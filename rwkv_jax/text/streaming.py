@@ -26,15 +26,24 @@ class TextStream:
 
     def push(self, id_: int) -> str:
         """Take a token, and return the text that it makes safe."""
+        text = self._decode(self._tokenizer.token_bytes(id_))
+        return self.push_text(text) if self._stops else text
+
+    def push_text(self, text: str) -> str:
         if self.stopped:
             return ""
         seen = len(self._held)
-        self._held += self._decode(self._tokenizer.token_bytes(id_))
+        self._held += text
         # A stop must end in the new text: one that lies wholly in `before` has had its effect.
         starts = [self._held.find(stop, max(seen - len(stop) + 1, 0)) for stop in self._stops]
         end = min((start for start in starts if start >= 0), default=None)
         self.stopped = end is not None
         return self._release(self._safe_length() if end is None else end)
+
+    @property
+    def rest(self) -> str:
+        """Once it has stopped, the stop string and whatever came with it."""
+        return self._held
 
     def flush(self) -> str:
         """The text that was held in case it began a stop string. An unfinished character stays held."""

@@ -63,6 +63,10 @@ class SentencePieceTokenizer(Tokenizer):
             else piece.replace(_SPACE, " ").encode()
         )
 
+    def _special_tokens(self) -> dict[str, int]:
+        processor = self._processor
+        return {processor.id_to_piece(i): i for i in range(self.vocab_size) if processor.is_control(i)}
+
     def _definition(self) -> dict[str, Any]:
         return {"sentencepiece": base64.b64encode(self._model).decode()}
 
@@ -112,6 +116,10 @@ class HuggingFaceTokenizer(Tokenizer):
             if spelling.isalnum() and self._decode([id_]) == spelling:
                 return [id_]
         return []
+
+    def _special_tokens(self) -> dict[str, int]:
+        added = self._config.get("added_tokens") or []
+        return {token["content"]: token["id"] for token in added if token.get("special")}
 
     def _definition(self) -> dict[str, Any]:
         return {"tokenizers": self._config}

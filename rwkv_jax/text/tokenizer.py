@@ -71,6 +71,10 @@ class Tokenizer(ABC):
     def __repr__(self) -> str:
         return f"Tokenizer({self.name!r}, vocab_size={self.vocab_size})"
 
+    def _special_tokens(self) -> dict[str, int]:
+        """The ids that have no text, by the names that chat templates write for them."""
+        return {}
+
     @abstractmethod
     def _encode(self, text: str) -> list[int]: ...
 

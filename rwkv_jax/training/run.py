@@ -188,7 +188,7 @@ def _describe(origin: Any, table: ModelTable) -> tuple[Config, Tokenizer | None,
     return (
         (model.config, None, None)
         if model is origin
-        else (model.config, origin.tokenizer, origin.template.name)
+        else (model.config, origin.tokenizer, origin.template.saved)
     )
 
 

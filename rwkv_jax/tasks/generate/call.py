@@ -1,12 +1,13 @@
 """A call to generate: checked whole, and then run."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rwkv_jax import devices
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.prefix_cache import check_cache
+from rwkv_jax.engine.sampler import Settings
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import special_ids
 from rwkv_jax.model.texts import check_count
@@ -25,7 +26,10 @@ _SCORES_A_ROW = 12  # About as many arrays of the logits' size as a row has whil
 class Call:
     """`options` holds every option of `LanguageModel.generate`."""
 
-    def __init__(self, reader: Reader, texts: list[Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, reader: Reader, texts: list[Any], options: Mapping[str, Any], settings: list[Settings] | None = None
+    ) -> None:
+        """`settings` are those of `options`, if they have been made already."""
         for name in ("n", "beams", "batch_size"):
             check_count(name, options[name])
         check_cache(options["cache"])
@@ -33,7 +37,8 @@ class Call:
         self._n, self._beams, self._rows = options["n"], options["beams"] or 1, options["batch_size"]
         if options["end_ids"] is None:
             options = {**options, "end_ids": list(special_ids(reader.model.config, reader.tokenizer)[1])}
-        self._settings = row_settings(options, len(texts), reader.model.config.vocab_size, reader.tokenizer)
+        vocab_size = reader.model.config.vocab_size
+        self._settings = settings or row_settings(options, len(texts), vocab_size, reader.tokenizer)
         self._seeds = row_seeds(options["seed"], len(texts))
         if self._beams > 1:
             self._check_search()
@@ -80,14 +85,14 @@ class Call:
         results = [[result for request in group for result in request.results] for group in groups]
         return results if self._n else [group[0] for group in results]
 
-    def stream(self, clean: Callable[[str], str] | None = None) -> Stream:
+    def stream(self) -> Stream:
         if self._n or self._beams > 1 or len(self._prompts) != 1:
             raise UsageError("A stream is of one prompt, without `n` or `beams`. Use `generate` for more.")
         if self._reader.tokenizer is None:
             raise UsageError("A stream yields text, so it needs a tokenizer. Name one, or use `generate`.")
         keeping = self._keeping
         reading = Reading(self._reader, self._prompts[0], keep=keeping.is_any, cache=keeping.cache)
-        return Stream(reading, Sample(reading, self._settings[0], self._seeds[0], 0, keeping), keeping, clean)
+        return Stream(reading, Sample(reading, self._settings[0], self._seeds[0], 0, keeping), keeping)
 
     def _batch_size(self, rows: int) -> int:
         """For each copy of the model. By default the batch takes at most half of the free memory."""

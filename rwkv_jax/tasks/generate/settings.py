@@ -114,14 +114,6 @@ def check_numbers(options: Mapping[str, Any]) -> None:
         _number(name, options[name], *_RANGES[name])
 
 
-def with_stops(stop: Any, more: tuple[str, ...]) -> list[Any]:
-    """The option `stop`, with `more` added for every row."""
-    items = _listed(stop)
-    if any(map(_is_list, items)):
-        return [[*_listed(item), *more] for item in items]
-    return [*items, *more]
-
-
 def _listed(value: Any) -> list[Any]:
     if value is None:
         return []

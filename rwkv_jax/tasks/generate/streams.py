@@ -1,7 +1,6 @@
 """Text as it is generated."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,23 +17,37 @@ from rwkv_jax.tasks.read import Reading, read_all
 class Stream(Iterator[str]):
     """Yields pieces that join to the whole text. `result` is None until it has ended or is closed."""
 
-    def __init__(
-        self, reading: Reading, sample: Sample, keeping: Keeping, clean: Callable[[str], str] | None
-    ) -> None:
-        """`clean` turns the text so far into what is shown. More text must only ever add to that."""
+    def __init__(self, reading: Reading, sample: Sample, keeping: Keeping) -> None:
         self.result: Generation | None = None
-        self._reading, self._sample, self._keeping, self._clean = reading, sample, keeping, clean
+        self._reading, self._sample, self._keeping = reading, sample, keeping
         replicas = keeping.reader.replicas
         self._engine: Engine | None = Engine(replicas, iter([sample]), places=replicas.places()[:1])
-        self._taken = self._shown = 0
+        self._taken = self._thoughts_taken = 0
+
+    def __next__(self) -> str:
+        while (piece := self._peek()) is not None:
+            self._taken += 1
+            if piece:
+                return piece
+        raise StopIteration
+
+    def thoughts(self) -> Iterator[str]:
+        """In a chat, the pieces of the thought. It ends where the answer begins, so go through it first."""
+        while (piece := self._peek()) is not None and (reply := self._sample.draft.reply):
+            thought = "".join(reply.thoughts[self._thoughts_taken : self._taken + 1])
+            self._thoughts_taken, self._taken = self._taken + 1, self._taken + (not piece)
+            if thought:
+                yield thought
+            if piece:
+                return
 
     @explaining_memory("generating")
-    def __next__(self) -> str:
+    def _peek(self) -> str | None:
+        """The next token's piece, which may be empty, or None at the end."""
         while self._engine is not None:
-            if self._taken < len(self._sample.draft.pieces):
-                if piece := self._next_piece():
-                    return piece
-            elif self._sample.finished:
+            if self._taken < len(pieces := self._sample.draft.pieces):
+                return pieces[self._taken]
+            if self._sample.finished:
                 self.close()
             else:
                 # An interrupt during a step leaves the state half made, so the stream ends with no result.
@@ -43,7 +56,7 @@ class Stream(Iterator[str]):
                 if self._sample.error:
                     raise self._sample.error
                 self._engine = engine
-        raise StopIteration
+        return None
 
     @explaining_memory("generating")
     def close(self) -> None:
@@ -56,16 +69,8 @@ class Stream(Iterator[str]):
             (result,) = sample.results
         else:
             result = self._cut_short(engine)
-        self.result = cleaned(result, self._clean)
+        self.result = result
         del self._reading, self._sample, self._keeping
-
-    def _next_piece(self) -> str:
-        pieces, self._taken = self._sample.draft.pieces, self._taken + 1
-        if self._clean is None or not pieces[self._taken - 1]:
-            return pieces[self._taken - 1]
-        text, shown = self._clean("".join(pieces[: self._taken])), self._shown
-        self._shown = len(text)
-        return text[shown:]
 
     def _cut_short(self, engine: Engine) -> Generation:
         """The device runs ahead, so the tokens that were given out are read again after the prompt."""
@@ -87,11 +92,3 @@ class Stream(Iterator[str]):
             return end.start
 
         return self._keeping.result(draft, state)
-
-
-def cleaned(result: Generation, clean: Callable[[str], str] | None) -> Generation:
-    return (
-        result
-        if clean is None or result.text is None
-        else dataclasses.replace(result, text=clean(result.text))
-    )

@@ -1,0 +1,202 @@
+"""The chat template that comes in a model's folder, run in Jinja's sandbox."""
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from rwkv_jax.errors import UsageError
+from rwkv_jax.text.calls import FENCED, CallFormat, described, in_plain_turns
+from rwkv_jax.text.chat import Template, without_overlap
+from rwkv_jax.text.messages import Message, Tool, begun_reply
+from rwkv_jax.text.tokenizer import Tokenizer
+
+# Texts that no message holds. One marks a place in a rendering, and one breaks a special token's spelling.
+_MARK, _BREAK = (f"\ufdd0{secrets.token_hex(8)}\ufdd1" for _ in range(2))
+_ASKED = {"role": "user", "content": "Hello"}
+_ANSWERED = [_ASKED, {"role": "assistant", "content": _MARK}]
+_MOST_CHARACTERS = 2**27
+
+
+@dataclasses.dataclass(frozen=True)
+class JinjaTemplate(Template):
+    """`like` names the built-in template that is nearest. What a reply looks like is found by rendering."""
+
+    source: str = dataclasses.field(default="", repr=False)
+    bos_token: str = ""
+    eos_token: str = ""
+    like: str = "world"
+    think: bool | None = None
+    tokenizer: Tokenizer | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def from_saved(cls, saved: str) -> "JinjaTemplate":
+        try:
+            fields = json.loads(saved)
+            return cls("own", (), lead="", **{name: str(fields[name]) for name in _SAVED})  # type: ignore[arg-type]
+        except (ValueError, KeyError) as error:
+            raise UsageError(f"The saved chat template is damaged ({error!r}). Name another.") from None
+
+    @property
+    def saved(self) -> str:
+        return json.dumps({name: getattr(self, name) for name in _SAVED})
+
+    def bound(self, tokenizer: Tokenizer | None) -> "JinjaTemplate":
+        return dataclasses.replace(self, tokenizer=tokenizer)
+
+    @functools.lru_cache(8)  # noqa: B019 (Each twin finds out what a reply looks like only once.)
+    def _thinking(self, think: bool, tokenizer: Tokenizer | None) -> "JinjaTemplate":
+        return dataclasses.replace(self, think=think)
+
+    def thinking(self, think: bool | None) -> "JinjaTemplate":
+        return self if think is None else self._thinking(think, self.tokenizer)
+
+    def render(self, messages: Any, tail: bytes = b"", tools: Any = None) -> str:
+        return super().render(messages, tail, tools).replace(_BREAK, "")
+
+    def compose(self, messages: list[dict[str, Any]], tail: bytes, tools: Sequence[Tool]) -> str:
+        if not (begun := begun_reply(messages)) or not begun.strip():
+            return self._after(messages[: -1 if begun is not None else None], tail, tools)
+        return self._after(messages[:-1], tail, tools).removesuffix("<think") + self._guarded(begun)
+
+    def history(self, messages: list[dict[str, Any]], tail: bytes, tools: Sequence[Tool]) -> tuple[str, str]:
+        # A state stops where a reply would: before the token that ends the turn.
+        marked = [*messages, {"role": "user", "content": _MARK}]
+        text = self._after(marked, tail, tools).rpartition(_MARK)[0]
+        return text.removesuffix(self._between), ""
+
+    def encode(self, text: str) -> str | list[int]:
+        if self.tokenizer is None:
+            return text.replace(_BREAK, "")
+        ids = []
+        for index, part in enumerate(self._spelled.split(text)):
+            ids += [self._specials[part]] if index % 2 else self.tokenizer.encode(part.replace(_BREAK, ""))
+        return ids
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        found = self._spelled.match(self._between.lstrip())
+        return (self._specials[found[0]],) if found else ()
+
+    @property
+    def next_turn(self) -> str:
+        return "" if self.end_ids else self._between.rstrip(" ")
+
+    @functools.cached_property
+    def calls(self) -> CallFormat:
+        """Its own, if it writes a call as JSON after some plain text. Otherwise it gets G1's turns."""
+        function = {"name": "probe", "arguments": {"x": 1}}
+        call = {"id": "call00001", "type": "function", "function": function}
+        tool = {"name": "probe", "description": "Probes.", "parameters": {"type": "object", "properties": {}}}
+        turns = [
+            {"role": "user", "content": _MARK},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "1", "tool_call_id": call["id"], "name": "probe"},
+        ]
+        with contextlib.suppress(UsageError, ValueError):
+            whole = self._run(turns, [tool])
+            asked, reply = whole.split(_MARK)
+            before, after = re.split(r'\{\s*"name":\s*"probe",\s*"arguments":\s*\{\s*"x":\s*1\s*\}\s*\}', reply)
+            invitation = self._run(turns[:1], [tool]).partition(_MARK)[2].partition("<think")[0].rstrip()
+            lead = before.removeprefix(invitation).rpartition("</think>")[2].lstrip()
+            opener, closer = lead.rstrip(), self._spelled.split(after)[0].partition("\n\n")[0].rstrip()
+            if "probe" in asked and opener and not self._spelled.search(opener):
+                return CallFormat(opener, lead[len(opener) :], closer)
+        return FENCED
+
+    def _after(self, messages: list[dict[str, Any]], tail: bytes, tools: Sequence[Tool]) -> str:
+        """The prompt for a reply. With a `tail`, it goes on from the last word of an earlier reply."""
+        turns, tools = self._guarded(messages), self._guarded(list(tools))
+        is_about_tools = tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)
+        if is_about_tools and self.calls is FENCED:
+            turns, tools = _with_one_system(in_plain_turns(turns, tools)), []
+        if not tail:
+            return self._run(turns, tools)
+        if tools or (turns and turns[0]["role"] == "system"):  # Templates show these only at the start.
+            text = self._run(_ANSWERED, invite=False).partition(_MARK)[2] + self._run(turns, tools)
+        else:
+            text = self._run([*_ANSWERED, *turns]).partition(_MARK)[2]
+        return without_overlap(text, self.next_turn, tail)
+
+    @functools.cached_property
+    def _between(self) -> str:
+        """What comes between a reply and the user's next words."""
+        parts = self._run([*_ANSWERED, {"role": "user", "content": _MARK}]).split(_MARK)
+        if len(parts) != 3:
+            raise UsageError(f"The model's chat template does not show each message once. {_ADVICE}")
+        return parts[1]
+
+    @functools.cached_property
+    def _specials(self) -> dict[str, int]:
+        if (tokenizer := self.tokenizer) is None:
+            return {}
+        named = {self.eos_token: tokenizer.end_ids[0], self.bos_token: tokenizer.start_id}
+        # fla's folders name a blank line as the end token, and that is ordinary text.
+        return {name: id_ for name, id_ in named.items() if name.strip()} | tokenizer._special_tokens()
+
+    @functools.cached_property
+    def _spelled(self) -> re.Pattern[str]:
+        names = sorted(self._specials, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+
+    def _guarded(self, value: Any) -> Any:
+        """A copy in which no text spells a special token, so that a message cannot pass for several turns."""
+        if isinstance(value, str):
+            return self._spelled.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self._guarded(key): self._guarded(item) for key, item in value.items()}
+        return list(map(self._guarded, value)) if isinstance(value, list | tuple) else value
+
+    def _run(self, messages: Sequence[Message], tools: Sequence[Tool] = (), invite: bool = True) -> str:
+        variables = {} if self.think is None else dict.fromkeys(("enable_thinking", "thinking"), self.think)
+        pieces, size = [], 0
+        try:
+            for piece in _compiled(self.source).generate(
+                messages=messages,
+                tools=[{"type": "function", "function": described(tool)} for tool in tools] or None,
+                add_generation_prompt=invite,
+                bos_token=self.bos_token,
+                eos_token=self.eos_token,
+                **variables,
+            ):
+                pieces.append(piece)
+                if (size := size + len(piece)) > _MOST_CHARACTERS:
+                    _fail(f"it writes more than {_MOST_CHARACTERS:,} characters")
+        except Exception as error:  # A template may raise anything.
+            raise UsageError(f"The model's chat template failed: {error!s:.300}. {_ADVICE}") from None
+        return "".join(pieces)
+
+
+_SAVED = ("source", "bos_token", "eos_token", "like")
+_ADVICE = "To use a built-in one, name it as `template`."
+
+
+def _with_one_system(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if [turn["role"] for turn in turns[:2]] != ["system"] * 2:
+        return turns
+    return [{"role": "system", "content": f"{turns[0]['content']}\n{turns[1]['content']}"}, *turns[2:]]
+
+
+def _fail(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+@functools.lru_cache(8)
+def _compiled(source: str) -> Any:
+    """With the settings and helpers that Transformers gives a template."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    sandbox.globals["raise_exception"] = _fail
+    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    # This tag only marks what training learns from.
+    source = re.sub(r"(\{%-?\s*)generation(?=\s*-?%\})", r"\1if true", source)
+    return sandbox.from_string(re.sub(r"(\{%-?\s*)endgeneration", r"\1endif", source))
