@@ -1,5 +1,6 @@
 """A model and its tokenizer: text in, results out."""
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -23,6 +24,7 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.jobs.scoring.job import Job, PathLike, Shard
 from rwkv_jax.jobs.scoring.record import Options, identity
 from rwkv_jax.jobs.scoring.summary import Summary
+from rwkv_jax.jobs.scoring.worker import ScoreWorker
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import kernel_heads
 from rwkv_jax.model.dtypes import resolve_dtypes
@@ -217,8 +219,10 @@ class LanguageModel:
         id_field: str | None = None,
         context_field: str | None = None,
         keep_fields: str | Iterable[str] = (),
+        keep_all: bool = False,
         after: Saved | None = None,
         token_logprobs: bool = False,
+        top_logprobs: int | None = None,
         max_tokens: int | None = None,
         start_token: bool = True,
         format: str | None = None,
@@ -235,9 +239,8 @@ class LanguageModel:
         """
         is_list = is_iterable(keep_fields) and not isinstance(keep_fields, str)
         keep: tuple[Any, ...] = tuple(keep_fields) if is_list else (keep_fields,)
-        options = Options(
-            Fields(text_field, id_field, context_field, keep), start_token, token_logprobs, max_tokens
-        )
+        fields = Fields(text_field, id_field, context_field, keep, keep_all)
+        options = Options(fields, start_token, token_logprobs, max_tokens, top_logprobs)
         job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
         return self._run_job(job, after, batch_size, step_tokens)
 
@@ -419,10 +422,18 @@ class LanguageModel:
     def _run_job(
         self, job: Job, after: Saved | None, batch_size: int | None, step_tokens: int | None
     ) -> Summary:
-        options, origin = job.options, self._snapshots.origin(after)
+        return job.run(self._worker(job.options, after, batch_size, step_tokens))
+
+    def _worker(
+        self, options: Options, after: Saved | None, batch_size: int | None, step_tokens: int | None
+    ) -> ScoreWorker:
+        origin = self._snapshots.origin(after)
         encoder = self._encoder(options.start_token, options.max_tokens, origin, options.token_logprobs)
-        return job.run(
-            self._scorer(batch_size, step_tokens), encoder, lambda: identity(self._snapshots, origin)
+        return ScoreWorker(
+            options,
+            dataclasses.replace(encoder, alternatives=options.top_logprobs or 0),
+            lambda: self._scorer(batch_size, step_tokens),
+            lambda: identity(self._snapshots, origin),
         )
 
     def _encoder(

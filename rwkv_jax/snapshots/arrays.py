@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import re
 import shutil
 import uuid
@@ -11,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+
+from rwkv_jax.data.durable import sync
 
 _SYNCS_AT_ONCE = 32
 
@@ -26,7 +27,7 @@ def write_arrays(parent: Path, prefix: str, arrays: Mapping[str, np.ndarray]) ->
             write_checkpoint(folder, arrays)
         # Together, once all are written, they share the file system's commits.
         with ThreadPoolExecutor(_SYNCS_AT_ONCE, "rwkv-jax sync") as threads:
-            list(threads.map(_sync, [*folder.rglob("*"), folder, parent]))
+            list(threads.map(sync, [*folder.rglob("*"), folder, parent]))
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, ValueError):
@@ -72,30 +73,6 @@ def names_in(folder: Path) -> set[str]:
         return {entry.name for entry in folder.iterdir()}
     except FileNotFoundError:
         return set()
-
-
-def replace_synced(draft: Path, target: Path) -> None:
-    """Rename so that it outlasts a power cut, and what `target` referred to can then be removed."""
-    with draft.open("r+b") as file:
-        os.fsync(file.fileno())
-    draft.replace(target)
-    sync_folder(target.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _sync(path: Path) -> None:
-    if path.is_dir():
-        return sync_folder(path)
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rwkv_jax.data.durable import checksum, replace_durably
 from rwkv_jax.errors import SnapshotError
-from rwkv_jax.snapshots.arrays import replace_synced
-from rwkv_jax.snapshots.packing import Header, Packed, checksum
+from rwkv_jax.snapshots.packing import Header, Packed
 
 VERSION = 1
 INDEX, DRAFT = "snapshot-store.sqlite", "snapshot-store.draft"
@@ -46,7 +46,7 @@ def create_index(folder: Path, layers: tuple[int, ...] | None) -> None:
     with contextlib.closing(sqlite3.connect(draft)) as connection, connection:
         connection.executescript(_SCHEMA)
         connection.execute("INSERT INTO settings VALUES (?, ?)", (json.dumps(layers), checksum(layers)))
-    replace_synced(draft, folder / INDEX)
+    replace_durably(draft, folder / INDEX)
 
 
 @contextlib.contextmanager

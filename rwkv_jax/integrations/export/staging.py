@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from rwkv_jax.data.durable import replace_durably
 from rwkv_jax.errors import CheckpointError
 
 
@@ -38,8 +39,6 @@ def _publish(drafts: list[Path], folder: Path, old: Path, companion: str) -> Non
     for draft in drafts:
         if (folder / draft.name).is_dir():
             raise CheckpointError(f"{folder / draft.name} is a folder. Move it, or name another file.")
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
     names = dict.fromkeys([*(draft.name for draft in drafts), companion])
     leaving = [name for name in names if os.path.lexists(folder / name) and not (folder / name).is_dir()]
     moves = [(folder / name, old / name) for name in leaving]
@@ -48,7 +47,7 @@ def _publish(drafts: list[Path], folder: Path, old: Path, companion: str) -> Non
     try:
         for source, destination in moves:
             begun.append((source, destination))
-            source.replace(destination)
+            (replace_durably if source in drafts else Path.replace)(source, destination)
     except BaseException:
         for source, destination in reversed(begun):
             if not os.path.lexists(source):
