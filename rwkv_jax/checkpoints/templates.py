@@ -31,7 +31,9 @@ def stated_template(container: Container, vocab_size: int) -> str:
     ]
     own = [str(container.header.get("tokenizer.chat_template", ""))]
     files = [_text(path.with_name(name)) if container.settings else "" for name in CHAT_FILES]
-    like = likely_template(vocab_size, [name for name in names if isinstance(name, str)], "".join(own + files))
+    like = likely_template(
+        vocab_size, [name for name in names if isinstance(name, str)], "".join(own + files)
+    )
     return _own_template(*files, like=like) or like
 
 

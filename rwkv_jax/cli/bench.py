@@ -159,18 +159,34 @@ def serve(
             min=1, help="Instead, send this many mixed requests, by default to a tiny model, and drop some."
         ),
     ] = None,
+    beside: Annotated[
+        bool, Option("--beside", help="Instead, time a short request alone and beside heavy ones.")
+    ] = False,
+    turn_after: Annotated[
+        int | None,
+        Option(min=1, help="Instead, time a turn of /v1/responses after a few tokens, and after this many."),
+    ] = None,
     dtype: Dtype = None,
     mode: Mode = "auto",
 ) -> None:
     """Time the server on loopback beside `lm.generate`, or look for lost requests, compiling and leaks."""
-    if soak and engine_only:
-        raise typer.BadParameter("give --soak or --engine-only, not both")
+    if sum(map(bool, (soak, engine_only, beside, turn_after))) > 1:
+        raise typer.BadParameter("give only one of --soak, --engine-only, --beside and --turn-after")
     if not engine_only:
         require_extra()
     from rwkv_jax.bench import serve as bench
     from rwkv_jax.bench.models import random_lm
 
-    lm = bench.tiny_lm() if soak and config is None else random_lm(config, dtype=dtype, mode=mode)
+    lm = (
+        bench.tiny_lm()
+        if (soak or turn_after) and config is None
+        else random_lm(config, dtype=dtype, mode=mode)
+    )
+    if beside or turn_after:
+        from rwkv_jax.bench.latency import bench_beside, bench_turns
+
+        rounds = rounds or 4
+        return _report(bench_turns(lm, turn_after, rounds) if turn_after else bench_beside(lm, rounds))
     if soak:
         return _report(bench.soak(lm, clients, soak))
     _report(bench.bench_serve(lm, clients, tokens, rounds or bench.usual_rounds(), engine_only))

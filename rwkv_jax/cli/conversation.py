@@ -4,7 +4,9 @@ import collections
 import contextlib
 import os
 import re
+import select
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ _HELP = r"""\reset      Start again.
 Ctrl-C stops a reply. To send a line that begins with a backslash, double it."""
 _COMMAND = re.compile(r"\\([a-z]+)(?:\s+(.*))?", re.IGNORECASE)
 _UNDO_STEPS, _UNDO_BYTES = 100, 256 << 20
+_PASTE_SECONDS = 0.05
 
 
 class Conversation:
@@ -53,7 +56,7 @@ class Conversation:
             _note(r"\help lists the commands.")
         while True:
             try:
-                self._take(input("User: ").strip())
+                self._take(_read_message().strip())
             except EOFError:
                 show("\n")
                 return
@@ -112,10 +115,30 @@ class Conversation:
         show("\n\n")
         if result.finish_reason == "length" and not interrupted:
             _note("The reply was cut at --max-tokens.")
+        elif not (result.text or interrupted):
+            _note("The model ended its turn without a word.")
 
     def _move_to(self, snapshot: Snapshot | None) -> None:
         self._earlier.append(self._now)
         self._now = snapshot
+
+
+def _read_message() -> str:
+    """At a terminal, lines that arrive together were pasted, and are one message."""
+    lines = [input("User: ")]
+    with contextlib.suppress(EOFError):
+        while sys.stdin.isatty() and not _COMMAND.fullmatch(lines[0].strip()) and _is_more_typed():
+            lines.append(input())
+    return "\n".join(lines)
+
+
+def _is_more_typed() -> bool:
+    if sys.platform == "win32":
+        import msvcrt
+
+        time.sleep(_PASTE_SECONDS)
+        return msvcrt.kbhit()
+    return bool(select.select([sys.stdin], [], [], _PASTE_SECONDS)[0])
 
 
 def _as_path(text: str) -> Path:

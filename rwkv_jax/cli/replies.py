@@ -29,9 +29,15 @@ def show(text: str) -> None:
 
 def show_stream(stream: "Stream") -> tuple["Generation", bool]:
     """Show a stream until it ends or Ctrl-C closes it. Returns its result, and whether Ctrl-C did."""
-    shown = 0
+    shown, has_thought = 0, False
     with _deferred_interrupts() as interrupts:
-        for piece in stream:
+        for piece in stream.thoughts():
+            show(piece if has_thought else f"<think>{piece}")
+            has_thought = True
+            if interrupts:
+                break
+        show("</think>\n" * has_thought)
+        for piece in () if interrupts else stream:
             show(piece)
             shown += len(piece)
             if interrupts:

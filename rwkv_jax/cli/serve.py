@@ -32,6 +32,9 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, Option(help="Another site whose pages may use the server. May be repeated.")
     ] = None,
+    states: Annotated[
+        str | None, Option(metavar="FOLDER", help="Where states, responses and dumps go. [default: states]")
+    ] = None,
     model: ModelOrDemo = None,
     tokenizer: TokenizerName = None,
     dtype: Dtype = None,
@@ -50,6 +53,7 @@ def serve(
 
     settings = read_config(
         config,
+        axum={"state_dump": states},
         server={"host": host, "port": port, "api_key": api_key, "allowed_origins": allow_origin or None},
         model={
             "path": model,

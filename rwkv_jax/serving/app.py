@@ -19,7 +19,7 @@ from rwkv_jax.serving.axum.commands import Commands
 from rwkv_jax.serving.axum.connection import converse
 from rwkv_jax.serving.guard import Guard
 from rwkv_jax.serving.metrics import Metrics
-from rwkv_jax.serving.openai.routes import routes
+from rwkv_jax.serving.openai.routes import routes, tokenizer_routes
 from rwkv_jax.serving.refusals import Broken, Refusal, Stopping, as_refusal, explain
 from rwkv_jax.serving.responses import Json, error_response
 from rwkv_jax.serving.service import Service
@@ -45,6 +45,7 @@ def make_app(service: Service) -> ASGIApp:
     )
     commands, metrics, settings = Commands(service), Metrics(service), service.limits
     app.include_router(routes(service))
+    app.include_router(tokenizer_routes(service))
     for path, (name, kind) in _PAGE.items():
         content = resources.files(__package__).joinpath("page", name).read_bytes()
         app.add_route(path, Response(content, headers=_PAGE_HEADERS, media_type=kind), ["GET"])  # type: ignore[arg-type]
@@ -71,7 +72,7 @@ def make_app(service: Service) -> ASGIApp:
     async def websocket(socket: WebSocket) -> None:
         await converse(socket, commands, settings)
 
-    guarded: ASGIApp = _measured(Guard(app, settings, {"/health", *_PAGE}), metrics)
+    guarded: ASGIApp = _measured(Guard(app, settings, {"/health", "/docs", *_PAGE}), metrics)
     if settings.allowed_origins:
         return CORSMiddleware(guarded, settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
     return guarded

@@ -76,6 +76,8 @@ class ServerTable(Table):
     max_pipelines: Count = 10_000
     max_dumps: Count = 10_000
     host_states_mb: Size = 8192
+    responses_mb: Size = 2048
+    keep_states: bool = True
     prefix_cache_mb: Size = 512
 
     @field_validator("allowed_origins")

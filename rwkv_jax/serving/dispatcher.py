@@ -1,4 +1,4 @@
-"""The thread that owns the engine. It gives jobs their slots in order of arrival, and posts their events."""
+"""The thread that owns the engine. It shares slots and time between jobs, and posts their events."""
 
 import collections
 import threading
@@ -9,7 +9,7 @@ from typing import Any
 from rwkv_jax import devices
 from rwkv_jax.engine.engine import Engine, Replicas
 from rwkv_jax.engine.prefix_cache import PrefixCache
-from rwkv_jax.serving.jobs import Done, Job
+from rwkv_jax.serving.jobs import Done, Group, Job
 from rwkv_jax.serving.refusals import Busy, Refusal, Stopping, TooLarge, as_refusal
 
 Mail = list[tuple[Job, Any]]
@@ -17,6 +17,11 @@ Mail = list[tuple[Job, Any]]
 _USUAL_SLOTS, _USUAL_BYTES = 64, 2**32
 # Below this, a smaller batch saves an accelerator too little to be worth compiling.
 _SMALLEST_ON_ACCELERATOR = 64
+# On a CPU each row slows the whole batch. So a request of more texts than the first has a batch apart from
+# the others, and it is never larger than the second.
+_NARROW_ON_CPU, _WIDEST_ON_CPU = 3, 16
+_LONG_CHUNKS = 2
+PATIENCE_SECONDS = 10  # How long a client that does not read may keep a slot for which another waits.
 
 
 def usual_slots(replicas: Replicas) -> int:
@@ -45,7 +50,10 @@ class Dispatcher:
             ("accepted", "finished", "cancelled", "failed", "prompt_tokens", "generated_tokens", "steps"), 0
         )
         self.slots_used = 0
-        self._engine, self._is_busy = self.new_engine(), False
+        self._spare = -(-slots // 4) if slots > 1 else 0  # Only a request's first text may take these slots.
+        self._widest = slots if self.tuning.is_parallel else _WIDEST_ON_CPU
+        self._start_afresh()
+        self._heavy_after, self._is_woken, self._is_stuck = 0.0, False, False
         self._waiting: collections.deque[Job] = collections.deque()
         self._running: dict[Job, None] = {}
         self._mail: Mail = []
@@ -75,6 +83,12 @@ class Dispatcher:
         if self._thread.is_alive():
             self._thread.join()
 
+    def wake(self) -> None:
+        """Say that a job that rested may have something to do."""
+        with self._changed:
+            self._is_woken = True
+            self._changed.notify()
+
     def check_room(self, count: int = 1) -> None:
         if self._closed:
             raise Stopping
@@ -89,12 +103,22 @@ class Dispatcher:
         """Accept all of them, or none."""
         if (most := max((job.slots for job in jobs), default=0)) > self.slots:
             raise TooLarge(f"This needs {most} states at once, and `max_concurrency` is {self.slots}.")
+        group = Group(
+            is_long=sum(job.prompt_tokens for job in jobs) > _LONG_CHUNKS * self.tuning.sizes[-1],
+            is_wide=len(jobs) > _NARROW_ON_CPU and not self.tuning.is_parallel,
+        )
         with self._changed:
             self.check_room(len(jobs))
             self._waiting.extend(jobs)
             for job in jobs:
+                job.group, job.wake = group, self.wake
                 self._count(job, "accepted")
-            self._changed.notify()
+            self.wake()
+
+    def _start_afresh(self) -> None:
+        """There is an engine for wide requests, and one for the rest."""
+        self._engines = {is_wide: self.new_engine() for is_wide in (False, True)}
+        self._is_busy = dict.fromkeys(self._engines, False)
 
     def _run(self) -> None:
         try:
@@ -104,7 +128,7 @@ class Dispatcher:
                 except Exception as error:
                     # States may have been donated to the step that failed, so all who ran are lost.
                     self._end_all(list(self._running), as_refusal(error))
-                    self._engine, self._is_busy = self.new_engine(), False
+                    self._start_afresh()
                 self._send()
         finally:
             with self._changed:
@@ -114,29 +138,66 @@ class Dispatcher:
             self._send()
 
     def _turn(self, admitted: list[Job]) -> None:
-        engine, bursts = self._engine, self._engine.bursts
         for job in admitted:
-            self._guarded(job, job.begin, engine, None if job.rehearsal else self.cache)
-        self._is_busy = engine.step()
+            cache = None if job.rehearsal else self.cache
+            self._guarded(job, job.begin, self._engines[job.group.is_wide], cache)
+        before = self._progress()
+        self._step()
+        after = self._progress()
         for job in list(self._running)[:1]:
-            self._count(job, "steps", engine.bursts - bursts)
-        for job in list(self._running):
+            self._count(job, "steps", after[0] - before[0])
+        running = list(self._running)
+        for job in running:
             generated = job.generated
-            self._guarded(job, job.advance, engine)
+            self._guarded(job, job.advance, self._engines[job.group.is_wide])
             self._count(job, "generated_tokens", job.generated - generated)
+        self._is_stuck = after == before and all(job.is_resting for job in running)
+
+    def _step(self) -> None:
+        """After a step of long prompts or wide requests, any other jobs have as long to themselves."""
+        reads, has_wide, has_light = [], False, False
+        for job in self._running:
+            unread = job.unread() if job.group.is_long else []
+            reads += unread
+            has_wide |= job.group.is_wide
+            has_light |= not (unread or job.group.is_wide or job.is_resting)
+        began = time.monotonic()
+        is_heavy = bool(reads or has_wide) and (not has_light or began >= self._heavy_after)
+        for read in reads:
+            read.paused = not is_heavy
+        for is_wide, engine in self._engines.items():
+            if not is_wide or (is_heavy if has_wide else self._is_busy[True]):
+                self._is_busy[is_wide] = engine.step()
+                if is_heavy and reads and (has_light or not self.tuning.is_parallel):
+                    engine.checkpoint(
+                        []
+                    )  # So that its time is known, and a newcomer waits for no second step.
+        if is_heavy:
+            self._heavy_after = 2 * time.monotonic() - began
+
+    def _progress(self) -> tuple[int, int]:
+        engines = self._engines.values()
+        return sum(each.bursts for each in engines), sum(e.tokens_read + e.tokens_drawn for e in engines)
 
     def _admit(self) -> list[Job] | None:
         """Wait for work, and give out free slots in order of arrival. None means that it is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._waiting or self._running or self._is_busy)
+            if self._is_stuck:
+                self._changed.wait_for(lambda: self._closed or self._is_woken, 0.1)
+            self._changed.wait_for(
+                lambda: self._closed or self._waiting or self._running or any(self._is_busy.values())
+            )
+            self._is_woken = False
             for job in [job for job in self._running if job.cancelled]:
                 self._end(job, "cancelled")
             now, queue, self._waiting, admitted = time.monotonic(), self._waiting, collections.deque(), []
+            is_blocked = False  # Nobody overtakes a request that has no slot yet.
             for job in queue:
                 if job.cancelled:
                     self._end(job, "cancelled")
-                elif not self._waiting and self.slots_used + job.slots <= self.slots:
+                elif not is_blocked and self._fits(job):
                     self.slots_used += job.slots
+                    job.group.slots += job.slots
                     self._count(job, "prompt_tokens", job.prompt_tokens)
                     self._running[job] = None
                     admitted.append(job)
@@ -144,7 +205,20 @@ class Dispatcher:
                     self._end(job, "failed", Busy("The timeout passed before there were free state slots."))
                 else:
                     self._waiting.append(job)
+                    is_blocked |= not job.group.slots and job.paused_at is None
+            if is_blocked:
+                self._drop_one_who_does_not_read(now)
             return None if self._closed else admitted
+
+    def _fits(self, job: Job) -> bool:
+        held, free = job.group.slots, self.slots - self.slots_used - job.slots
+        return job.paused_at is None and (free >= self._spare and held < self._widest if held else free >= 0)
+
+    def _drop_one_who_does_not_read(self, now: float) -> None:
+        for job in self._running:
+            if (paused_at := job.paused_at) is not None and now - paused_at > PATIENCE_SECONDS:
+                why = f"This stream was not read for {PATIENCE_SECONDS} s, and others needed its slot."
+                return self._end(job, "failed", Busy(why))
 
     def _guarded(self, job: Job, method: Callable[..., None], *arguments: Any) -> None:
         """Call one of a job's methods, whose failure is that job's alone."""
@@ -161,6 +235,7 @@ class Dispatcher:
         if job in self._running:
             del self._running[job]
             self.slots_used -= job.slots
+            job.group.slots -= job.slots
         self._count(job, how)
         # An error's frames would keep a whole batch alive for as long as the client keeps the error.
         self._mail.append((job, Done(job.result, error and error.with_traceback(None))))

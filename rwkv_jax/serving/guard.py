@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import ipaddress
+import re
 import secrets
+import shlex
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
@@ -46,14 +48,13 @@ class Guard:
             return
         host, origin = (connection.headers.get(name, "").lower() for name in ("host", "origin"))
         if origin and origin not in (f"http://{host}", f"https://{host}", *settings.allowed_origins):
-            raise Forbidden(f"Pages from {origin:.100} may not use this server. Add it to `allowed_origins`.")
+            raise Forbidden(f"Pages from {origin:.100} may not use this server. {_how_to_allow(origin)}.")
         # A hostile page can point its own name at this machine, and so pass for the same origin.
         name = _host_name(f"//{host}")
         is_local = not host or is_loopback(name) or _is_address(name) or name in self._hosts
         if not is_local and settings.api_key is None and (origin or is_loopback(settings.host)):
-            raise Forbidden(
-                f"This server is not known as {host:.100}. Add it to `allowed_origins`, or set a key."
-            )
+            advice = _how_to_allow(f"http://{host}")
+            raise Forbidden(f"This server is not known as {host:.100}. {advice}, or with --api-key.")
 
     def _check_key(self, connection: HTTPConnection) -> None:
         if (key := self._settings.api_key) is None or connection.scope["path"] in self._open_paths:
@@ -91,6 +92,12 @@ class Guard:
             await asyncio.wait([handler])
         if not handler.cancelled():
             handler.result()
+
+
+def _how_to_allow(origin: str) -> str:
+    """A page in a file or a sandbox has the origin "null", which only "*" allows."""
+    is_plain = re.fullmatch(r"[a-z][\w+.-]{0,30}://[\w.:\[\]-]{1,260}", origin) and _host_name(origin) != "?"
+    return f"Serve with --allow-origin {shlex.quote(origin if is_plain else '*')}"
 
 
 def _host_name(url: str) -> str:

@@ -1,4 +1,4 @@
-"""What a client's request becomes. Apart from `cancelled` and `listen`, only the dispatcher touches a job."""
+"""What a client's request becomes. The event loop sets `cancelled`, `paused_at` and `listen`, and no more."""
 
 import dataclasses
 from collections import deque
@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rwkv_jax.engine import request
+from rwkv_jax.engine.batch import Batch, Orders
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.prefix_cache import PrefixCache
 from rwkv_jax.engine.sampler import Settings
+from rwkv_jax.serving.pacing import Pacer
 from rwkv_jax.serving.refusals import NotFinite, Refusal
 from rwkv_jax.tasks.generate.samples import Keeping, Sample, check_prompt
 from rwkv_jax.tasks.generate.seeds import Seed
@@ -36,6 +38,17 @@ class Progress(NamedTuple):
 
     text: str
     tokens: list[Token]
+    thought: str = ""
+    thought_tokens: int = 0  # So far.
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    """The jobs of one request. A long one has much to read, and a wide one has many texts to draw."""
+
+    is_long: bool = False
+    is_wide: bool = False
+    slots: int = 0  # Those that it holds.
 
 
 class Job:
@@ -44,13 +57,39 @@ class Job:
     def __init__(self, prompt_tokens: int = 0, slots: int = 1) -> None:
         self.prompt_tokens, self.slots = prompt_tokens, slots
         self.listen: Callable[[Any], None] = lambda event: None
-        self.cancelled = False
+        self.wake: Callable[[], None] = lambda: None  # It ends the dispatcher's rest.
+        self.cancelled, self.group = False, Group()
+        self.paused_at: float | None = None  # When its client stopped reading, on the monotonic clock.
         self.rehearsal = False  # Run only to compile, so it is neither counted nor cached.
         self.deadline: float | None = None  # For getting its slots, on the monotonic clock.
         self.requests: list[request.Request] = []
         self.events: list[Any] = []
         self.generated = 0
         self.result: Any = None
+        self._pacer: Pacer | None = None
+
+    @property
+    def pacer(self) -> Pacer:
+        self._pacer = self._pacer or Pacer(self.wake)
+        return self._pacer
+
+    @property
+    def is_resting(self) -> bool:
+        return self.paused_at is not None or (self._pacer is not None and self._pacer.is_working)
+
+    def unread(self) -> list[request.Read]:
+        """The reading that its requests are doing or waiting for."""
+        found = []
+        each: Any
+        for each in self._under_way():
+            while isinstance(each, request.Request):
+                if isinstance(each, request.Read) and not each.finished:
+                    found.append(each)
+                each = each.after
+        return found
+
+    def _under_way(self) -> Sequence[request.Request]:
+        return self.requests
 
     def begin(self, engine: Engine, cache: PrefixCache | None) -> None:
         """Submit its first requests."""
@@ -62,6 +101,8 @@ class Job:
         """End its requests and let go of its states, since a slow client may keep the job for long."""
         for each in self.requests:
             each.cancelled = True
+        if self._pacer is not None:
+            self._pacer.cancel()
         vars(self).update(requests=[], result=None)
 
 
@@ -99,6 +140,9 @@ class Reads(Job):
         if not self._running:
             self.result = list(self.requests)
 
+    def _under_way(self) -> Sequence[request.Request]:
+        return self._running
+
 
 class Snapshotting(Job):
     """Its result is a snapshot for each prompt. With more prompts than there are slots, it takes them all."""
@@ -131,6 +175,19 @@ class SharedPrompt:
     reading: Reading | None = None
 
 
+class _ServedSample(Sample):
+    """It rests while its client does not read, and while a slow mask is made."""
+
+    job: Job
+
+    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+        if self.job.paused_at is None:
+            super().order(batch, rows, orders)
+
+    def _allowed(self) -> Any:
+        return self.job.pacer.poll(lambda: self.draft.allowed)[1]
+
+
 class Sampling(Job):
     """Its result is what `lm.generate` gives. `index` is its place among those that share the prompt."""
 
@@ -144,11 +201,14 @@ class Sampling(Job):
         index: int = 0,
         top: int = 0,
         keep_state: bool = False,
+        shows_end: bool = False,
     ) -> None:
+        """With `shows_end`, an end token is among the tokens of its events."""
         check_prompt(shared.prompt, "The prompt")
         super().__init__(own_tokens([shared.prompt]))
         self._reader, self._shared, self._how = reader, shared, (settings, seed, index)
         self._top, self._keep_state, self._shown = top, keep_state, 0
+        self._shows_end, self._thoughts = shows_end, 0
 
     def begin(self, engine: Engine, cache: PrefixCache | None) -> None:
         shared = vars(self).pop("_shared")
@@ -156,17 +216,26 @@ class Sampling(Job):
             self._reader, shared.prompt, keep=shared.samples > 1, cache=cache, opening=shared.opening
         )
         keeping = Keeping(self._reader, self._keep_state, cache)
-        self.requests = [Sample(shared.reading, *self._how, keeping, self._top)]
-        engine.submit(self.requests[0])
+        sample = _ServedSample(shared.reading, *self._how, keeping, self._top)
+        sample.job, self.requests = self, [sample]
+        engine.submit(sample)
 
     def advance(self, engine: Engine) -> None:
         check_requests(self.requests)
         sample: Any = self.requests[0]
         draft, first = sample.draft, self.generated
+        # One that rests must not hold the batch to a token a call.
+        sample.is_watched = (draft.is_constrained or self._top > 0) and not self.is_resting
         if len(draft.pieces) > self._shown:
             tops = sample.alternatives[first:] if self._top else [[]] * (len(draft.tokens) - first)
             tokens = list(map(Token, draft.tokens[first:], draft.logprobs[first:], tops))
-            self.events.append(Progress("".join(draft.pieces[self._shown :]), tokens))
+            if self._shows_end and draft.end_logprob is not None:
+                tokens.append(Token(draft.end_token, draft.end_logprob, tops[-1] if self._top else []))
+            reply, thought = draft.reply, ""
+            if reply:
+                thought, self._thoughts = "".join(reply.thoughts[self._thoughts :]), len(reply.thoughts)
+            text = "".join(draft.pieces[self._shown :])
+            self.events.append(Progress(text, tokens, thought, reply.thought_tokens if reply else 0))
             self._shown, self.generated = len(draft.pieces), len(draft.tokens)
-        if sample.finished:
+        if sample.results:
             (self.result,) = sample.results

@@ -53,6 +53,7 @@ class Metrics(Collector):
             "states": ("Named states.", len(states)),
             "states_on_device": ("Named states on the device.", states.on_device),
             "states_limit": ("The most named states.", states.limit),
+            "responses": ("Responses that are kept.", len(self._service.responses)),
             "prefix_cache_bytes": ("The size of the prefix cache.", getattr(cache, "nbytes", 0)),
         }
         for family, figures in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges)):

@@ -72,6 +72,10 @@ class NoMemory(Refusal):
     status, code = 503, "out_of_memory"
 
 
+class NotStored(Refusal):
+    status, code = 507, "not_stored"
+
+
 class Stopping(Refusal):
     status, code = 503, "stopping"
 

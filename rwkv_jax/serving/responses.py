@@ -52,9 +52,9 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def emit(chunk: Any) -> None:
             data = json.dumps(chunk, separators=(",", ":"))
-            await send(
-                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True}
-            )
+            name = f"event: {chunk['type']}\n" if "type" in chunk else ""
+            body = f"{name}data: {data}\n\n".encode()
+            await send({"type": "http.response.body", "body": body, "more_body": True})
 
         async with contextlib.aclosing(self._chunks) as chunks:
             first = await anext(chunks)
@@ -71,4 +71,5 @@ class EventStream(Response):
                     await asyncio.sleep(0)  # A backlog would otherwise hide a client's leaving.
             except Exception as error:
                 await emit(error_body(as_refusal(error)))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        # Named events say for themselves which is the last.
+        await send({"type": "http.response.body", "body": b"" if "type" in first else b"data: [DONE]\n\n"})

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from rwkv_jax.engine.prefix_cache import PrefixCache
@@ -19,13 +21,17 @@ from rwkv_jax.serving.locks import NamedLocks
 from rwkv_jax.serving.refusals import TooLarge
 from rwkv_jax.serving.states import States
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.snapshots.store import SnapshotStore
 from rwkv_jax.tasks.prompts import Prompt
-from rwkv_jax.text.chat import Template, choose_template
+from rwkv_jax.text.chat import Template, built_in_template
+from rwkv_jax.text.grammar import Grammar, compile_grammar
 
 T = TypeVar("T")
 Events = AsyncIterator[tuple[int, Any]]
 
+MOST_GRAMMAR_CHARACTERS = 2**18
 _USUAL_IDLE_STATES = 32
+_MOST_UNREAD = 256  # Events that may wait for a client before its texts pause.
 # A cut in a text changes only the few tokens beside it.
 _PIECE, _TOKENS_A_CUT = 2**16, 256
 
@@ -52,7 +58,19 @@ class Service:
             cache=PrefixCache(cache_bytes) if cache_bytes else None,
         )
         on_host = int(self.limits.host_states_mb * MB) // self.reader.replicas.state_bytes
-        self.states, self.locks = States(on_device - slots, on_host, self.limits.max_states), NamedLocks()
+        most = min(on_device - slots + on_host, self.limits.max_states)
+        self.states, self.locks = (
+            States(on_device - slots, most, self._store("named"), lm.restore),
+            NamedLocks(),
+        )
+        most = max(int(self.limits.responses_mb * MB) // self.reader.replicas.state_bytes, 1)
+        self.responses = States(0, most, self._store("responses"), lm.restore, evicts=True)
+
+    def _store(self, kind: str) -> SnapshotStore | None:
+        """Each model has its own, so that one folder can serve several in turn."""
+        if not self.limits.keep_states:
+            return None
+        return SnapshotStore(Path(self.config.axum.state_dump, kind, self.reader.snapshots.signature))
 
     def start(self) -> None:
         """Call it on the event loop."""
@@ -61,7 +79,16 @@ class Service:
         self.dispatcher.start()
 
     def template(self, name: str | None) -> Template:
-        return choose_template(name or self.config.model.template or self.lm.template)
+        name = name or self.config.model.template
+        return self.lm.template if name in (None, self.lm.template.name) else built_in_template(name)
+
+    def grammar(self, source: Any) -> Grammar:
+        size = len(source if isinstance(source, str) else json.dumps(source, ensure_ascii=False))
+        if size > MOST_GRAMMAR_CHARACTERS:
+            raise TooLarge(
+                f"The grammar has {size:,} characters, and the limit is {MOST_GRAMMAR_CHARACTERS:,}."
+            )
+        return compile_grammar(source, self.tokenizer, self.vocab_size, within_budget=True)
 
     def empty_state(self) -> Snapshot:
         prompt = self.prompt([], None, start_token=False)
@@ -95,10 +122,22 @@ class Service:
         """Submit jobs, and give their events, each with its job's index. Leaving early cancels them."""
         queue: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
 
+        def set_all(**values: Any) -> None:
+            for job in jobs:
+                vars(job).update(values)
+            self.dispatcher.wake()
+
+        def listen(index: int, event: Any) -> None:
+            queue.put_nowait((index, event))
+            if queue.qsize() > _MOST_UNREAD and jobs[0].paused_at is None:
+                set_all(paused_at=time.monotonic())
+
         async def events() -> Events:
             left = len(jobs)
             while left:
                 index, event = await queue.get()
+                if queue.empty() and jobs[0].paused_at is not None:
+                    set_all(paused_at=None)
                 if isinstance(event, Done):
                     left -= 1
                     if event.error:
@@ -106,13 +145,12 @@ class Service:
                 yield index, event
 
         for index, job in enumerate(jobs):
-            job.listen = functools.partial(lambda index, event: queue.put_nowait((index, event)), index)
+            job.listen = functools.partial(listen, index)
         self.dispatcher.submit(jobs)
         try:
             yield events()
         finally:
-            for job in jobs:
-                job.cancelled = True
+            set_all(cancelled=True)
 
     async def results(self, jobs: Sequence[Job]) -> list[Any]:
         with self.running(jobs) as events:

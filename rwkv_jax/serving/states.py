@@ -1,75 +1,155 @@
-"""Named states. The most recently used stay on the device, and the rest move to host memory."""
+"""States by name. Each is written to a store. The most recently used also stay on the device."""
 
+import contextlib
 import dataclasses
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from rwkv_jax.serving.refusals import Full, Missing, Taken
+from rwkv_jax.errors import SnapshotError
+from rwkv_jax.serving.refusals import Full, Missing, NotStored, Taken
+from rwkv_jax.snapshots.index import Index
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.snapshots.store import SnapshotStore
+
+_MOST_DELETED = 8
+
+
+class Known(NamedTuple):
+    """What is known of a state without reading its arrays."""
+
+    n_tokens: int
+    tail: bytes
 
 
 class States:
-    """`put` may copy between host and device, and the others may wait for it, so keep them off the loop."""
+    """Its methods may copy arrays or wait for the disk, so keep them off the loop.
 
-    def __init__(self, on_device: int, on_host: int, most: int) -> None:
-        self._room, self.limit = on_device, min(on_device + on_host, most)
-        self._all: dict[str, Snapshot] = {}
+    `restore` checks a state from `store`. With `evicts`, one past `limit` replaces the least recently used.
+    """
+
+    def __init__(
+        self,
+        on_device: int,
+        limit: int,
+        store: SnapshotStore | None = None,
+        restore: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
+        *,
+        evicts: bool = False,
+    ) -> None:
+        self._room, self.limit = on_device, limit
+        self._store, self._restore, self._evicts = store, restore, evicts
+        self._known: OrderedDict[str, Known] = OrderedDict()
+        self._held: dict[str, Snapshot] = {}  # After a restart, each is read when it is first used.
         self._resident: OrderedDict[str, None] = OrderedDict()
-        self._lock = threading.Lock()
+        self._deleted: OrderedDict[str, Snapshot] = OrderedDict()
+        # Readers take only the first, so that they never wait for the disk.
+        self._lock, self._writing = threading.Lock(), threading.RLock()
+        for key, header, *_ in () if store is None else store._paged(Index.entries):
+            self._known[key] = Known(header["n_tokens"], bytes.fromhex(header["tail"]))
 
     def __len__(self) -> int:
-        return len(self._all)
+        return len(self._known)
 
     @property
     def on_device(self) -> int:
         return len(self._resident)
 
-    def listing(self) -> dict[str, Snapshot]:
-        return self._all.copy()
+    def listing(self) -> dict[str, Known]:
+        with self._lock:
+            return dict(self._known)
 
     def check_room(self, name: str, *, replace: bool) -> None:
-        if name in self._all:
+        if name in self._known:
             if not replace:
                 raise Taken(f"The state {name!r} already exists. Delete it, or choose another id.")
-        elif len(self._all) >= self.limit:
+        elif len(self._known) >= self.limit and not self._evicts:
             raise Full(f"There are {self.limit} states, which is the limit. Delete some.")
 
     def get(self, name: str) -> Snapshot:
         """One on the host stays there, so that requests that wait for a slot take no device memory."""
         with self._lock:
+            self._check_exists(name)
+            if self._evicts:
+                self._known.move_to_end(name)
             if name in self._resident:
                 self._resident.move_to_end(name)
-            return self._existing(name)
+            if name in self._held:
+                return self._held[name]
+        with self._writing:
+            self._check_exists(name)
+            assert self._store is not None
+            snapshot = self._restore(self._store[name])
+            self._keep(name, snapshot)
+        return snapshot
 
     def put(self, name: str, snapshot: Snapshot, *, replace: bool = False) -> None:
-        # Whatever follows it asks for its id, which would otherwise be worked out in the device loop.
-        snapshot.id  # noqa: B018
-        with self._lock:
-            self.check_room(name, replace=replace)
-            self._keep(name, _moved(snapshot, jax.device_put) if _is_on_host(snapshot) else snapshot)
+        self.put_all({name: snapshot}, replace=replace)
 
-    def delete(self, name: str) -> None:
-        with self._lock:
-            self._existing(name)
-            del self._all[name]
-            self._resident.pop(name, None)
+    def put_all(self, snapshots: Mapping[str, Snapshot], *, replace: bool) -> None:
+        """They are on disk when it returns."""
+        for snapshot in snapshots.values():
+            # Whatever follows it asks for its id, which would otherwise be worked out in the device loop.
+            snapshot.id  # noqa: B018
+        with self._writing:
+            for name in snapshots:
+                self.check_room(name, replace=replace)
+            if self._store is not None:
+                with _storing():
+                    self._store.update(snapshots)
+            for name, snapshot in snapshots.items():
+                self._keep(name, snapshot)
+            while self._evicts and len(self._known) > self.limit:
+                self.delete(next(iter(self.listing())))
 
-    def _existing(self, name: str) -> Snapshot:
-        if name not in self._all:
+    def delete(self, name: str, *, undoable: bool = False) -> None:
+        with self._writing:
+            self._check_exists(name)
+            self._deleted.pop(name, None)
+            if undoable:
+                self._deleted[name] = _moved(self.get(name), _to_host)
+                if len(self._deleted) > _MOST_DELETED:
+                    self._deleted.popitem(last=False)
+            if self._store is not None:
+                with _storing(), contextlib.suppress(KeyError):
+                    del self._store[name]
+            with self._lock:
+                for table in (self._known, self._held, self._resident):
+                    table.pop(name, None)
+
+    def undelete(self, name: str) -> Snapshot:
+        with self._writing:
+            if name not in self._deleted:
+                raise Missing(f"The state {name!r} can no longer be brought back.")
+            self.put(name, self._deleted[name])
+            return self._deleted.pop(name)
+
+    def _check_exists(self, name: str) -> None:
+        if name not in self._known:
             raise Missing(f"There is no state {name!r}.")
-        return self._all[name]
 
     def _keep(self, name: str, snapshot: Snapshot) -> None:
-        self._all[name], self._resident[name] = snapshot, None
-        self._resident.move_to_end(name)
-        while len(self._resident) > self._room:
-            oldest, _ = self._resident.popitem(last=False)
-            self._all[oldest] = _moved(self._all[oldest], _to_host)
+        if self._room and _is_on_host(snapshot):
+            snapshot = _moved(snapshot, jax.device_put)
+        with self._lock:
+            self._known[name] = Known(snapshot.n_tokens, snapshot._tail)
+            self._held[name], self._resident[name] = snapshot, None
+            self._resident.move_to_end(name)
+            oldest = self._resident.popitem(last=False)[0] if len(self._resident) > self._room else None
+        if oldest is not None:
+            self._held[oldest] = _moved(self._held[oldest], _to_host)
+
+
+@contextlib.contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except SnapshotError as error:
+        raise NotStored(f"{error} To keep states elsewhere, serve with --states FOLDER.") from error
 
 
 def _moved(snapshot: Snapshot, move: Callable[[Any], Any]) -> Snapshot:

@@ -62,7 +62,7 @@ async def warm_up(service: Service) -> None:
     (read,) = await rehearse(Snapshotting(reader, [await off_loop(service.prompt, "a", None)], 1))
     for action in _chores(dispatcher, await off_loop(reader.start, read)):
         await rehearse(_Chore(dispatcher.slots, action))
-    empty, scratch = await off_loop(service.empty_state), States(on_device=0, on_host=2, most=2)
+    empty, scratch = await off_loop(service.empty_state), States(on_device=0, limit=2)
     await off_loop(scratch.put, "read", read)
     await off_loop(scratch.put, "empty", empty)
     # States come from the device and from the host, with logits and without.

@@ -19,7 +19,7 @@ class CallFormat(NamedTuple):
     closer: str
 
 
-# G1's. A fence has other uses, so it is a call only where it begins the answer. It may hold an array of calls.
+# G1's. A fence has other uses, so it is a call only where it begins the answer. It may hold several.
 FENCED = CallFormat("```json", "\n", "\n```")
 
 

@@ -55,6 +55,8 @@ class _Number(NamedTuple):
 class Grammar:
     """A place in a grammar. `push` moves it, so each sample has a copy."""
 
+    is_empty = False  # Whether the empty text is its only sentence.
+
     def __init__(self, matcher: Any, spelling: "_Spelling", is_json: bool) -> None:
         self._matcher, self._spelling, self._number = matcher, spelling, _Number() if is_json else None
 
@@ -112,6 +114,8 @@ class Grammar:
 
 class Either:
     """A place in several grammars at once. One that does not take a token is left behind."""
+
+    is_empty = False
 
     def __init__(self, places: list[Grammar]) -> None:
         self._places = places
@@ -171,7 +175,9 @@ def compile_grammar(
             max_items_in_row=usual.max_items_in_row + len(text) // 2,
             step_max_items=usual.step_max_items + len(text) + _ITEMS_AN_ID * vocab_size,
         )
-        return llguidance.LLMatcher(_vocabulary(tokenizer, vocab_size)[0], definition, log_level=0, limits=limits)
+        return llguidance.LLMatcher(
+            _vocabulary(tokenizer, vocab_size)[0], definition, log_level=0, limits=limits
+        )
 
     try:
         if len(text := _as_text(source)) > _MOST_CHARACTERS:
@@ -181,6 +187,7 @@ def compile_grammar(
         raise UsageError(f"The grammar cannot be used: {error!s:.600}") from None
     grammar = Grammar(matcher, _vocabulary(tokenizer, vocab_size)[1], isinstance(source, Mapping | JsonLark))
     grammar._check("The grammar cannot be used")
+    grammar.is_empty = grammar.complete and not grammar.copy().allowed().any()
     return grammar
 
 

@@ -101,7 +101,9 @@ class JinjaTemplate(Template):
         with contextlib.suppress(UsageError, ValueError):
             whole = self._run(turns, [tool])
             asked, reply = whole.split(_MARK)
-            before, after = re.split(r'\{\s*"name":\s*"probe",\s*"arguments":\s*\{\s*"x":\s*1\s*\}\s*\}', reply)
+            before, after = re.split(
+                r'\{\s*"name":\s*"probe",\s*"arguments":\s*\{\s*"x":\s*1\s*\}\s*\}', reply
+            )
             invitation = self._run(turns[:1], [tool]).partition(_MARK)[2].partition("<think")[0].rstrip()
             lead = before.removeprefix(invitation).rpartition("</think>")[2].lstrip()
             opener, closer = lead.rstrip(), self._spelled.split(after)[0].partition("\n\n")[0].rstrip()

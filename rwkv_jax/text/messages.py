@@ -73,7 +73,9 @@ def as_json(value: Any) -> str:
 
 
 def _message(index: int, message: Any) -> dict[str, Any]:
-    if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
+    if not (
+        isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}
+    ):
         raise UsageError(f"Message {index} is {message!r:.60}, but expected a dict such as {_EXAMPLE}.")
     checked = {key: value for key, value in message.items() if key != "tool_calls"}
     if (role := message["role"]) not in _ROLES:

@@ -42,6 +42,10 @@ class ReplyRules:
         return tuple(filter(None, points))
 
 
+def _shared_start(one: str, other: str) -> str:
+    return os.path.commonprefix([one, other])  # noqa: RUF071 (Characters are what is meant.)
+
+
 class _Trimmer:
     """Drops the white space at the end of a text that comes in pieces, and perhaps at its start."""
 
@@ -85,7 +89,9 @@ class ReplyStream:
 
     def push_text(self, text: str) -> str:
         self.thoughts.append("")
-        self.thought_tokens += self._part == self._think or (self.rules.is_thinking and len(self.thoughts) == 1)
+        self.thought_tokens += self._part == self._think or (
+            self.rules.is_thinking and len(self.thoughts) == 1
+        )
         shown = self._take(text)
         if len(self.thoughts) >= self.limit:
             assert self.rules.closing
@@ -107,7 +113,7 @@ class ReplyStream:
 
     def _take(self, text: str) -> str:
         if self._skipped:
-            same = len(os.path.commonprefix([self._skipped, text]))
+            same = len(_shared_start(self._skipped, text))
             self._skipped, text = self._skipped[same:] if same == len(text) else "", text[same:]
             if self._skipped:
                 return ""
@@ -130,7 +136,7 @@ class ReplyStream:
         if self.grammar:  # Its budget ran out.
             self._skipped = rules.bridge
         elif rules.closing and (rules.answer or rules.must_call):
-            self._skipped, rest = rules.bridge, os.path.commonprefix([rules.bridge, rest])
+            self._skipped, rest = rules.bridge, _shared_start(rules.bridge, rest)
             self.grammar = rules.closing.after(THOUGHT_END + rest)
         return self._take(rest)
 

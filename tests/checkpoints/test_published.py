@@ -160,6 +160,16 @@ def test_the_template_follows_all_that_a_folder_says(tensors, tmp_path, folder, 
     assert rj.load(folder, template="raven").template.name == "raven"
 
 
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_folders_own_template_comes_first_and_is_kept(tensors, tmp_path, file):
+    source = "{% for m in messages %}[{{ m.content }}]{% endfor %}?"
+    folder = write_folder(tmp_path / "rwkv7-g1", in_folder(tensors), {"model_type": "rwkv7"})
+    (folder / file).write_text(source if file.endswith("jinja") else json.dumps({"chat_template": source}))
+    rj.load(folder).save(tmp_path / "saved")
+    for path in (folder, tmp_path / "saved", convert(folder, tmp_path / "converted")):
+        assert rj.load(path).template.render([{"role": "user", "content": "Hi"}]) == "[Hi]?"
+
+
 def test_converting_and_saving_keep_the_template_and_the_tokenizer(wider, tmp_path):
     write_pth(source := tmp_path / "rwkv7-g1d-0.1b.pth", wider)
     (tokenizer := tmp_path / "own.json").write_text(json.dumps(wordpiece(TOKENS, 262)))

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.cli.conversation import _read_message
 from tests.checks import assert_equal, numbers
 from tests.cli.test_commands import INTERRUPTIBLE
 from tests.snapshots.samples import ROOT
@@ -147,6 +148,21 @@ def test_on_a_terminal_lines_can_be_edited_and_ctrl_c_stops_a_reply(lm, checkpoi
     length = saved.n_tokens - lm.chat([user("Hi")], max_tokens=0, **options).snapshot.n_tokens
     assert 0 < length < 50000
     assert_equal(numbers(saved), numbers(lm.chat([user("Hi")], max_tokens=length, **options).snapshot))
+
+
+def test_pasted_lines_are_one_message(monkeypatch):
+    ours, theirs = pty.openpty()
+    with open(theirs) as terminal, open(ours, "wb", buffering=0) as keyboard:  # noqa: PTH123
+        monkeypatch.setattr(sys, "stdin", terminal)
+        for typed in ("One\n  two\n\nthree", "Alone"):
+            keyboard.write(f"{typed}\n".encode())
+            assert _read_message() == typed
+
+
+def test_a_thought_is_shown_before_the_answer(command, lm):
+    wanted = lm.chat([user("Hi")], **OPTIONS | {"template": "g1-think"})
+    result = command("chat", *GREEDY, "--template=g1-think", input="Hi\n")
+    assert replies(result) == [f"<think>{wanted.reasoning_content}</think>\n\n\n"]
 
 
 def test_the_example_that_reads_a_context_once(checkpoint):

@@ -16,6 +16,7 @@ from rwkv_jax.engine import stops
 from rwkv_jax.engine.batch import Batch
 from rwkv_jax.text.streaming import TextStream
 from tests.checks import as_on_a_gpu, assert_equal, numbers
+from tests.tasks.generate.steering import ASKED, TOOLS, writing
 from tests.tasks.generate.test_generate import LETTERS
 
 SAMPLING = {"seed": 3, "top_p": 0.95, "frequency_penalty": 0.1, "penalty_decay": 0.9, "end_ids": ()}
@@ -148,3 +149,17 @@ def test_results_outlive_the_weights_and_survive_pickling(lm, bursting):
     got[2] = pickle.loads(pickle.dumps(got[2]))
     assert got[1].snapshot.state is got[1].snapshot.state
     assert [one.snapshot.id for one in got] == [one.snapshot.id for one in wanted]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        writing(">abcdefg</think") | {"template": "g1-think", "tool_choice": "required"},
+        writing(">abcdefgmpqr") | {"template": "g1-think", "tool_choice": "required", "thinking_budget": 11},
+        writing("```json"),
+    ],
+)
+def test_a_chat_draws_in_bursts_until_a_grammar_takes_over(compare, bursts, options):
+    (reply,) = compare(lambda lm: [lm.chat(ASKED, tools=TOOLS, parallel_tool_calls=False, **options)])
+    assert len(reply.tool_calls) == 1
+    assert {burst.is_watched for burst in bursts} == {False, True}

@@ -206,3 +206,17 @@ def test_bfloat16_errs_about_as_much_as_the_package(package, data, name):
     errors = [float(np.abs(logits - exact).mean()) for logits in (ours, theirs)]
     print(f"{name}: ours {errors[0]:.2g}, the package's {errors[1]:.2g}")
     assert errors[0] < 1.1 * errors[1]
+
+
+def test_a_script_builds_a_tuned_state_from_the_strategy(torch, both):
+    """As ChatRWKV's API_DEMO_CHAT.py does."""
+    (strategy, _), tuning = both(lambda side: getattr(side.model, "strategy", None)), 0.1
+
+    def script(side):
+        state = [torch.tensor(np.array(part)) + tuning for part in side.model.forward([1], None)[1]]
+        for layer in range(side.model.args.n_layer):
+            where = {"dtype": strategy[layer].atype, "device": strategy[layer].device}
+            state[3 * layer] = state[3 * layer + 2] = torch.zeros(side.model.args.n_embd, **where)
+        return np.array(side.model.forward([5, 6], copy.deepcopy(state))[0])
+
+    assert_equal(*both(script))

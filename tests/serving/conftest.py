@@ -2,6 +2,7 @@ import contextlib
 import json
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import openai
@@ -13,12 +14,16 @@ from rwkv_jax.serving.server import in_background
 from rwkv_jax.serving.service import Service
 
 
+async def pretend(service):
+    service.warm = True
+
+
 @pytest.fixture(scope="session")
 def launch(lm, tmp_path_factory):
     """Starts a server on a free port. All have the same shapes, so only the first compiles."""
 
     @contextlib.contextmanager
-    def launch(model=lm, dumps=None, **settings):
+    def launch(model=lm, dumps=None, is_warmed=True, **settings):
         config = read_config(
             None,
             axum={"state_dump": str(dumps or tmp_path_factory.mktemp("dumps") / "states")},
@@ -26,7 +31,11 @@ def launch(lm, tmp_path_factory):
             server={"port": 0, **settings},
         )
         service = Service(model, config)
-        with in_background(service) as url, httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+        with contextlib.ExitStack() as stack:
+            if not is_warmed:
+                stack.enter_context(mock.patch("rwkv_jax.serving.server.warm_up", pretend))
+            url = stack.enter_context(in_background(service))
+            http = stack.enter_context(httpx.Client(base_url=url, timeout=60, trust_env=False))
             yield SimpleNamespace(url=url, http=http, service=service, dispatcher=service.dispatcher)
 
     return launch

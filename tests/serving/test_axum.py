@@ -97,6 +97,7 @@ def test_dumps_are_snapshots_that_outlive_the_server(launch, open_socket, lm, tm
     assert_equal(numbers(lm.restore(saved)), numbers(lm.read("AB", start_token=False)))
     assert list(tmp_path.iterdir()) == [dumps]
     with launch(dumps=dumps, max_dumps=1) as server, open_socket(server.url) as ws:
+        ws("delete_state", "s")
         ws("create_state", {"id": "s", "dump_id": name})
         found = ws("update_state", {"states": ["s"], "tokens": "C", "probs_dist": [1]})
         assert_equal(np.log(found[0]), logprobs(lm, "ABC")[1:2])
@@ -211,13 +212,17 @@ def test_a_timeout_or_a_lost_client_changes_nothing(server, ws, open_socket, unt
     ws("create_state", {"id": "s"})
     request = {"states": ["s"], "tokens": "a", "pipeline": pipeline(ws)}
     hog = {"max_tokens": 30000, "end_ids": [], "n": 4, "stream": True}
-    with server.http.stream("POST", "/v1/completions", json=hog):
+    with (
+        server.http.stream("POST", "/v1/completions", json=hog),
+        server.http.stream("POST", "/v1/completions", json=hog),
+    ):
+        queued = server.dispatcher.waiting
         assert "timeout" in ws.error("infer", request | {"timeout": 1})
         with open_socket(server.url) as other:
             other.send("infer", request)
-            until(lambda: server.dispatcher.waiting == 1)
+            until(lambda: server.dispatcher.waiting == queued + 1)
             assert ws("echo", {"not": ["blocked"]}) == {"not": ["blocked"]}
-        until(lambda: server.dispatcher.waiting == 0)
+        until(lambda: server.dispatcher.waiting == queued)
     assert server.service.states.get("s").n_tokens == 0
     assert ws("infer", request)["prompt_tokens"] == 1
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
@@ -16,6 +17,7 @@ from websockets.exceptions import ConnectionClosed
 
 import rwkv_jax as rj
 from rwkv_jax import cli
+from rwkv_jax.bench.latency import bench_turns
 from rwkv_jax.bench.serve import bench_serve, soak
 from rwkv_jax.serving.config import read_config
 from rwkv_jax.serving.loading import load_served
@@ -76,6 +78,33 @@ def test_it_runs_on_axums_config_and_sigterm_leaves_every_dump_whole(checkpoint,
     store = rj.SnapshotStore(tmp_path / "states" / "store")
     assert {reply["echo_id"] for reply in replies} <= store.keys()
     assert {(s.fingerprint, s.tokenizer.name) for s in store.values()} == {(lm.fingerprint, "vocab.json")}
+
+
+def test_named_states_outlive_a_kill(checkpoint, lm, other_lm, launch, tmp_path):
+    command = [sys.executable, "-m", "rwkv_jax", "serve", "-m", checkpoint, "--dtype=float32", "--port=0"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
+            with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+                kept = [http.post("/v1/states", json={"id": name, "text": "A tale"}).json() for name in "ab"]
+                http.delete("/v1/states/b")
+        finally:
+            process.kill()
+    with launch(dumps=tmp_path / "states", is_warmed=False) as server:
+        assert server.http.get("/v1/states").json()["data"] == kept[:1]
+        reply = server.http.post("/v1/completions", json={"prompt": " of", "state": "a", "seed": 1}).json()
+        assert reply["choices"][0]["text"] == lm.generate("A tale of", seed=1, max_tokens=16).text
+    for options in ({"model": other_lm}, {"keep_states": False}):
+        with launch(dumps=tmp_path / "states", is_warmed=False, **options) as server:
+            assert server.http.get("/v1/states").json()["data"] == []
+
+
+def test_a_state_that_cannot_be_written_is_not_made(launch, tmp_path):
+    with launch(dumps=tmp_path / "states", is_warmed=False) as server:
+        (tmp_path / "states").write_text("A file is in the way.")
+        response = server.http.post("/v1/states", json={"id": "a"})
+        assert (response.status_code, len(server.service.states)) == (507, 0)
+        assert "--states" in response.text
 
 
 @pytest.mark.parametrize("key", ["lora_config", "lora_configs"])
@@ -149,6 +178,11 @@ def test_bench_serve(lm, engine_only):
     figures = bench_serve(lm, clients=4, tokens=3, rounds=1, engine_only=engine_only)
     assert figures["share"] > 0
     assert figures["compilations"] == 0
+
+
+def test_bench_turns(lm):
+    few, many = bench_turns(lm, tokens=500, rounds=1)["turns"]
+    assert few["after_tokens"] < 50 < 500 <= many["after_tokens"]
 
 
 def test_bench_soak(lm):

@@ -113,7 +113,7 @@ def test_the_loop_outlives_a_failed_step_and_answers_everyone_when_closed(bench,
     assert len(bench.run([bench.job("a", max_tokens=3, end_ids=[])])[0].result.tokens) == 3
     with ThreadPoolExecutor() as thread:
         ends = thread.submit(bench.run, [bench.job("a", max_tokens=10**6, end_ids=[]) for _ in range(6)])
-        until(lambda: bench.engine.slots_used == 4)
+        until(lambda: bench.engine.slots_used == 3)
         bench.engine.close()
     assert all(isinstance(end.error, Stopping) for end in ends.result())
 
@@ -125,7 +125,7 @@ def test_a_client_that_leaves_frees_its_slots(server, until, stream):
     before = server.dispatcher.totals["cancelled"]
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
         connection.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
-        until(lambda: server.dispatcher.slots_used == 4)
+        until(lambda: server.dispatcher.slots_used == 3)
     until(lambda: server.dispatcher.totals["cancelled"] == before + 6)
     assert server.dispatcher.slots_used == 0
 
@@ -145,8 +145,8 @@ def test_states_beyond_the_pool_move_to_the_host_and_back(server, lm):
         server.http.post("/v1/states", json={"id": name, "text": name})
 
     def on_device():
-        states = server.service.states.listing().items()
-        return [name for name, snapshot in states if isinstance(snapshot.logits, jax.Array)]
+        states = server.service.states
+        return [name for name in states.listing() if isinstance(states.get(name).logits, jax.Array)]
 
     assert on_device() == ["d", "e"]
     body = {"prompt": "!", "state": "a", "save_state": "a", "seed": 0}

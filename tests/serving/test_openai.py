@@ -213,7 +213,7 @@ BAD = [
     ("completions", {"grammar": 'start: "a"', "end_ids": [97], "stream": True}, "grammar allows"),
     ("chat/completions", {"messages": []}, "no messages"),
     ("chat/completions", {"messages": [{"role": "robot", "content": ""}]}, "role"),
-    ("chat/completions", {"messages": HELLO, "tools": [{}]}, "Tools"),
+    ("chat/completions", {"messages": HELLO, "tools": [{}]}, "Tool 0"),
     ("chat/completions", {"messages": HELLO, "template": "x"}, "template"),
     ("chat/completions", {"messages": HELLO, "response_format": {"type": "json_schema"}}, "json_schema"),
     ("embeddings", {"input": "a", "layer": 9}, "layer"),
@@ -233,7 +233,20 @@ def test_a_bad_request_is_told_what_is_wrong(server, route, body, message):
     assert re.search(message, error["message"]), error
 
 
-@pytest.mark.parametrize("field", [{"stop": ""}, {"stop": [""]}, {"top_k": -1}, {"logprobs": False}], ids=str)
+NONES = [{"stop": [""]}, {"top_k": -1}, {"logprobs": False}, {"grammar": " "}, {"max_tokens": -1}]
+NONES += [
+    dict.fromkeys(("stop", "grammar", "logit_bias", "response_format", "state"), x) for x in ("", [], {})
+]
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    body = {"seed": -1, "end_ids": [], "temperature": 5}
+    assert (
+        len({server.http.post("/v1/completions", json=body).json()["choices"][0]["text"] for _ in "ab"}) == 2
+    )
+
+
+@pytest.mark.parametrize("field", NONES, ids=str)
 def test_how_clients_say_none(server, field):
     plain, other = (
         server.http.post("/v1/completions", json={"prompt": "a", "seed": 1} | more) for more in ({}, field)

@@ -1,6 +1,9 @@
+import re
+
 import pytest
 from websockets.exceptions import InvalidStatus
 
+from rwkv_jax.engine.worker import Worker
 from tests.test_memory import too_much
 
 ELSEWHERE = "https://elsewhere.example"
@@ -22,7 +25,6 @@ def test_a_key_guards_all_but_health_and_the_page(launch, open_socket):
         for route in [
             *routes,
             ("get", "/openapi.json"),
-            ("get", "/docs"),
             ("get", "/v1/models?api_key=sesame"),
         ]:
             for headers in ({}, wrong):
@@ -45,6 +47,16 @@ def test_pages_from_elsewhere_are_refused(server, open_socket, origin):
 def test_a_name_that_was_pointed_here_is_refused(server):
     assert server.http.get("/v1/states", headers={"host": "elsewhere.example:5678"}).status_code == 403
     assert server.http.get("/v1/states", headers={"host": "localhost:5678"}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "header", [{"host": "Host.docker.internal:5678"}, {"origin": "null"}, {"origin": ELSEWHERE}]
+)
+def test_the_advice_in_a_403_works(server, launch, header):
+    advice = server.http.get("/v1/models", headers=header).json()["error"]["message"]
+    origin = re.search(r"--allow-origin '?(\S+?)'?[,.]( |$)", advice)[1]
+    with launch(allowed_origins=[origin], is_warmed=False) as other:
+        assert other.http.get("/v1/models", headers=header).status_code == 200
 
 
 def test_an_origin_can_be_allowed(launch, open_socket):
@@ -131,7 +143,7 @@ def test_a_prompt_far_past_the_limit_is_not_tokenised_whole(server, ws, monkeypa
 
 def test_a_lack_of_memory_names_the_settings_and_the_server_goes_on(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(server.dispatcher.chunks, "advance", too_much)
+        patch.setattr(Worker, "_read", too_much)
         response = server.http.post("/v1/completions", json={"prompt": "never seen before"})
     assert (response.status_code, response.json()["error"]["code"]) == (503, "out_of_memory")
     assert "model.max_concurrency" in response.json()["error"]["message"]

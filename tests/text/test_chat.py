@@ -87,7 +87,7 @@ def test_replies_are_clean_and_only_ever_grow(name, text, reply):
         ([], "no messages"),
         (["Hi"], "Message 0 is 'Hi'"),
         ([*HELLO, {"role": "user"}], "Message 1"),
-        (messages(("tool", "x")), "role 'tool'"),
+        (messages(("robot", "x")), "role 'robot'"),
         (messages(("user", None)), "must be a string"),
     ],
 )
@@ -99,3 +99,20 @@ def test_bad_messages_are_explained(bad, message):
 def test_an_unknown_template_lists_the_known():
     with pytest.raises(UsageError, match="world, g1, g1-think, raven"):
         template("chatml")
+
+
+def test_a_last_assistant_message_keeps_its_line_break():
+    assert template("world").render(HELLO + messages(("assistant", "```py\r\n"))).endswith(": ```py\n")
+
+
+def test_tools_are_spelled_as_g1_reads_them():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x":"é"}'}}
+    turns = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "7"}]
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    assert template("world").render(turns, tools=[tool]).split("\n\n") == [
+        'System: Tools:\n[{"name": "f", "parameters": {"type": "object"}}]\nReturn only a JSON function call.',
+        "User: Hi",
+        'Assistant: ```json\n{"name": "f", "arguments": {"x": "é"}}\n```',
+        "User: Function output:\n7",
+        "Assistant:",
+    ]

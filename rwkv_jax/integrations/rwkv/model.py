@@ -1,6 +1,7 @@
 """`rwkv.model`: one text at a time, with the state as a flat list."""
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,6 +44,12 @@ class RWKV:
             head_size=self.head_size,
             vocab_size=config.vocab_size,
         )
+
+    @property
+    def strategy(self) -> list[SimpleNamespace]:
+        """For each layer and the head, where scripts are to make its state: on the host, in float32."""
+        dtype = sys.modules["torch"].float32 if "torch" in sys.modules else np.float32
+        return [SimpleNamespace(device="cpu", atype=dtype, wtype=dtype, stream=False)] * (self.n_layer + 1)
 
     def eval(self) -> "RWKV":
         """Does nothing; scripts call it because the original is a torch module."""

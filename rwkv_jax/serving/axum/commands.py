@@ -235,8 +235,7 @@ class Commands:
         return prompts
 
     def _replace(self, names: Sequence[str], snapshots: Sequence[Snapshot]) -> None:
-        for name, snapshot in zip(names, snapshots, strict=True):
-            self._states.put(name, snapshot, replace=True)
+        self._states.put_all(dict(zip(names, snapshots, strict=True)), replace=True)
 
     def _dumped(self, name: str) -> str:
         if name not in self._dumps:

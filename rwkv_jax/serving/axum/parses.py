@@ -44,7 +44,7 @@ class Parses:
     def of(cls, source: str, start: str, tokenizer: Tokenizer, vocab_size: int) -> Self:
         lark = to_lark(source, start, _spellings(tokenizer, vocab_size))
         doubled: Any = _Doubled(tokenizer, vocab_size)
-        return cls([compile_grammar(lark, doubled, 2 * vocab_size)], vocab_size)
+        return cls([compile_grammar(lark, doubled, 2 * vocab_size, within_budget=True)], vocab_size)
 
     @property
     def complete(self) -> bool:

@@ -1,6 +1,7 @@
 """A pipeline, and the job that generates with one."""
 
 import dataclasses
+import functools
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.model.capacity import outgrown
 from rwkv_jax.serving.axum.components import Data, Guidance, Sampler, Scores, Terminal, Transformer
 from rwkv_jax.serving.jobs import Job, check_requests, own_tokens
+from rwkv_jax.serving.pacing import Pacer
 from rwkv_jax.serving.refusals import NotFinite
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.generate.seeds import sampler_state
@@ -102,15 +104,20 @@ class _Guided(Decode):
 
     is_watched = keeps_states = True
 
-    def __init__(self, starts: Sequence[Start], choose: Callable[[list[Scores]], int | None]) -> None:
+    def __init__(
+        self, starts: Sequence[Start], choose: Callable[[list[Scores]], int | None], pacer: Pacer
+    ) -> None:
         super().__init__(starts[0], PLAIN, sampler_state((0,), 0, None))
         self.width, self.others, self._choose = len(starts), starts[1:], choose
+        self._pacer = pacer
         self.ends: list[Start] = []
 
     def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
-        if (token := self._choose(list(map(batch.logits, rows)))) is None:
-            self.finished = True
-        else:
+        is_ready, token = self._pacer.poll(
+            lambda: functools.partial(self._choose, [*map(batch.logits, rows)])
+        )
+        self.finished = is_ready and token is None
+        if token is not None:
             orders.given[rows], orders.tokens[rows] = token, 1
 
     def on_end(self, states: list[Start]) -> None:
@@ -142,10 +149,13 @@ class Inference(Job):
     def advance(self, engine: Engine) -> None:
         check_requests(self.requests)
         requests: Any = self.requests
+        if isinstance(requests[0], _Guided):
+            requests[0].is_watched = not self.is_resting
         if not all(request.finished for request in requests):
             return
         if not isinstance(requests[0], _Guided):
-            self.requests = [_Guided([reading.reached[-1].start for reading in requests], self._choose)]
+            starts = [reading.reached[-1].start for reading in requests]
+            self.requests = [_Guided(starts, self._choose, self.pacer)]
             return engine.submit(self.requests[0])
         snapshots = [
             self._reader.snapshot(prompt, len(prompt.ids), end, self._tokens[:-1], _sampler=None)

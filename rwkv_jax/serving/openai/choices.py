@@ -1,10 +1,10 @@
 """One choice of a reply, in the form of a completion or of a chat. It gives out what is new each time."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from rwkv_jax.serving.jobs import Token
+from rwkv_jax.serving.jobs import Progress, Token
 from rwkv_jax.serving.openai.texts import piece_reader, token_name
+from rwkv_jax.tasks.generate.results import Generation
 from rwkv_jax.text import Tokenizer
 
 
@@ -14,10 +14,13 @@ class Choice:
         self._tokenizer, self._wants_logprobs = tokenizer, wants_logprobs
         self._text, self._tokens = "", list[Token]()
 
-    def add(self, text: str, tokens: Sequence[Token]) -> None:
-        self._text += text
+    def add(self, progress: Progress) -> None:
+        self._text += progress.text
         if self._wants_logprobs:
-            self._tokens += tokens
+            self._tokens += progress.tokens
+
+    def end(self, result: Generation) -> None:
+        self.finish_reason = "length" if result.finish_reason == "length" else "stop"
 
     def take(self, streaming: bool) -> dict[str, Any]:
         text, tokens, self._text, self._tokens = self._text, self._tokens, "", []
@@ -60,20 +63,29 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    """`clean` makes a message of the text so far. More text only ever adds to its result."""
-
-    def __init__(
-        self, index: int, tokenizer: Tokenizer, wants_logprobs: bool, clean: Callable[[str], str]
-    ) -> None:
+    def __init__(self, index: int, tokenizer: Tokenizer, wants_logprobs: bool) -> None:
         super().__init__(index, tokenizer, wants_logprobs)
-        self._clean, self._whole, self._shown = clean, "", 0
-        self._role = {"role": "assistant"}
+        self._role, self._thought, self._calls = {"role": "assistant"}, "", list[dict[str, Any]]()
+
+    def add(self, progress: Progress) -> None:
+        super().add(progress)
+        self._thought += progress.thought
+
+    def end(self, result: Generation) -> None:
+        super().end(result)
+        if result.tool_calls:
+            self._calls, self.finish_reason = result.tool_calls, "tool_calls"
 
     def _content(self, text: str, streaming: bool) -> dict[str, Any]:
-        self._whole += text
-        message, shown, role = self._clean(self._whole), self._shown, self._role
-        self._shown, self._role = len(message), {}
-        return {"delta" if streaming else "message": role | {"content": message[shown:]}}
+        message: dict[str, Any] = self._role | {"content": text}
+        if self._thought:
+            message["reasoning_content"] = self._thought
+        if self._calls and streaming:
+            message["tool_calls"] = [call | {"index": index} for index, call in enumerate(self._calls)]
+        elif self._calls:
+            message |= {"tool_calls": self._calls, "content": text or None}
+        self._role, self._thought = {}, ""
+        return {"delta" if streaming else "message": message}
 
     def _logprobs(self, tokens: list[Token]) -> dict[str, Any]:
         def entry(id_: int, logprob: float | None) -> dict[str, Any]:

@@ -1,27 +1,20 @@
 """Completions and chats. A whole reply is a stream that gives out nothing until its end."""
 
-import json
 import time
 import uuid
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from rwkv_jax.model.texts import NO_IDS
-from rwkv_jax.serving.jobs import Done, Reads, Sampling, SharedPrompt, Token, own_tokens
+from rwkv_jax.serving.jobs import Done, Progress, Reads, Sampling, SharedPrompt, Token, own_tokens
 from rwkv_jax.serving.names import keys
 from rwkv_jax.serving.openai.choices import ChatChoice, Choice, TextChoice
-from rwkv_jax.serving.openai.schemas import (
-    MOST_CHOICES,
-    MOST_GRAMMAR_CHARACTERS,
-    Chat,
-    Completion,
-    Generating,
-)
+from rwkv_jax.serving.openai.schemas import MOST_CHOICES, Chat, Completion, Generating
 from rwkv_jax.serving.openai.texts import listed, prompts_of
 from rwkv_jax.serving.refusals import Refusal, TooLarge
 from rwkv_jax.serving.service import Service, off_loop
 from rwkv_jax.snapshots.snapshot import Snapshot
-from rwkv_jax.tasks.generate.chat import next_turn
+from rwkv_jax.tasks.generate import chat as chats
 from rwkv_jax.tasks.generate.seeds import row_seeds
 from rwkv_jax.tasks.generate.settings import row_settings
 from rwkv_jax.tasks.prompts import Prompt
@@ -43,17 +36,17 @@ async def reply(service: Service, body: Completion | Chat) -> AsyncGenerator[dic
             after = await service.find(body.state)
         if body.save_state:
             service.states.check_room(body.save_state, replace=True)
-        plan = await off_loop(_Plan, service, body, after)
+        plan = await off_loop(Plan, service, body, after, keep_state=bool(body.save_state))
         await plan.echo()
         head, made = plan.head(), 0
         with service.running(plan.jobs) as events:
             async for index, event in events:
                 choice = plan.choices[index]
                 if not isinstance(event, Done):
-                    choice.add(event.text, event.tokens)
+                    choice.add(event)
                 else:
                     made += len(event.result.tokens)
-                    choice.finish_reason = "length" if event.result.finish_reason == "length" else "stop"
+                    choice.end(event.result)
                     if body.save_state:
                         await off_loop(
                             service.states.put, body.save_state, event.result.snapshot, replace=True
@@ -69,25 +62,36 @@ async def reply(service: Service, body: Completion | Chat) -> AsyncGenerator[dic
         yield head | {"choices": [], "usage": usage}
 
 
-class _Plan:
+class Plan:
     """A request, checked whole and tokenised. It has a job and a choice for each sample of each prompt."""
 
-    def __init__(self, service: Service, body: Completion | Chat, after: Snapshot | None) -> None:
+    def __init__(
+        self, service: Service, body: Completion | Chat, after: Snapshot | None, keep_state: bool
+    ) -> None:
         self._service, self._body = service, body
-        tokenizer, grammar = service.tokenizer, _grammar(body)
-        size = len(grammar if isinstance(grammar, str) else json.dumps(grammar, ensure_ascii=False))
-        if size > MOST_GRAMMAR_CHARACTERS:
-            raise TooLarge(
-                f"The grammar has {size:,} characters, and the limit is {MOST_GRAMMAR_CHARACTERS:,}."
-            )
-        stops = body.stops
+        tokenizer, source = service.tokenizer, _grammar(body)
+        options = body.model_dump(include=_AS_IN_GENERATE) | {
+            "max_tokens": _max_tokens(body, service.limits.max_completion_tokens),
+            "logit_bias": {int(id_): amount for id_, amount in body.logit_bias.items()},
+            "banned_tokens": (),
+            "stop": body.stops,
+            "grammar": None if source is None else service.grammar(source),
+        }
+        (settings,) = row_settings(options, 1, service.vocab_size, tokenizer)
+        start_token: bool | None = body.start_token
         if isinstance(body, Chat):
-            if body.tools or body.functions:
-                raise Refusal("Tools are not supported. For structured replies, use `response_format`.")
-            messages, template = [m.plain() for m in body.messages], service.template(body.template)
-            turn = next_turn(template, messages, after._tail if after else b"", grammar is not None)
-            texts, stops, self._top = [turn.prompt], [*stops, *turn.stops], body.top_logprobs * body.logprobs
+            if body.functions:
+                raise Refusal("`functions` is not supported. Give them as `tools`.")
+            asked = body.tools, body.tool_choice, body.parallel_tool_calls, *body.thinking
+            chat = chats.Chat(
+                service.reader, chats.Wishes(service.template(body.template), *asked), service.grammar
+            )
+            rendered, settings = chat.turn([message.plain() for message in body.messages], after, settings)
+            service.check_size([rendered])
+            texts: list[Any] = [chat.encode(rendered, after, body.start_token)]
+            self._top = body.top_logprobs * body.logprobs
         else:
+            start_token = start_token if "start_token" in body.model_fields_set else None
             if body.best_of not in (None, body.n):
                 raise Refusal(
                     "`best_of` is not supported. Ask for `n` choices with `logprobs`, and pick one."
@@ -99,20 +103,13 @@ class _Plan:
             )
         if body.save_state and len(texts) * body.n > 1:
             raise Refusal("`save_state` keeps one state, so it takes one prompt and an `n` of 1.")
-        options = body.model_dump(include=_AS_IN_GENERATE) | {
-            "max_tokens": _max_tokens(body, service.limits.max_completion_tokens),
-            "logit_bias": {int(id_): amount for id_, amount in body.logit_bias.items()},
-            "banned_tokens": (),
-            "stop": stops,
-            "grammar": grammar,
-        }
-        (settings,) = row_settings(options, 1, service.vocab_size, tokenizer)
-        self.prompts = prompts_of(service, texts, after, body.start_token)
+        self.prompts = prompts_of(service, texts, after, start_token)
         self._check_reply(settings.max_tokens)
         self.jobs: list[Sampling] = []
         self.choices: list[Choice] = []
         self._echoes: list[str] = []
-        keeping: Any = {"top": self._top, "keep_state": bool(body.save_state)}
+        # Clients that score a prompt ask for one more token, and drop the last entry whatever it is.
+        keeping: Any = {"top": self._top, "keep_state": keep_state, "shows_end": getattr(body, "echo", False)}
         each = row_seeds(body.seed, len(texts)), shared_openings(self.prompts, service.dispatcher.cache)
         for text, prompt, seed, opening in zip(texts, self.prompts, *each, strict=True):
             shared = SharedPrompt(prompt, body.n, opening)
@@ -123,7 +120,7 @@ class _Plan:
                 index = len(self.jobs)
                 self.jobs.append(Sampling(service.reader, shared, settings, seed, index=sample, **keeping))
                 if isinstance(body, Chat):
-                    self.choices.append(ChatChoice(index, tokenizer, body.logprobs, turn.clean))
+                    self.choices.append(ChatChoice(index, tokenizer, body.logprobs))
                 else:
                     offset = 0 if body.echo else len(self._echoes[-1])
                     self.choices.append(TextChoice(index, tokenizer, body.logprobs is not None, offset))
@@ -176,7 +173,7 @@ class _Plan:
             await service.results([Reads(documents, own_tokens(self.prompts))])
             scored = [_tokens(*pair, self._top) for pair in zip(self.prompts, documents, strict=True)]
         for choice in self.choices:
-            choice.add(self._echoes[choice.index // body.n], scored[choice.index // body.n])
+            choice.add(Progress(self._echoes[choice.index // body.n], scored[choice.index // body.n]))
 
 
 def _tokens(prompt: Prompt, document: Document, top: int) -> list[Token]:
@@ -192,17 +189,17 @@ def _tokens(prompt: Prompt, document: Document, top: int) -> list[Token]:
 def _max_tokens(body: Completion | Chat, limit: int) -> int:
     asked = getattr(body, "max_completion_tokens", None)
     if asked is None and "max_tokens" not in body.model_fields_set:
-        return min(body.max_tokens, limit)
+        return min(body.max_tokens + ((isinstance(body, Chat) and body.thinking[1]) or 0), limit)
     if (asked := body.max_tokens if asked is None else asked) > limit:
         raise TooLarge(f"This asks for {asked:,} tokens, and the limit is {limit:,}.")
     return asked
 
 
 def _grammar(body: Generating) -> Any:
-    wanted = body.response_format
+    wanted, grammar = body.response_format, body.grammar if (body.grammar or "").strip() else None
     if wanted is None or wanted.type == "text":
-        return body.grammar
-    if body.grammar is not None:
+        return grammar
+    if grammar is not None:
         raise Refusal("Give `response_format` or `grammar`, not both.")
     if wanted.type == "json_object":
         return {"type": "object"}

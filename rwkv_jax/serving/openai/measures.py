@@ -26,7 +26,14 @@ async def embeddings(service: Service, body: Embeddings) -> dict[str, Any]:
         raise Refusal(
             f"`dimensions` is {body.dimensions}, and this model's vectors have {model.config.width}."
         )
-    prompts = await off_loop(prompts_of, service, listed("input", body.input, MOST_TEXTS), None, True)
+    texts = listed("input", body.input, MOST_TEXTS)
+    if not (body.own_token_ids or isinstance(texts[0], str)):
+        raise Refusal(
+            "`input` holds token ids, which may be another model's. Send text: for LangChain's "
+            "OpenAIEmbeddings, set check_embedding_ctx_length=False. If they are this model's ids, "
+            'send "own_token_ids": true.'
+        )
+    prompts = await off_loop(prompts_of, service, texts, None, True)
     job = Reads([embedding(service.reader, p, depth, body.pool) for p in prompts], own_tokens(prompts))
     data = []
     for index, request in enumerate((await service.results([job]))[0]):

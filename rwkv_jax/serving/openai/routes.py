@@ -1,4 +1,4 @@
-"""The routes under /v1. Their docstrings are the OpenAPI document's."""
+"""The routes under /v1, and the tokenizer's. Their docstrings are the OpenAPI document's."""
 
 import contextlib
 from typing import Any
@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.responses import Response
 
-from rwkv_jax.serving.openai import completions, measures, named, schemas
+from rwkv_jax.serving.openai import completions, conversations, measures, named, schemas, tokens
 from rwkv_jax.serving.refusals import Missing
 from rwkv_jax.serving.responses import Error, EventStream, Json
 from rwkv_jax.serving.service import Service, off_loop
@@ -40,6 +40,27 @@ def routes(service: Service) -> APIRouter:
     async def chat(body: schemas.Chat) -> Response:
         """Reply to a conversation. After a `state`, send only the messages that it has not read."""
         return await generated(body)
+
+    @router.post("/responses")
+    async def respond(body: schemas.Respond) -> Response:
+        """Reply to an input. After a `previous_response_id`, only what is new is read."""
+        events = conversations.respond(service, body)
+        if body.stream:
+            return EventStream(events)
+        async with contextlib.aclosing(events):
+            async for event in events:
+                last = event
+        return await _json(last["response"])
+
+    @router.get("/responses/{id}")
+    async def get_response(id: str) -> Response:
+        """A stored response's output and usage."""
+        return await _json(await conversations.retrieve(service, id))
+
+    @router.delete("/responses/{id}")
+    async def delete_response(id: str) -> Response:
+        """Forget a response and its state. Those that followed it stay."""
+        return Json(await conversations.delete(service, id))
 
     @router.post("/embeddings")
     async def embed(body: schemas.Embeddings) -> Response:
@@ -83,6 +104,37 @@ def routes(service: Service) -> APIRouter:
     async def delete_state(id: str) -> Response:
         """Forget a state. Its forks stay."""
         return Json(await named.delete(service, id))
+
+    @router.delete("/states")
+    async def delete_named(id: str, undoable: bool = False) -> Response:
+        """The same by `?id=`, for ids such as `..`. The last few that are `undoable` can be brought back."""
+        return Json(await named.delete(service, id, undoable))
+
+    @router.post("/states/undelete")
+    async def undelete_state(body: schemas.Undelete) -> Response:
+        """Bring back a state that was deleted as `undoable` since the server started."""
+        return Json(await named.undelete(service, body.id))
+
+    return router
+
+
+def tokenizer_routes(service: Service) -> APIRouter:
+    router = APIRouter(responses={"4XX": {"model": Error}})
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        """The tokenizer's name and size, and the names of its start and end tokens."""
+        return Json(await off_loop(tokens.info, service))
+
+    @router.post("/tokenize")
+    async def tokenize(body: schemas.Tokenize) -> Response:
+        """A text's ids. The name of the start or end token, by itself, gives that token."""
+        return await _json(await off_loop(tokens.tokenize, service, body))
+
+    @router.post("/detokenize")
+    async def detokenize(body: schemas.Detokenize) -> Response:
+        """The text of some ids."""
+        return await _json(await off_loop(tokens.detokenize, service, body))
 
     return router
 

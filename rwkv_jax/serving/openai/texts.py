@@ -20,12 +20,16 @@ def listed(name: str, given: Any, most: int) -> list[Any]:
     return texts
 
 
-def prompts_of(service: Service, texts: list[Any], after: Snapshot | None, start_token: bool) -> list[Prompt]:
+def prompts_of(
+    service: Service, texts: list[Any], after: Snapshot | None, start_token: bool | None
+) -> list[Prompt]:
+    """A `start_token` of None adds one unless the text is ids that begin with it."""
     service.check_size(texts)
     prompts = []
     for index, text in enumerate(texts):
         with naming("Text", index):
-            prompts.append(service.prompt(text, after, start_token=start_token))
+            is_wanted = text[:1] != [service.tokenizer.start_id] if start_token is None else start_token
+            prompts.append(service.prompt(text, after, start_token=is_wanted))
     service.check_length([prompt.ids[prompt.opening :] for prompt in prompts])
     return prompts
 

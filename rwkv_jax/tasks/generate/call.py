@@ -27,7 +27,11 @@ class Call:
     """`options` holds every option of `LanguageModel.generate`."""
 
     def __init__(
-        self, reader: Reader, texts: list[Any], options: Mapping[str, Any], settings: list[Settings] | None = None
+        self,
+        reader: Reader,
+        texts: list[Any],
+        options: Mapping[str, Any],
+        settings: list[Settings] | None = None,
     ) -> None:
         """`settings` are those of `options`, if they have been made already."""
         for name in ("n", "beams", "batch_size"):

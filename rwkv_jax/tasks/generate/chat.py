@@ -43,7 +43,9 @@ def digest(value: Any) -> str:
 class Chat:
     """Wishes that have been checked. `compile` compiles the grammar of the tools."""
 
-    def __init__(self, reader: Reader, wishes: Wishes, compile: Callable[[Any], Grammar] | None = None) -> None:
+    def __init__(
+        self, reader: Reader, wishes: Wishes, compile: Callable[[Any], Grammar] | None = None
+    ) -> None:
         if reader.tokenizer is None:
             raise UsageError("A chat is text, so it needs a tokenizer. Name one.")
         budget, think = wishes.thinking_budget, wishes.think

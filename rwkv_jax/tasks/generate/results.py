@@ -77,6 +77,7 @@ class Draft:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.pieces: list[str] = []
+        self.end_token = -1
         self.end_logprob: float | None = None
         self.reason: Reason | None = None if settings.max_tokens else "length"
         after = prompt.after
@@ -85,7 +86,7 @@ class Draft:
         self.reply = settings.reply and tokenizer and ReplyStream(settings.reply, tokenizer)
         self._text = self.reply or (tokenizer and TextStream(tokenizer, settings.stop_strings, self.before))
         self._grammar = self.reply.grammar if self.reply else settings.grammar and settings.grammar.copy()
-        if self._grammar and self._grammar.complete and not self._grammar.allowed().any():
+        if self._grammar and self._grammar.is_empty:
             self.reason = "stop"
 
     @property
@@ -108,7 +109,7 @@ class Draft:
 
     def add(self, token: int, logprob: float) -> None:
         if token in self.settings.end_ids or not math.isfinite(logprob):
-            self.end_logprob = logprob
+            self.end_token, self.end_logprob = token, logprob
             return self.finish("end")
         self.tokens.append(token)
         self.logprobs.append(logprob)

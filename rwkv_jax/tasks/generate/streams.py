@@ -33,7 +33,8 @@ class Stream(Iterator[str]):
 
     def thoughts(self) -> Iterator[str]:
         """In a chat, the pieces of the thought. It ends where the answer begins, so go through it first."""
-        while (piece := self._peek()) is not None and (reply := self._sample.draft.reply):
+        reply = self._engine and self._sample.draft.reply
+        while reply and (piece := self._peek()) is not None:
             thought = "".join(reply.thoughts[self._thoughts_taken : self._taken + 1])
             self._thoughts_taken, self._taken = self._taken + 1, self._taken + (not piece)
             if thought:

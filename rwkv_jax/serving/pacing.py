@@ -1,0 +1,49 @@
+"""Work for a row's next token, such as a grammar's mask, kept off the engine's thread when it is slow."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+_QUICK_SECONDS = 0.002
+# Slow work leaves cores for the model, and never delays work that may yet prove quick.
+_UNTRIED = ThreadPoolExecutor(4, "rwkv-jax first mask")
+_SLOW = ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1), "rwkv-jax slow mask")
+
+
+class Pacer:
+    """It runs one piece of work at a time, and calls `wake` when one ends on another thread."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake, self._seconds = wake, math.inf
+        self._future: Future[Any] | None = None
+
+    @property
+    def is_working(self) -> bool:
+        return self._future is not None and not self._future.done()
+
+    def poll(self, prepare: Callable[[], Callable[[], Any]]) -> tuple[bool, Any]:
+        """Whether the result is ready, and the result. If none is under way, `prepare` gives the work."""
+        if self._future is None:
+            if self._seconds < _QUICK_SECONDS:
+                return True, self._timed(prepare())
+            self._future = (_UNTRIED if self._seconds == math.inf else _SLOW).submit(self._timed, prepare())
+            self._future.add_done_callback(lambda _: self._wake())
+        if not self._future.done():
+            return False, None
+        future, self._future = self._future, None
+        return True, future.result()
+
+    def cancel(self) -> None:
+        if self._future is not None:
+            self._future.cancel()
+
+    def _timed(self, work: Callable[[], Any]) -> Any:
+        began = time.thread_time()
+        result = work()
+        # Work that was slow once stays away for a while.
+        earlier = 0 if self._seconds == math.inf else 0.7 * self._seconds
+        self._seconds = max(time.thread_time() - began, earlier)
+        return result

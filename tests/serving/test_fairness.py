@@ -1,0 +1,88 @@
+"""Nobody stalls anybody. These test the order of events; `rwkv-jax bench serve --beside` has the times."""
+
+import json
+import socket
+import threading
+
+import pytest
+
+from rwkv_jax.serving import dispatcher, service
+from rwkv_jax.text import grammar_trial
+from rwkv_jax.text.grammar import Grammar
+
+ENDLESS = {"max_tokens": 30000, "end_ids": [], "stream": True}
+
+
+def short(server, **more):
+    body = {"prompt": "a", "max_tokens": 5, "end_ids": []} | more
+    return server.http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"]
+
+
+def test_wide_requests_leave_a_slot_and_have_a_batch_apart(server, until):
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 128}):
+        drawn = server.dispatcher._engines[False].tokens_drawn
+        assert short(server) == 5 == server.dispatcher._engines[False].tokens_drawn - drawn
+    until(lambda: server.dispatcher.slots_used == 0)
+
+
+def test_a_long_prompt_waits_while_others_have_their_time(server, until, monkeypatch):
+    monkeypatch.setattr(server.dispatcher, "_heavy_after", float("inf"))
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS):
+        read = server.dispatcher._engines[False].tokens_read
+        long = threading.Thread(target=short, args=[server], kwargs={"prompt": "long " * 100})
+        long.start()
+        until(lambda: server.dispatcher.slots_used == 2)
+        assert short(server, prompt="?") == 5
+        assert server.dispatcher._engines[False].tokens_read - read <= 2
+    long.join()
+    assert server.dispatcher._engines[False].tokens_read - read > 500
+
+
+def test_others_go_on_while_a_mask_is_made(server, monkeypatch):
+    begun, free, allowed, made = threading.Event(), threading.Event(), Grammar.allowed, []
+    monkeypatch.setattr(Grammar, "allowed", lambda *given: begun.set() or (free.wait(60) and allowed(*given)))
+    slow = threading.Thread(target=lambda: made.append(short(server, grammar='start: "abc"')))
+    slow.start()
+    assert begun.wait(60) and short(server) == 5 and not made
+    free.set()
+    slow.join()
+    assert made == [3]
+
+
+@pytest.mark.parametrize(
+    ("budget", "amount", "said"), [("MOST_SECONDS", 0.2, "0.2 s"), ("MOST_MB", 1, "1 MB")]
+)
+def test_a_grammar_has_a_budget_to_compile(server, monkeypatch, budget, amount, said):
+    monkeypatch.setattr(grammar_trial, budget, amount)
+    response = server.http.post("/v1/completions", json={"grammar": f"start: /{'a?' * 16000}{budget}/"})
+    assert response.status_code == 400 and f"budget of {said}" in response.text
+
+
+def test_a_grammar_has_a_budget_for_each_token(server):
+    body = {"grammar": 'start: e "~"\ne: e e | /[a-z ]/', "max_tokens": 3000, "logit_bias": {"126": -100}}
+    assert "budget of work for one token" in server.http.post("/v1/completions", json=body).text
+
+
+def test_a_client_that_stops_reading_pauses_its_text_and_may_lose_its_slot(server, until, monkeypatch):
+    monkeypatch.setattr(service, "_MOST_UNREAD", 4)
+    # Long names fill the connection's buffers soon.
+    monkeypatch.setattr(server.service, "name", "n" * 2**16)
+    body = json.dumps(ENDLESS)
+    head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json"
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), 60) as connection:
+        connection.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        until(lambda: server.dispatcher.slots_used == 1)
+        (job,) = list(server.dispatcher._running)
+
+        def is_paused():
+            before = job.generated
+            return job.paused_at and short(server) == 5 and job.paused_at and job.generated == before
+
+        until(is_paused)
+        generated = job.generated
+        until(lambda: connection.recv(2**22) and job.generated > generated)
+        until(is_paused)
+        monkeypatch.setattr(dispatcher, "PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(server.dispatcher, "slots", 1)
+        assert short(server) == 5
+        assert server.dispatcher.slots_used == 0
