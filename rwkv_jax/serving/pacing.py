@@ -7,7 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-_QUICK_SECONDS = 0.002
+from rwkv_jax.serving.refusals import Refusal
+from rwkv_jax.text.grammar import QUICK_SECONDS, SIMPLIFY
+
+MOST_SECONDS = 1.0  # Of processor time, for one token.
 # Slow work leaves cores for the model, and never delays work that may yet prove quick.
 _UNTRIED = ThreadPoolExecutor(4, "rwkv-jax first mask")
 _SLOW = ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1), "rwkv-jax slow mask")
@@ -27,7 +30,7 @@ class Pacer:
     def poll(self, prepare: Callable[[], Callable[[], Any]]) -> tuple[bool, Any]:
         """Whether the result is ready, and the result. If none is under way, `prepare` gives the work."""
         if self._future is None:
-            if self._seconds < _QUICK_SECONDS:
+            if self._seconds < QUICK_SECONDS:
                 return True, self._timed(prepare())
             self._future = (_UNTRIED if self._seconds == math.inf else _SLOW).submit(self._timed, prepare())
             self._future.add_done_callback(lambda _: self._wake())
@@ -46,4 +49,8 @@ class Pacer:
         # Work that was slow once stays away for a while.
         earlier = 0 if self._seconds == math.inf else 0.7 * self._seconds
         self._seconds = max(time.thread_time() - began, earlier)
+        if self._seconds > MOST_SECONDS:
+            raise Refusal(
+                f"The grammar has passed its budget of {MOST_SECONDS:g} s for one token. {SIMPLIFY}"
+            )
         return result

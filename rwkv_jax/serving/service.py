@@ -24,7 +24,7 @@ from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.snapshots.store import SnapshotStore
 from rwkv_jax.tasks.prompts import Prompt
 from rwkv_jax.text.chat import Template, built_in_template
-from rwkv_jax.text.grammar import Grammar, compile_grammar
+from rwkv_jax.text.grammar import Grammar, Timed, compile_grammar
 
 T = TypeVar("T")
 Events = AsyncIterator[tuple[int, Any]]
@@ -88,7 +88,7 @@ class Service:
             raise TooLarge(
                 f"The grammar has {size:,} characters, and the limit is {MOST_GRAMMAR_CHARACTERS:,}."
             )
-        return compile_grammar(source, self.tokenizer, self.vocab_size, within_budget=True)
+        return Timed(compile_grammar(source, self.tokenizer, self.vocab_size, within_budget=True))
 
     def empty_state(self) -> Snapshot:
         prompt = self.prompt([], None, start_token=False)

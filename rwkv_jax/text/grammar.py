@@ -7,6 +7,7 @@ import graphlib
 import json
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -30,6 +31,10 @@ JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 _MOST_DIGITS = 20
 # The parser's steps for one mask, for each id. A rule with an alternative for each letter takes about 12.
 _ITEMS_AN_ID = 256
+QUICK_SECONDS = 0.002  # Work for a token that takes less is not worth another thread.
+
+
+SIMPLIFY = "Make it less ambiguous, or write runs of characters as patterns, such as /[a-z]+/."
 
 
 class JsonLark(str):
@@ -105,11 +110,30 @@ class Grammar:
             if "symbols.len()" in reason:
                 reason = "it has more than about 65,000 symbols. Shorten it."
             elif "Too many items" in reason:
-                reason = (
-                    "it has passed its budget of work for one token. Make it less ambiguous, or write "
-                    "runs of characters as patterns, such as /[a-z]+/."
-                )
+                reason = f"it has passed its budget of work for one token. {SIMPLIFY}"
             raise UsageError(f"{what}: {reason.strip():.600}")
+
+
+class Timed(Grammar):
+    """A server's grammar. Once taking a token proves slow, that is put off until the next mask is made."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        vars(self).update(vars(grammar))
+        self._is_slow, self._due = False, tuple[int, ...]()
+
+    def allowed(self, end_ids: Sequence[int] = ()) -> Bool[np.ndarray, " V"]:
+        due, self._due = self._due, ()
+        for token in due:
+            super().push(token)
+        return super().allowed(end_ids)
+
+    def push(self, token: int) -> None:
+        if self._is_slow:
+            self._due += (token,)
+        else:
+            began = time.thread_time()
+            super().push(token)
+            self._is_slow = time.thread_time() - began > QUICK_SECONDS
 
 
 class Either:
@@ -132,7 +156,8 @@ class Either:
         return np.logical_or.reduce([place.allowed(end_ids) for place in self._places])
 
     def push(self, token: int) -> None:
-        self._places = [place for place in self._places if place._matcher.validate_tokens([token])]
+        if len(self._places) > 1:
+            self._places = [place for place in self._places if place._matcher.validate_tokens([token])]
         for place in self._places:
             place.push(token)
 

@@ -42,4 +42,5 @@ if __name__ == "__main__":
 
     threading.stack_size(int(sys.argv[1]))
     given = sys.stdin.buffer.read().decode()
-    threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[given]).start()
+    # `validate_grammar` leaves out the lexer, which is where the cost is.
+    threading.Thread(target=llguidance.LLMatcher, args=[llguidance.LLTokenizer("byte"), given]).start()

@@ -156,7 +156,9 @@ class ReplyStream:
         words = self._held if rules.answer else self._held.lstrip()
         thought = THOUGHT_START if self._may_think else ""
         opener = rules.form.opener if rules.call else ""
-        turn = rules.next_turn.lstrip() if not rules.answer and rules.next_turn[:2] in self._held else ""
+        label = rules.next_turn.lstrip()
+        is_after_gap = self._held.removesuffix(words).endswith(rules.next_turn.removesuffix(label))
+        turn = label if is_after_gap and not rules.answer else ""
         if thought and words.startswith(thought):
             self._held = ""
             self._begin_thought()

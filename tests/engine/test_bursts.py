@@ -160,6 +160,6 @@ def test_results_outlive_the_weights_and_survive_pickling(lm, bursting):
     ],
 )
 def test_a_chat_draws_in_bursts_until_a_grammar_takes_over(compare, bursts, options):
-    (reply,) = compare(lambda lm: [lm.chat(ASKED, tools=TOOLS, parallel_tool_calls=False, **options)])
+    (reply,) = compare(lambda lm: [lm.chat(ASKED, tools=TOOLS, parallel_tool_calls=False, seed=0, **options)])
     assert len(reply.tool_calls) == 1
     assert {burst.is_watched for burst in bursts} == {False, True}

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from rwkv_jax.serving import dispatcher, service
-from rwkv_jax.text import grammar_trial
+from rwkv_jax.serving import dispatcher, pacing, service
+from rwkv_jax.text import grammar, grammar_trial
 from rwkv_jax.text.grammar import Grammar
 
 ENDLESS = {"max_tokens": 30000, "end_ids": [], "stream": True}
@@ -58,9 +58,22 @@ def test_a_grammar_has_a_budget_to_compile(server, monkeypatch, budget, amount, 
     assert response.status_code == 400 and f"budget of {said}" in response.text
 
 
-def test_a_grammar_has_a_budget_for_each_token(server):
+def test_a_grammar_has_a_budget_for_each_token(server, monkeypatch):
+    monkeypatch.setattr(pacing, "MOST_SECONDS", 0.005)
     body = {"grammar": 'start: e "~"\ne: e e | /[a-z ]/', "max_tokens": 3000, "logit_bias": {"126": -100}}
-    assert "budget of work for one token" in server.http.post("/v1/completions", json=body).text
+    assert "budget of 0.005 s for one token" in server.http.post("/v1/completions", json=body).text
+
+
+def test_a_slow_grammar_gives_the_same_text(server, monkeypatch):
+    def text():
+        body = {"grammar": 'start: "[" /[a-z]{9}/ "]"', "seed": 1}
+        (choice,) = server.http.post("/v1/completions", json=body).json()["choices"]
+        return choice["text"], choice["finish_reason"]
+
+    quick = text()
+    for module in (grammar, pacing):
+        monkeypatch.setattr(module, "QUICK_SECONDS", -1)
+    assert text() == quick
 
 
 def test_a_client_that_stops_reading_pauses_its_text_and_may_lose_its_slot(server, until, monkeypatch):

@@ -110,7 +110,8 @@ def test_tools_are_spelled_as_g1_reads_them():
     turns = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "7"}]
     tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
     assert template("world").render(turns, tools=[tool]).split("\n\n") == [
-        'System: Tools:\n[{"name": "f", "parameters": {"type": "object"}}]\nReturn only a JSON function call.',
+        'System: Tools:\n[{"name": "f", "parameters": {"type": "object"}}]\n'
+        "Return only a JSON function call.",
         "User: Hi",
         'Assistant: ```json\n{"name": "f", "arguments": {"x": "é"}}\n```',
         "User: Function output:\n7",

@@ -126,7 +126,7 @@ class _Writer:
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
 
-    def event(self, name: str, **fields: Any) -> Event:
+    def event(self, name: str, /, **fields: Any) -> Event:
         self._count += 1
         return {"type": f"response.{name}", "sequence_number": self._count - 1, **fields}
 
