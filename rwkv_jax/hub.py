@@ -142,7 +142,13 @@ def _download(reference: Reference, wanted: Wanted) -> Path:
                 hf_hub_download(repo, other, revision=commit)
             except errors.RemoteEntryNotFoundError:
                 continue
-            except Exception:
+            except Exception as error:
+                # A mirror may answer with a bare 404, which the client takes for a failure to connect.
+                if (
+                    isinstance(cause := error.__cause__, errors.HfHubHTTPError)
+                    and cause.response.status_code == 404
+                ):
+                    continue
                 warnings.warn(
                     f"Cannot fetch {other} from {repo}, if it has one. Using what is downloaded.",
                     stacklevel=1,

@@ -69,7 +69,7 @@ def bench_turns(lm: LanguageModel, tokens: int, rounds: int) -> dict[str, Any]:
                 own.append(1000 * turn(_words(40), after)[0])
     turns = [
         {"after_tokens": after["usage"]["total_tokens"]}
-        | {f"{how.__name__}_ms": round(how(own), 1) for how in (min, statistics.median, max)}  # type: ignore[operator]
+        | {f"{how.__name__}_ms": round(how(own), 1) for how in (min, statistics.median, max)}
         for own, after in zip(times, (few, long), strict=True)
     ]
     return machine() | {"parameters": count_weights(lm.model), "turns": turns}

@@ -34,7 +34,7 @@ def stated_template(container: Container, vocab_size: int) -> str:
     like = likely_template(
         vocab_size, [name for name in names if isinstance(name, str)], "".join(own + files)
     )
-    return _own_template(*files, like=like) or like
+    return _own_template(files[0], files[1], like) or like
 
 
 def _own_template(source: str, config: str, like: str) -> str | None:

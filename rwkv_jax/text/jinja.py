@@ -93,7 +93,7 @@ class JinjaTemplate(Template):
         function = {"name": "probe", "arguments": {"x": 1}}
         call = {"id": "call00001", "type": "function", "function": function}
         tool = {"name": "probe", "description": "Probes.", "parameters": {"type": "object", "properties": {}}}
-        turns = [
+        turns: list[Message] = [
             {"role": "user", "content": _MARK},
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "1", "tool_call_id": call["id"], "name": "probe"},

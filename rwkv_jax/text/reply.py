@@ -74,7 +74,8 @@ class ReplyStream:
         self.limit: float = math.inf  # The number of tokens at which the thought is made to end.
         self._tokenizer, self._characters = tokenizer, TextStream(tokenizer)
         self._part: Callable[[str], str] = self._start
-        self._stream, self._trim = TextStream(tokenizer), _Trimmer().__call__
+        self._stream = TextStream(tokenizer)
+        self._trim: Callable[[str], str] = _Trimmer()
         self._held, self._may_think = "", rules.answer is None
         # Text that belongs to no part, and what begins after it.
         self._skipped = ">" * rules.is_open
@@ -178,7 +179,7 @@ class ReplyStream:
         rules = self.rules
         may_call = rules.call and not rules.answer and rules.form != FENCED
         self._stream = TextStream(self._tokenizer, rules.stops + (rules.form.opener,) * bool(may_call))
-        self._part, self._trim = self._answer, str if rules.answer else _Trimmer(keep_start=True).__call__
+        self._part, self._trim = self._answer, str if rules.answer else _Trimmer(keep_start=True)
 
     def _answer(self, text: str) -> str:
         shown = self._trim(self._stream.push_text(text))

@@ -170,6 +170,17 @@ def test_a_folders_own_template_comes_first_and_is_kept(tensors, tmp_path, file)
         assert rj.load(path).template.render([{"role": "user", "content": "Hi"}]) == "[Hi]?"
 
 
+def test_a_mirrors_bare_404_for_one_file_does_not_lose_the_template(tensors, hub, tmp_path, monkeypatch):
+    folder = write_folder(tmp_path / "m", in_folder(tensors), {"model_type": "rwkv7"})
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    hub.add("some/model", {file.name: file.read_bytes() for file in folder.iterdir()})
+    answer = hub.answer
+    monkeypatch.setattr(
+        hub, "answer", lambda path: (404, {}, b"") if answer(path)[0] == 404 else answer(path)
+    )
+    assert rj.load("some/model").template.name == "own"
+
+
 def test_converting_and_saving_keep_the_template_and_the_tokenizer(wider, tmp_path):
     write_pth(source := tmp_path / "rwkv7-g1d-0.1b.pth", wider)
     (tokenizer := tmp_path / "own.json").write_text(json.dumps(wordpiece(TOKENS, 262)))

@@ -116,7 +116,9 @@ class _Writer:
         self._open: dict[str, Any] | None = None
         self._thought_tokens = 0
         echoed = _ECHOED | {"previous_response_id", "parallel_tool_calls", "temperature", "top_p", "store"}
-        self.response = {name: getattr(body, name) for name in sorted(echoed | {"max_output_tokens"})} | {
+        self.response: dict[str, Any] = {
+            name: getattr(body, name) for name in sorted(echoed | {"max_output_tokens"})
+        } | {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
@@ -175,7 +177,7 @@ class _Writer:
         yield self.event(status, response=self.response)
 
     def _begin(self, kind: str) -> Iterator[Event]:
-        own = {"role": "assistant"} if kind == "message" else {"summary": []}
+        own: dict[str, Any] = {"role": "assistant"} if kind == "message" else {"summary": []}
         name = f"{'msg' if kind == 'message' else 'rs'}_{uuid.uuid4().hex}"
         self._open, self._pieces = (
             {"id": name, "type": kind, "status": "in_progress", "content": [], **own},

@@ -145,12 +145,13 @@ def chat(reader: Reader, messages: Any, wishes: Wishes, options: Mapping[str, An
     prompts = [asked.encode(p, o, options["start_token"]) for (p, _), o in zip(turns, origins, strict=True)]
     settings = [each for _, each in turns]
     is_search = options["beams"] not in (None, 1)
-    rules = [each.reply for each in settings]
+    rules = [each.reply for each in settings if each.reply]
     if is_search:
         if any(each.call or each.closing for each in rules):
             raise UsageError("Beam search follows no tools and no thinking budget. Leave out `beams`.")
         # Beams branch at every token, so their texts are divided into parts only at the end.
-        settings = [dataclasses.replace(s, reply=None, stop_strings=s.reply.stops) for s in settings]
+        pairs = zip(settings, rules, strict=True)
+        settings = [dataclasses.replace(each, reply=None, stop_strings=own.stops) for each, own in pairs]
     call = Call(reader, prompts, {**options, "after": origins}, settings)
     if stream:
         return call.stream()

@@ -80,7 +80,7 @@ class Sample(Decode):
 
     def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
         (row,), first, draft = rows, self.sampler.step + self._ordered, self.draft
-        most = min(self._most, draft.reply.limit) if draft.reply else self._most
+        most = int(min(self._most, draft.reply.limit)) if draft.reply else self._most
         if draft.is_constrained or self._top:
             most = min(most, len(draft.tokens) + 1)
         if (count := min(batch.burst, most - self._ordered)) <= 0:
