@@ -160,7 +160,8 @@ def serve(
         ),
     ] = None,
     beside: Annotated[
-        bool, Option("--beside", help="Instead, time a short request alone and beside heavy ones.")
+        bool,
+        Option("--beside", help="Instead, time a short request beside heavy ones, by default on the demo."),
     ] = False,
     turn_after: Annotated[
         int | None,
@@ -176,12 +177,14 @@ def serve(
         require_extra()
     from rwkv_jax.bench import serve as bench
     from rwkv_jax.bench.models import random_lm
+    from rwkv_jax.lm import load
 
-    lm = (
-        bench.tiny_lm()
-        if (soak or turn_after) and config is None
-        else random_lm(config, dtype=dtype, mode=mode)
-    )
+    if config is None and (soak or turn_after):
+        lm = bench.tiny_lm()
+    elif config is None and beside:
+        lm = load(dtype=dtype, mode=mode)
+    else:
+        lm = random_lm(config, dtype=dtype, mode=mode)
     if beside or turn_after:
         from rwkv_jax.bench.latency import bench_beside, bench_turns
 

@@ -154,7 +154,7 @@ class Dispatcher:
         self._is_stuck = after == before and all(job.is_resting for job in running)
 
     def _step(self) -> None:
-        """After a step of long prompts or wide requests, any other jobs have as long to themselves."""
+        """After a step of long prompts or wide requests, any other jobs have at least as long to themselves."""
         reads, has_wide, has_light = [], False, False
         for job in self._running:
             unread = job.unread() if job.group.is_long else []
@@ -173,7 +173,9 @@ class Dispatcher:
                         []
                     )  # So that its time is known, and a newcomer waits for no second step.
         if is_heavy:
-            self._heavy_after = 2 * time.monotonic() - began
+            # On a CPU, the rows that wait for their prompts slow the others too.
+            now, share = time.monotonic(), 1 if self.tuning.is_parallel else 2
+            self._heavy_after = now + share * (now - began)
 
     def _progress(self) -> tuple[int, int]:
         engines = self._engines.values()

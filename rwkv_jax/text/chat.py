@@ -1,5 +1,6 @@
 """Chat templates: messages to the prompt that a model was trained on, and its output to a message."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -30,10 +31,11 @@ class Template:
     assistant: str = "Assistant:"
     # What the reply is made to begin with. A tag is left open because ">" shares a token with what follows.
     opening: str = ""
-    # What takes the place of the ">" with which the model closes that tag.
-    closed: str = ">"
-    # What comes between the prompt and the first word of a reply that has no thought.
-    lead: str = " "
+
+    @functools.cached_property
+    def lead(self) -> str:
+        """What comes between the prompt and the first word of a reply that has no thought."""
+        return lead_after(self.render([{"role": "user", "content": "?"}]))
 
     @property
     def saved(self) -> str:
@@ -96,7 +98,9 @@ class Template:
 
     def reply(self, text: str) -> str:
         """Generated text as a message. More text only ever adds to the result, so it can be streamed."""
-        return (self.closed + text[1:] if text.startswith(">") else text).strip()
+        if text.startswith(">") and self.lead.startswith(">"):  # The model has closed the prompt's tag.
+            text = "<think>" * ("</think>" in self.lead) + text[1:]
+        return text.strip()
 
 
 # G1 models write paragraphs, so a blank line alone does not end their turn.
@@ -104,8 +108,8 @@ _TEMPLATES = {
     template.name: template
     for template in (
         Template("world", (_GAP,)),
-        Template("g1", ("\n\nUser:",), opening="<think>\n</think", closed="", lead=">\n"),
-        Template("g1-think", ("\n\nUser:",), opening="<think", closed="<think>", lead=">\n</think>\n"),
+        Template("g1", ("\n\nUser:",), opening="<think>\n</think"),
+        Template("g1-think", ("\n\nUser:",), opening="<think"),
         Template("raven", (_GAP,), system="", user="Bob:", assistant="Alice:"),
     )
 }
@@ -141,6 +145,13 @@ def built_in_template(name: str) -> Template:
     if not isinstance(name, str) or name.lower() not in _TEMPLATES:
         raise UsageError(f"There is no chat template {name!r:.60}. Choose from {', '.join(_TEMPLATES)}.")
     return _TEMPLATES[name.lower()]
+
+
+def lead_after(prompt: str) -> str:
+    """What must follow a prompt before an answer can begin."""
+    if prompt.endswith(("<think", "</think")):
+        return ">\n" + "</think>\n" * prompt.endswith("<think")
+    return "" if prompt[-1:].isspace() else " "
 
 
 def without_overlap(text: str, label: str, tail: bytes) -> str:

@@ -38,7 +38,7 @@ class JinjaTemplate(Template):
     def from_saved(cls, saved: str) -> "JinjaTemplate":
         try:
             fields = json.loads(saved)
-            return cls("own", (), lead="", **{name: str(fields[name]) for name in _SAVED})  # type: ignore[arg-type]
+            return cls("own", (), **{name: str(fields[name]) for name in _SAVED})  # type: ignore[arg-type]
         except (ValueError, KeyError) as error:
             raise UsageError(f"The saved chat template is damaged ({error!r}). Name another.") from None
 

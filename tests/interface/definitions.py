@@ -22,7 +22,7 @@ RESULTS = {
 # Only the library calls these.
 INTERNAL = {"Summary.plus", "Tokenizer.count_bytes", "Tokenizer.serialize"}
 INTERNAL |= {f"Template.{name}" for name in ("bound", "calls", "compose", "encode", "end_ids", "history")}
-INTERNAL |= {"Template.next_turn", "Template.saved", "Template.thinking"}
+INTERNAL |= {"Template.lead", "Template.next_turn", "Template.saved", "Template.thinking"}
 OPERATORS = {"__init__", "__call__", "__contains__", "__iter__", "__len__", "__next__"}
 OPERATORS |= {"__getitem__", "__setitem__", "__delitem__"}
 

@@ -3,12 +3,15 @@
 import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rwkv_jax.serving import dispatcher, pacing, service
 from rwkv_jax.text import grammar, grammar_trial
 from rwkv_jax.text.grammar import Grammar
+from tests.checks import as_on_a_gpu
+from tests.tasks.generate.steering import ASKED, TOOLS, writing
 
 ENDLESS = {"max_tokens": 30000, "end_ids": [], "stream": True}
 
@@ -74,6 +77,28 @@ def test_a_slow_grammar_gives_the_same_text(server, monkeypatch):
     for module in (grammar, pacing):
         monkeypatch.setattr(module, "QUICK_SECONDS", -1)
     assert text() == quick
+
+
+@pytest.mark.parametrize("quick_seconds", [1, -1])
+def test_in_bursts_rows_that_rest_change_nobodys_text(launch, lm, monkeypatch, quick_seconds):
+    monkeypatch.setattr(pacing, "QUICK_SECONDS", quick_seconds)
+    calling = {"tools": TOOLS, "parallel_tool_calls": False}
+    cases = [
+        {"max_tokens": 150, "end_ids": []},
+        {"grammar": "start: /[a-z]{20}/", "template": "g1", "thinking_budget": 11, "end_ids": []},
+        writing("```json") | calling,
+    ]
+
+    def served(options):
+        reply = server.http.post("/v1/chat/completions", json={"messages": ASKED, "seed": 1} | options).json()
+        return reply["choices"][0]["message"], reply["usage"]["completion_tokens"]
+
+    with launch(as_on_a_gpu(lm), is_warmed=False) as server, ThreadPoolExecutor(3) as threads:
+        for options, (message, count) in zip(cases, threads.map(served, cases), strict=True):
+            wanted = lm.chat(ASKED, seed=1, **options)
+            assert (message["content"] or "", count) == (wanted.text, len(wanted.tokens))
+            assert message.get("reasoning_content") == wanted.reasoning_content
+        assert server.dispatcher.tuning.burst > 1
 
 
 def test_a_client_that_stops_reading_pauses_its_text_and_may_lose_its_slot(server, until, monkeypatch):

@@ -16,7 +16,7 @@ from rwkv_jax.tasks.generate.results import Generation
 from rwkv_jax.tasks.generate.settings import row_settings
 from rwkv_jax.tasks.prompts import Reader
 from rwkv_jax.text.calls import call_grammar
-from rwkv_jax.text.chat import Template
+from rwkv_jax.text.chat import Template, lead_after
 from rwkv_jax.text.grammar import Grammar, compile_grammar
 from rwkv_jax.text.messages import Tool, as_json, begun_reply, callable_tools, checked_messages, checked_tools
 from rwkv_jax.text.reply import THOUGHT_END, THOUGHT_START, ReplyRules, ReplyStream
@@ -80,7 +80,7 @@ class Chat:
         else:
             is_thinking = prompt.rstrip().endswith((THOUGHT_START[:-1], THOUGHT_START))
         if not is_thinking and must_call:
-            lead = "" if prompt[-1:].isspace() else ">\n" if is_open else "\n" if begun else " "
+            lead = "\n" if begun and not prompt.endswith("\n") else lead_after(prompt)
             prompt, is_open = prompt + lead + opener, False
         elif not is_thinking and answer:
             # The grammar alone shapes the answer, so the model cannot close the template's tag itself.
