@@ -54,7 +54,7 @@ def bench_beside(lm: LanguageModel, rounds: int) -> dict[str, Any]:
 
 def bench_turns(lm: LanguageModel, tokens: int, rounds: int) -> dict[str, Any]:
     """One more turn of a conversation that has read a few tokens, and of one that has read `tokens`."""
-    with _serving(lm) as (_, port):
+    with _serving(lm, slots=1) as (_, port):
 
         def turn(text: str, after: Any) -> tuple[float, Any]:
             body = {"input": text, "max_output_tokens": 16, "end_ids": []}
@@ -76,9 +76,10 @@ def bench_turns(lm: LanguageModel, tokens: int, rounds: int) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _serving(lm: LanguageModel) -> Iterator[tuple[Service, int]]:
+def _serving(lm: LanguageModel, slots: int | None = None) -> Iterator[tuple[Service, int]]:
     with tempfile.TemporaryDirectory() as folder:
-        service = Service(lm, read_config(None, axum={"state_dump": folder}, server={"port": 0}))
+        tables: Any = {"axum": {"state_dump": folder}, "model": {"max_concurrency": slots}}
+        service = Service(lm, read_config(None, server={"port": 0}, **tables))
         with in_background(service) as url:
             yield service, int(url.rpartition(":")[2])
 

@@ -154,7 +154,7 @@ class Dispatcher:
         self._is_stuck = after == before and all(job.is_resting for job in running)
 
     def _step(self) -> None:
-        """After a step of long prompts or wide requests, any other jobs have at least as long to themselves."""
+        """After a step of long prompts or wide requests, other jobs get at least as long to themselves."""
         reads, has_wide, has_light = [], False, False
         for job in self._running:
             unread = job.unread() if job.group.is_long else []
@@ -173,7 +173,7 @@ class Dispatcher:
                         []
                     )  # So that its time is known, and a newcomer waits for no second step.
         if is_heavy:
-            # On a CPU, the rows that wait for their prompts slow the others too.
+            # A CPU's steps are long, and a newcomer has already waited for one.
             now, share = time.monotonic(), 1 if self.tuning.is_parallel else 2
             self._heavy_after = now + share * (now - began)
 

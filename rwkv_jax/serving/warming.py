@@ -1,6 +1,7 @@
 """Compiling all that a request can need, in the engine's idle moments. The server answers meanwhile."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from rwkv_jax.engine.batch import Batch, Orders
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.request import Decode, Pooling, Read, Start
 from rwkv_jax.engine.sampler import PLAIN
+from rwkv_jax.errors import UsageError
 from rwkv_jax.serving.axum.components import Lengthed, Nucleus
 from rwkv_jax.serving.axum.pipeline import Inference, Pipeline
 from rwkv_jax.serving.dispatcher import Dispatcher
@@ -71,6 +73,8 @@ async def warm_up(service: Service) -> None:
         pipeline = Pipeline([[]], Nucleus(temp=1, top_p=0.5), Lengthed(length=2), None)
         await rehearse(Sampling(reader, SharedPrompt(prompt), PLAIN, None, keep_state=True))
         await rehearse(Inference(reader, [prompt], pipeline, 2, None))
+    with contextlib.suppress(UsageError):  # The first grammar builds a table of the vocabulary.
+        await off_loop(service.grammar, 'start: "a"')
     service.warm = True
 
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.text.calls import FENCED, CallFormat, described, in_plain_turns
-from rwkv_jax.text.chat import Template, without_overlap
+from rwkv_jax.text.chat import Template, lead_after, without_overlap
 from rwkv_jax.text.messages import Message, Tool, begun_reply
 from rwkv_jax.text.tokenizer import Tokenizer
 
@@ -62,7 +62,8 @@ class JinjaTemplate(Template):
     def compose(self, messages: list[dict[str, Any]], tail: bytes, tools: Sequence[Tool]) -> str:
         if not (begun := begun_reply(messages)) or not begun.strip():
             return self._after(messages[: -1 if begun is not None else None], tail, tools)
-        return self._after(messages[:-1], tail, tools).removesuffix("<think") + self._guarded(begun)
+        prompt = self._after(messages[:-1], tail, tools).removesuffix("<think")
+        return prompt + lead_after(prompt) + self._guarded(begun)
 
     def history(self, messages: list[dict[str, Any]], tail: bytes, tools: Sequence[Tool]) -> tuple[str, str]:
         # A state stops where a reply would: before the token that ends the turn.

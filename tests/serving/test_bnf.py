@@ -1,7 +1,10 @@
+import string
+
 import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.serving.axum.components import BnfGrammar
+from rwkv_jax.text import open_tokenizer
 from rwkv_jax.text.tokenizer import ByteTokenizer
 from rwkv_jax.text.world import WorldTokenizer
 
@@ -73,3 +76,13 @@ def test_except_bars_the_tokens_that_hold_its_strings(excepted, words):
 def test_what_cannot_be_translated_is_named(source, message):
     with pytest.raises(rj.RWKVError, match=message):
         prepared(source)
+
+
+def test_a_rule_for_each_letter_is_within_the_budget_of_a_real_vocabulary():
+    letters = "|".join(f"'{c}'" for c in string.ascii_letters + string.digits + "._-")
+    world = open_tokenizer("world")
+    grammar = prepared(f"<start>::=<w>'@'<w>'.org'\n<w>::=<c>|<c><w>\n<c>::={letters}", world)
+    for token in world.encode("ann.lee@example.org"):
+        assert grammar._now.allowed()[token]
+        grammar.record([token])
+    assert grammar.exhausted

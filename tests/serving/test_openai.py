@@ -6,6 +6,11 @@ import openai
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.serving.config import read_config
+from rwkv_jax.serving.openai import named
+from rwkv_jax.serving.openai.schemas import NewState
+from rwkv_jax.serving.service import Service
+from rwkv_jax.text.world import WorldTokenizer
 from tests.checks import assert_equal
 
 # The client marks /v1/completions so.
@@ -256,3 +261,13 @@ def test_how_clients_say_none(server, field):
 
 def test_health_answers_head(server):
     assert server.http.head("/health").status_code == 200
+
+
+def test_a_saved_chat_has_the_unbroken_ones_tokens_where_one_spans_two_turns(lm):
+    words = (b"", *(bytes([byte]) for byte in range(1, 255)), b".\n")
+    service = Service(rj.LanguageModel(lm.model, WorldTokenizer("spanning", words)), read_config(None))
+    first, more = [HELLO[1], {"role": "assistant", "content": "Hi."}], [HELLO[1]]
+    ((prompt,), _), template = named._prompts(service, NewState(messages=first), None), service.lm.template
+    rest = template.render(more, service.tokenizer.decode(prompt.ids[1:]).encode())
+    encode = service.tokenizer.encode
+    assert prompt.ids[1:].tolist() + encode(rest) == encode(template.render(first + more))

@@ -69,3 +69,10 @@ def test_a_template_with_no_tools_of_its_own_gets_g1s(own):
 def test_it_runs_in_the_sandbox_and_its_errors_are_explained(own, source, message):
     with pytest.raises(UsageError, match=message):
         own(source).render(CHAT[:1])
+
+
+def test_a_last_assistant_message_is_continued(own):
+    begun = [CHAT[0], {"role": "assistant", "content": "```py\n"}]
+    for ending, lead in (("", " "), (" <think", " "), (" <think></think", " <think></think>\n")):
+        template = own(PLAIN.replace("assistant: ", f"assistant:{ending}"))
+        assert template.render(begun).endswith(f"assistant:{lead}```py\n")
