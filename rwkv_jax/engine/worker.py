@@ -149,7 +149,9 @@ class Worker:
             self._scheduler.leave(request)
         if not (self._unseated or self._batch):
             return
-        sizes, rows = self._batch_sizes, self.rows
+        # Rows for a prompt that is far from its end would slow the others until then.
+        far = (each for each in self._scheduler.running if len(each.ids) - each.sent > self._tuning.sizes[-1])
+        sizes, rows = self._batch_sizes, self.rows - sum(each.rows for each in far)
         size = next((size for size in sizes if size >= rows), sizes[-1])
         self._batch = batch = self._batch or Batch(self._runner, size)
         while batch.size != size:
