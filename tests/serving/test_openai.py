@@ -6,6 +6,11 @@ import openai
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.serving.config import read_config
+from rwkv_jax.serving.openai import named
+from rwkv_jax.serving.openai.schemas import NewState
+from rwkv_jax.serving.service import Service
+from rwkv_jax.text.world import WorldTokenizer
 from tests.checks import assert_equal
 
 # The client marks /v1/completions so.
@@ -213,7 +218,7 @@ BAD = [
     ("completions", {"grammar": 'start: "a"', "end_ids": [97], "stream": True}, "grammar allows"),
     ("chat/completions", {"messages": []}, "no messages"),
     ("chat/completions", {"messages": [{"role": "robot", "content": ""}]}, "role"),
-    ("chat/completions", {"messages": HELLO, "tools": [{}]}, "Tools"),
+    ("chat/completions", {"messages": HELLO, "tools": [{}]}, "Tool 0"),
     ("chat/completions", {"messages": HELLO, "template": "x"}, "template"),
     ("chat/completions", {"messages": HELLO, "response_format": {"type": "json_schema"}}, "json_schema"),
     ("embeddings", {"input": "a", "layer": 9}, "layer"),
@@ -233,7 +238,20 @@ def test_a_bad_request_is_told_what_is_wrong(server, route, body, message):
     assert re.search(message, error["message"]), error
 
 
-@pytest.mark.parametrize("field", [{"stop": ""}, {"stop": [""]}, {"top_k": -1}, {"logprobs": False}], ids=str)
+NONES = [{"stop": [""]}, {"top_k": -1}, {"logprobs": False}, {"grammar": " "}, {"max_tokens": -1}]
+NONES += [
+    dict.fromkeys(("stop", "grammar", "logit_bias", "response_format", "state"), x) for x in ("", [], {})
+]
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    body = {"seed": -1, "end_ids": [], "temperature": 5}
+    assert (
+        len({server.http.post("/v1/completions", json=body).json()["choices"][0]["text"] for _ in "ab"}) == 2
+    )
+
+
+@pytest.mark.parametrize("field", NONES, ids=str)
 def test_how_clients_say_none(server, field):
     plain, other = (
         server.http.post("/v1/completions", json={"prompt": "a", "seed": 1} | more) for more in ({}, field)
@@ -243,3 +261,13 @@ def test_how_clients_say_none(server, field):
 
 def test_health_answers_head(server):
     assert server.http.head("/health").status_code == 200
+
+
+def test_a_saved_chat_has_the_unbroken_ones_tokens_where_one_spans_two_turns(lm):
+    words = (b"", *(bytes([byte]) for byte in range(1, 255)), b".\n")
+    service = Service(rj.LanguageModel(lm.model, WorldTokenizer("spanning", words)), read_config(None))
+    first, more = [HELLO[1], {"role": "assistant", "content": "Hi."}], [HELLO[1]]
+    ((prompt,), _), template = named._prompts(service, NewState(messages=first), None), service.lm.template
+    rest = template.render(more, service.tokenizer.decode(prompt.ids[1:]).encode())
+    encode = service.tokenizer.encode
+    assert prompt.ids[1:].tolist() + encode(rest) == encode(template.render(first + more))
