@@ -13,7 +13,7 @@ import xxhash
 from rwkv_jax.data.finding import find_sources
 from rwkv_jax.data.rows import Fields, check_fields, read_rows
 from rwkv_jax.data.sources import digest, spool
-from rwkv_jax.data.urls import without_secrets
+from rwkv_jax.data.urls import explained, without_secrets
 from rwkv_jax.errors import DataError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
@@ -156,11 +156,19 @@ def test_urls_expand_like_paths(corpus, bucket, scheme):
         ("https://token@host/a@b.jsonl", "https://host/a@b.jsonl"),
         ("zip://a.jsonl::sftp://me:pass@host/a.zip", "zip://a.jsonl::sftp://host/a.zip"),
         ("abfs://box@account/a.jsonl?sig=x", "abfs://box@account/a.jsonl"),
+        ("s3://KEY:se/cr+et@bucket/a.jsonl", "s3://bucket/a.jsonl"),
+        ("http://host:80/@scope/a.jsonl", "http://host:80/@scope/a.jsonl"),
+        ("file://C:/a@b.jsonl", "file://C:/a@b.jsonl"),
         ("s3://bucket/?/lang=en/a?.jsonl", "s3://bucket/?/lang=en/a?.jsonl"),
     ],
 )
 def test_only_the_secrets_of_a_url_are_removed(url, shown):
     assert without_secrets(url) == shown
+
+
+def test_a_password_with_a_slash_is_not_quoted_from_a_driver():
+    error = ValueError("Port could not be cast to integer value as 'hunter'")
+    assert "hunter" not in explained(error, "ftp://me:hunter/two@host/a.jsonl")
 
 
 def test_opening_depends_on_neither_the_name_nor_the_working_folder(corpus, monkeypatch):
