@@ -62,7 +62,7 @@ class Fragments:
         for start in sorted(reach):
             if not chosen or start >= chosen[-1].end:
                 chosen.append(reach[start][1])
-        return [fragment for fragment in chosen if fragment.start < span[1] and span[0] < fragment.end]
+        return [f for f in chosen if (f.start < span[1] and span[0] < f.end) or (f.start, f.end) == span]
 
     def gaps(self, span: Span) -> list[Span]:
         chosen = self.chosen(span)

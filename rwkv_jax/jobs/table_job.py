@@ -188,7 +188,7 @@ class TableJob:
     def fill(self, span: Span, work: Callable[[Span], None], *, by_stamp: bool = False) -> None:
         """Have `work` add the fragments that `span` lacks."""
         self.fragments.headers(span, by_stamp=by_stamp)
-        while gaps := self.fragments.gaps(span):
+        while gaps := self._gaps(span):
             for gap in gaps:
                 self._check_current()
                 work(gap)
@@ -202,11 +202,11 @@ class TableJob:
         """Put the output in place and return its record, unless some rows are still to be done."""
         fragments, inputs, stage = self.fragments, self.fragments.inputs, self.fragments.stage
         self._check_current()
-        if fragments.gaps(self.span):
+        if self._gaps(self.span):
             return None
         headers = fragments.headers(self.span, by_stamp=True)
         chosen = fragments.chosen(self.span)
-        if fragments.gaps(self.span) or len(chosen) != len(headers):
+        if self._gaps(self.span) or len(chosen) != len(headers):
             return None
         record = {key: value for key, value in self.plan.items() if key != "replaces"}
         record |= describe(inputs.sources, inputs.digests()) | summed(headers)
@@ -245,6 +245,11 @@ class TableJob:
                 self._tidy()
                 return record
         return None
+
+    def _gaps(self, span: Span) -> list[Span]:
+        """A shard with an output of its own may have no rows. It needs a fragment still, for the columns."""
+        is_blank = span == self.span and span[0] == span[1] and not self.fragments.chosen(span)
+        return [span] if is_blank else self.fragments.gaps(span)
 
     def _stage(self) -> str | None:
         return (self.journal.read() or {}).get("stage")

@@ -60,7 +60,7 @@ class ScoreWorker:
         )
         corpus.score(Progress(tallies=tallies), write, SAVE_EVERY_SECONDS)
         self.tokens_read += scorer.read
-        if start < gap[1]:
+        if start < gap[1] or start == gap[0]:
             # Only now is it known that no rows are left. If there were none, this gives the columns.
             empty = job.output.encode([], {**output_columns(self.options), **dict.fromkeys(self._kept())})
             job.add((start, gap[1]), [empty], totals=totals_of([]), mode=scorer.mode)
