@@ -88,6 +88,8 @@ def _convert(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa
         return column
     if column.null_count == len(column):
         return pa.nulls(len(column), kind)
+    if pa.types.is_timestamp(column.type) and pa.types.is_timestamp(kind):
+        return column.cast(kind)  # To a finer unit. It raises if a time does not fit.
     values = to_python(column, [None] * len(column))
     return pa.array(map(as_text, values), kind) if kind == pa.string() else _exact_array(values, kind)
 

@@ -53,7 +53,9 @@ def read_batches(source: Source, fields: Fields, first: int = 0, most: int = 2**
             table = pq.ParquetFile(
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-            yield from _parquet(table, _columns(table.schema_arrow, source, fields), source, first, most)
+            columns = _columns(table.schema_arrow, source, fields)
+            for batch, share in _parquet(table, columns, source, first, most):
+                yield _without_views(batch), share
             return
         schema, batches = _arrow(file)
         columns = _columns(schema, source, fields)
@@ -61,7 +63,7 @@ def read_batches(source: Source, fields: Fields, first: int = 0, most: int = 2**
             batch = batch.select(columns)
             batch.validate()
             for start in range(first, len(batch), most):
-                yield batch.slice(start, most), done / source.size if source.size else 0.0
+                yield _without_views(batch.slice(start, most)), done / source.size if source.size else 0.0
             first = max(first - len(batch), 0)
 
 
@@ -74,7 +76,7 @@ def count(source: Source) -> int:
 
 def read_schema(source: Source) -> pa.Schema:
     with _opened(source) as file:
-        return pq.read_schema(file) if source.format == "parquet" else _arrow(file)[0]
+        return _plain_schema(pq.read_schema(file) if source.format == "parquet" else _arrow(file)[0])
 
 
 def field_types(fields: Iterable[pa.Field]) -> Iterator[tuple[str, pa.DataType]]:
@@ -114,6 +116,32 @@ def _columns(schema: pa.Schema, source: Source, fields: Fields) -> list[str]:
     nested = (name for name, _ in field_types(schema) if name not in schema.names)
     fields.require([*schema.names, *dict.fromkeys(nested)], source.name, source.partitions)
     return fields.columns(schema.names)
+
+
+def _without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Polars keeps text as views, which Arrow can neither pick rows of nor always write to Parquet."""
+    return batch.cast(_plain_schema(batch.schema)) if "_view" in str(batch.schema.types) else batch
+
+
+def _plain_schema(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(map(_plain_field, schema), schema.metadata)
+
+
+def _plain_field(field: pa.Field) -> pa.Field:
+    kind = field.type
+    if pa.types.is_struct(kind):
+        kind = pa.struct(map(_plain_field, kind))
+    elif pa.types.is_map(kind):
+        kind = pa.map_(_plain_field(kind.key_field), _plain_field(kind.item_field), kind.keys_sorted)
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(_plain_field(kind.value_field))
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(_plain_field(kind.value_field), getattr(kind, "list_size", -1))
+    elif pa.types.is_dictionary(kind):
+        kind = pa.dictionary(kind.index_type, _plain_field(pa.field("", kind.value_type)).type, kind.ordered)
+    elif kind in (pa.string_view(), pa.binary_view()):
+        kind = pa.large_string() if kind == pa.string_view() else pa.large_binary()
+    return field.with_type(kind)
 
 
 def _arrow(file: BinaryIO) -> tuple[pa.Schema, Iterator[tuple[pa.RecordBatch, int]]]:
