@@ -110,6 +110,52 @@ def test_lines_and_types_are_copied_exactly_and_partitions_are_kept(tmp_path, lm
     assert pq.read_table(tmp_path / "o.parquet").equals(table.append_column("lang", [["en", "en"]]))
 
 
+def test_views_of_text_are_copied_and_times_of_two_units_stay_times(tmp_path, lm):
+    view, words = pa.string_view(), ["a", "a b c d e f g h", "a b"]
+    table = pa.table(
+        {
+            "text": pa.array(words, view),
+            "tags": pa.array([[{"name": word}] for word in words], pa.large_list(pa.struct({"name": view}))),
+            "kind": pa.DictionaryArray.from_arrays([0, 1, 0], pa.array(["x", "y"], view)),
+        }
+    )
+    for unit in ("ns", "us"):
+        timed = table.append_column("time", pa.array([0, 1000, 2000], pa.timestamp(unit)))
+        with pa.ipc.new_file(tmp_path / f"{unit}.arrow", timed.schema) as writer:
+            writer.write(timed)
+    lm.score_files(tmp_path / "*.arrow", tmp_path / "s.parquet", keep_all=True, **LANES)
+    rj.filter_files(tmp_path / "s.parquet", tmp_path / "o.parquet", by="n_bytes", max=3)
+    chosen = pq.read_table(tmp_path / "o.parquet")
+    assert chosen.drop_columns("time").to_pylist() == table.to_pylist()[::2] * 2
+    assert chosen["time"].to_numpy().astype(int).tolist() == [0, 2000, 0, 2_000_000]
+
+
+@pytest.mark.parametrize("name", ["s.parquet", "s.csv", "s.jsonl"])
+def test_a_dotted_name_leads_into_a_kept_object_whose_keys_differ(tmp_path, lm, name):
+    metas = [{"stars": 1}, {"stars": 5, "license": "mit"}, {}, None, {"stars": 2.5}]
+    rows = [{"text": "a", "meta": meta} for meta in metas]
+    lm.score_files(jsonl(tmp_path / "a.jsonl", rows), tmp_path / name, keep_fields="meta", **LANES)
+    assert rj.filter_files(tmp_path / name, tmp_path / "o.jsonl", by="meta.stars", min=2).unscored == 2
+    assert read(tmp_path / "o.jsonl") == [rows[1], rows[4]]
+    with pytest.raises(rj.RWKVError, match=r"meta\.star'"):
+        rj.filter_files(tmp_path / name, tmp_path / "new.jsonl", by="meta.star", min=2)
+
+
+def test_sorted_scores_are_refused(scored, tmp_path):
+    pq.write_table(pq.read_table(scored / "s.parquet").sort_by("logprob"), tmp_path / "s.parquet")
+    with pytest.raises(rj.RWKVError, match="has been reordered"):
+        rj.filter_files(tmp_path / "s.parquet", tmp_path / "o.jsonl", best=1, inputs=scored / "corpus")
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_shard_with_no_rows_has_its_columns_and_is_finished(tmp_path, lm, suffix):
+    source, out = jsonl(tmp_path / "a.jsonl", ROWS[:1]), tmp_path / f"s.{suffix}"
+    for _ in range(2):
+        assert lm.score_files(source, out, shard=(1, 2), **LANES).rows == 0
+    assert "bits_per_byte" in getattr(pandas, f"read_{suffix}")(out)
+    assert rj.filter_files(out, tmp_path / "o.jsonl", best=1).kept == 0
+
+
 def test_a_field_that_is_not_text_is_copied_or_named(tmp_path, lm):
     source = jsonl(tmp_path / "a.jsonl", [{"text": "a", "title": "\ud800"}])
     lm.score_files(source, tmp_path / "s.csv", **LANES)
@@ -166,6 +212,8 @@ def test_more_inputs_than_the_record_lists_and_a_shard_of_them(tmp_path, lm, mon
     assert [row["id"] for i in range(2) for row in read(tmp_path / f"o{i}.jsonl")] == [
         f"d{i}" for i in range(39)
     ]
+    with pytest.raises(rj.RWKVError, match=r"shard \(was 0/2, now 1/2\)"):
+        rj.filter_files(tmp_path / "s1.parquet", tmp_path / "o0.jsonl", best=1)
     with pytest.raises(rj.RWKVError, match="are of other rows"):
         rj.filter_files(tmp_path / "s0.parquet", tmp_path / "o.csv", best=1, against=tmp_path / "s1.parquet")
     jsonl(tmp_path / "in" / "2.jsonl", ROWS)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from jaxtyping import Bool, Float
 
 from rwkv_jax.data.ranges import RowFollower
+from rwkv_jax.data.urls import without_secrets
 from rwkv_jax.errors import DataError, UsageError
 from rwkv_jax.jobs.filtering.scored import Scored
 from rwkv_jax.jobs.record import input_change
@@ -117,13 +118,24 @@ def _spool(scored: Scored, by: str, names: list[str], file: BinaryIO) -> dict[in
         rows = table["row"].cast(pa.int64()).to_numpy()
         edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
         for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-            index, row = follower.position(table["file"][start].as_py(), int(rows[start]), end - start)
+            name, row = table["file"][start].as_py(), int(rows[start])
+            try:
+                index, _ = follower.position(name, row, end - start)
+            except ValueError:
+                raise _reordered(scored, name, row) from None
             run = runs.get(index, Run(row, 0, offset + start))
             if run.first + run.rows != row:
-                raise DataError(f"{scored} has been reordered: row {row} of {names[index]} is out of place.")
+                raise _reordered(scored, name, row)
             runs[index] = run._replace(rows=run.rows + end - start)
         offset += len(rows)
     return runs
+
+
+def _reordered(scored: Scored, name: str, row: int) -> DataError:
+    return DataError(
+        f"{scored} has been reordered or edited: row {row} of {without_secrets(name)} is out of place. "
+        "Give the scores as `score` wrote them."
+    )
 
 
 def _limit(costs: Callable[[], Iterator[np.ndarray]], share: float) -> tuple[float, float]:

@@ -69,8 +69,10 @@ def filter_files(
     choice = choose(scored, other, rule, [source.name for source in found.sources])
     copier, rows = Copier(job, scored, choice), scored.record["totals"]["rows"]
     with job.held():
-        choice_id = xxhash.xxh3_64_hexdigest(choice.bits)
-        job.prepare(vars(rule) | {"choice": choice_id}, found, ((0, 0), (len(found.sources), 0)))
+        settings = vars(rule) | {"choice": xxhash.xxh3_64_hexdigest(choice.bits)}
+        if "shard" in scored.record:  # In another shard, the same bits stand for other rows.
+            settings["shard"] = scored.record["shard"]
+        job.prepare(settings, found, ((0, 0), (len(found.sources), 0)))
         if record := job.claim(overwrite):
             job.check_finished(record, job.span)
             before = record["totals"]["rows"]

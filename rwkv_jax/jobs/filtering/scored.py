@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -47,8 +48,16 @@ class Scored:
 
     def tables(self, *names: str) -> Iterator[pa.Table]:
         """These columns, a batch of rows at a time. A dotted name may lead into a kept field."""
-        fields = Fields("file", "row", keep=(names := tuple(dict.fromkeys(names))))
+        unseen = {name for name in names if "." in name and self.record["totals"]["rows"]}
+        for table in self._tables(tuple(dict.fromkeys(names))):
+            unseen = {name for name in unseen if table[name].null_count == len(table)}
+            yield table
+        if unseen:
+            raise DataError(f"No row of {self} has a value for {min(unseen)!r}. Check that name.")
+
+    def _tables(self, names: tuple[str, ...]) -> Iterator[pa.Table]:
         for file in self._files:
+            fields = Fields("file", "row", keep=tuple(_stored_in(file, name) for name in names))
             if file.format == "parquet":
                 for batch, _ in columnar.read_batches(file, fields):
                     is_plain = set(names) <= set(batch.schema.names)
@@ -114,5 +123,28 @@ class Scored:
         )
 
 
+def _stored_in(file: Source, name: str) -> str:
+    """The column of JSON text that a dotted name leads into, or else the name.
+
+    An object is kept as such text in CSV, and in Parquet if its keys differ from row to row.
+    """
+    if "." not in name or file.format not in ("csv", "parquet"):
+        return name
+    if file.format == "parquet":
+        is_text = {field.name: field.type == pa.string() for field in columnar.read_schema(file)}
+    else:
+        with closing(read_records(file, Fields("file", "row"))) as records:
+            is_text = dict.fromkeys(next(records, [None])[0] or (), True)
+    return next(filter(is_text.get, Fields(name, name).columns(list(is_text))), name)
+
+
 def _picked(rows: list[dict[str, Any]], names: Sequence[str]) -> pa.Table:
-    return as_table([{name: pick(row, name) for name in names} for row in rows], dict.fromkeys(names))
+    return as_table([{name: _value(row, name) for name in names} for row in rows], dict.fromkeys(names))
+
+
+def _value(row: dict[str, Any], name: str) -> Any:
+    if (value := pick(row, name)) is None and "." in name:
+        for column in Fields(name, name).columns(list(row)):
+            with contextlib.suppress(TypeError, ValueError, RecursionError):
+                return pick({column: json.loads(row[column])}, name)
+    return value
