@@ -50,13 +50,17 @@ class Source:
 
     @functools.cached_property
     def partitions(self) -> dict[str, str | None]:
-        """The columns that Hive's layout keeps in the names of folders, as in `lang=en/0.parquet`."""
-        pairs = (part.partition("=") for part in self.name.replace(os.sep, "/").split("/")[:-1])
-        return {
-            unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-            for key, equals, value in pairs
-            if key and equals
-        }
+        return partitions_of(self.name)
+
+
+def partitions_of(name: str) -> dict[str, str | None]:
+    """The columns that Hive's layout keeps in the names of folders, as in `lang=en/0.parquet`."""
+    pairs = (part.partition("=") for part in name.replace(os.sep, "/").split("/")[:-1])
+    return {
+        unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, equals, value in pairs
+        if key and equals
+    }
 
 
 def stamp(source: Source) -> list[str]:

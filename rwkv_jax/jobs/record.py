@@ -7,7 +7,8 @@ from pathlib import PurePosixPath
 
 import xxhash
 
-from rwkv_jax.data.sources import Source
+from rwkv_jax.data.fields import matches
+from rwkv_jax.data.sources import Source, partitions_of
 from rwkv_jax.data.urls import without_secrets
 from rwkv_jax.errors import JobError
 from rwkv_jax.jobs.journal import START_AGAIN, Record
@@ -50,7 +51,7 @@ def unchanged(old: Record, new: Record, place: object) -> Record:
         for key in dict.fromkeys([*new, *old])
         if key not in _NOTES and _decisive(key, old) != _decisive(key, new)
     ]
-    if found := found + list(filter(None, [input_change(old, new)])):
+    if found := found + list(filter(None, [input_change(old, new) or _partition_change(old, new)])):
         raise refusal(place, "; ".join(found))
     return old
 
@@ -88,6 +89,17 @@ def input_change(old: Record, new: Record) -> str | None:
     if len(before) > len(after):
         return f"the input files ({without_secrets(before[len(after)]['name'])} is gone)"
     return f"the input files ({after[len(before)]['name']} is new)" if len(before) < len(after) else None
+
+
+def _partition_change(old: Record, new: Record) -> str | None:
+    """A corpus may move, but not so that a value which its folders give to the rows changes."""
+    used = [new.get("id_field") or "id", *new.get("keep_fields", ())]
+    for was, now in zip(old["inputs"], new["inputs"], strict=False):
+        before, after = (partitions_of(without_secrets(entry["name"])) for entry in (was, now))
+        for key in before.keys() & after.keys():
+            if before[key] != after[key] and (new.get("keep_all") or matches(key, used)):
+                return f"the partition {key} of the input {now['name']} (was {before[key]})"
+    return None
 
 
 def _decisive(key: str, record: Record) -> object:

@@ -46,6 +46,17 @@ def test_a_file_that_changes_before_its_turn_is_refused(tmp_path):
         inputs.version(0)
 
 
+def test_a_renamed_partition_is_refused_if_the_scores_keep_it(tmp_path, lm):
+    (tmp_path / "in/lang=en").mkdir(parents=True)
+    jsonl(tmp_path / "in/lang=en/0.jsonl", [{"text": "a"}])
+    lm.score_files(tmp_path / "in", tmp_path / "kept.csv", keep_fields="lang", **LANES)
+    lm.score_files(tmp_path / "in", tmp_path / "plain.csv", **LANES)
+    (tmp_path / "in/lang=en").rename(tmp_path / "in/lang=fr")
+    assert lm.score_files(tmp_path / "in", tmp_path / "plain.csv", **LANES).resumed_rows == 1
+    with pytest.raises(rj.RWKVError, match=r"partition lang .*was en"):
+        lm.score_files(tmp_path / "in", tmp_path / "kept.csv", keep_fields="lang", **LANES)
+
+
 def test_earlier_outputs_beside_the_shards_are_not_read_but_a_curated_corpus_is(tmp_path, lm):
     (corpus := tmp_path / "corpus").mkdir()
     jsonl(corpus / "a.jsonl", ROWS)
