@@ -209,7 +209,7 @@ def empty_rows(one: Pool, size: int) -> tuple[Rows, UInt8[Array, "B bytes"]]:
     """A batch of copies of one row, and the bits that allow every token."""
     vocab_size = one.logits.shape[1]
     shapes = [*[(vocab_size,)] * 4, (DEPTH, 256), (DEPTH,), ()]
-    dtypes = jnp.float32, jnp.float32, bool, bool, jnp.uint32, jnp.uint8, bool
+    dtypes: Any = jnp.float32, jnp.float32, bool, bool, jnp.uint32, jnp.uint8, bool
     tables = Tables._make(jnp.zeros((size, *s), dtype) for s, dtype in zip(shapes, dtypes, strict=True))
     return Rows._make([*repeat(one, size), tables]), jnp.full((size, -(-vocab_size // 8)), 255, jnp.uint8)
 

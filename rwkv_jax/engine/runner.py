@@ -59,9 +59,8 @@ class Kind:
 
     def __init__(self) -> None:
         self._serial = next(_serials)
-        self.compiled: dict[
-            Hashable, list[Any]
-        ] = {}  # The executables that each sort of step calls, in order.
+        # The executables that each sort of step calls, in order.
+        self.compiled: dict[Hashable, list[Any]] = {}
 
     def __repr__(self) -> str:
         return f"Kind({self._serial})"

@@ -1,6 +1,7 @@
 """Compiling all that a request can need, in the engine's idle moments. The server answers meanwhile."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from rwkv_jax.engine.batch import Batch, Orders
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.request import Decode, Pooling, Read, Start
 from rwkv_jax.engine.sampler import PLAIN
+from rwkv_jax.errors import UsageError
 from rwkv_jax.serving.axum.components import Lengthed, Nucleus
 from rwkv_jax.serving.axum.pipeline import Inference, Pipeline
 from rwkv_jax.serving.dispatcher import Dispatcher
@@ -62,7 +64,7 @@ async def warm_up(service: Service) -> None:
     (read,) = await rehearse(Snapshotting(reader, [await off_loop(service.prompt, "a", None)], 1))
     for action in _chores(dispatcher, await off_loop(reader.start, read)):
         await rehearse(_Chore(dispatcher.slots, action))
-    empty, scratch = await off_loop(service.empty_state), States(on_device=0, on_host=2, most=2)
+    empty, scratch = await off_loop(service.empty_state), States(on_device=0, limit=2)
     await off_loop(scratch.put, "read", read)
     await off_loop(scratch.put, "empty", empty)
     # States come from the device and from the host, with logits and without.
@@ -71,6 +73,8 @@ async def warm_up(service: Service) -> None:
         pipeline = Pipeline([[]], Nucleus(temp=1, top_p=0.5), Lengthed(length=2), None)
         await rehearse(Sampling(reader, SharedPrompt(prompt), PLAIN, None, keep_state=True))
         await rehearse(Inference(reader, [prompt], pipeline, 2, None))
+    with contextlib.suppress(UsageError):  # The first grammar builds a table of the vocabulary.
+        await off_loop(service.grammar, 'start: "a"')
     service.warm = True
 
 

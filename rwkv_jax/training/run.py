@@ -156,7 +156,7 @@ def _open_model(
     table, key = settings.model, jax.random.key(settings.train.seed)
     dtypes = resolve_dtypes(table.dtype, "float32" if settings.train.method == "full" else None)
     config, own_tokenizer, template = _describe(origin, table)
-    template = choose_template(table.template).name if table.template else template
+    template = choose_template(table.template).saved if table.template else template
     check_kernel(
         table.mode, dtypes[0], kernel_heads(config), backward=True, compiler_options=devices.COMPILER_OPTIONS
     )
@@ -198,7 +198,7 @@ def _describe(origin: Any, table: ModelTable) -> tuple[Config, Tokenizer | None,
     return (
         (model.config, None, None)
         if model is origin
-        else (model.config, origin.tokenizer, origin.template.name)
+        else (model.config, origin.tokenizer, origin.template.saved)
     )
 
 

@@ -1,6 +1,7 @@
 """`lm.encode_chat`, and training on conversations."""
 
 import itertools
+import json
 
 import jax
 import numpy as np
@@ -47,6 +48,33 @@ def test_the_ids_are_those_that_chat_sends(lm, template):
 )
 def test_the_mask_has_each_reply_and_its_end(lm, template, turns, replies):
     assert learnt(lm, lm.encode_chat(chat(*turns), template=template)) == replies
+
+
+def test_thoughts_and_calls_are_part_of_a_reply(lm):
+    call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+    asked = [*chat("a"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    asked.append({"role": "tool", "tool_call_id": "1", "content": "noon"})
+    options = {"template": "g1-think", "tools": [{"name": "now"}]}
+    found = lm.encode_chat(
+        [*asked, {"role": "assistant", "content": "c", "reasoning_content": "b"}], **options
+    )
+    called, said = learnt(lm, found)
+    assert '"now"' in called and "noon" not in called and said == ">b</think>\nc\n\nUser:"
+    assert lm.encode_chat(asked, **options).ids.tolist() == lm.chat(asked, max_tokens=1, **options).prompt_ids
+
+
+@pytest.mark.parametrize("end", ["<e>", "\n\n"])
+def test_a_models_own_template(lm, end):
+    source = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}END{% endfor %}assistant:"
+    own = json.dumps(
+        {"source": source.replace("END", end), "bos_token": "<s>", "eos_token": "<e>", "like": "world"}
+    )
+    turns = chat("a", "b<e>", "c", "d")
+    ids, mask = lm.encode_chat(turns, template=own)
+    sent = lm.chat(turns[:-1], template=own, max_tokens=1).prompt_ids
+    ending = b"\0" if end == "<e>" else b"\n\nuser:"
+    assert ids.tolist() == [*sent, *b" d", *ending]
+    assert bytes(ids[mask].tolist()) == b" b<e>" + ending + b" d" + ending
 
 
 def test_the_mask_with_tokens_of_several_bytes(lm):
