@@ -32,9 +32,6 @@ def fusing_obstacle(model: Model) -> str | None:
         kinds = [device.device_kind for device in model.embedding.devices()]
         if kinds != [devices.default_device().device_kind]:
             return "the model is not on one GPU"
-    ranks = c.decay_rank, c.rate_rank, c.value_rank, c.gate_rank
-    if c.width % 256 or c.ffn_width % 256 or any(rank % 32 for rank in ranks):
-        return "they need widths that are multiples of 256, and ranks that are multiples of 32"
     if patched_points(model):
         return "the model has patches"
     parts = jax.tree.leaves(model.replace(start=None), is_leaf=is_projection)

@@ -1,4 +1,4 @@
-"""An RWKV-7 block on the fused Hopper kernels. `rwkv7.py` is its definition."""
+"""An RWKV-7 block on the fused GPU kernels. `rwkv7.py` is its definition."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,8 +56,12 @@ def _shut(like: LowRank) -> LowRank:
 
 @jax.jit
 def _turned(down: Array, up: Array) -> tuple[Any, Any]:
-    """A low-rank map's halves, turned like other matrices, so that a program's share is contiguous."""
-    return Dense(down.T), Dense(up.T)
+    """A low-rank map's halves, turned like other matrices, so that a program's share is contiguous.
+
+    Zeros fill the rank up to what the kernels take.
+    """
+    more = (0, -len(up) % grouped.MULTIPLE)
+    return Dense(jnp.pad(down.T, [more, (0, 0)])), Dense(jnp.pad(up.T, [(0, 0), more]))
 
 
 @jax.jit
@@ -76,12 +80,13 @@ def run_block(
         return _block(layer, x, first_v, state, span.targets, span)
     assert span.valid is not None
     targets = jnp.where(span.valid, jnp.arange(len(x), dtype=jnp.int32)[:, None], NO_SLOT)
-    return (_block_for_few if _are_few(len(x), layer) else _block)(layer, x, first_v, state, targets)
+    is_few = _are_few(len(x), layer, layer.ffn.key.shape)
+    return (_block_for_few if is_few else _block)(layer, x, first_v, state, targets)
 
 
 def logits(head: Projection, hidden: Tokens) -> Float[Array, "M V"]:
     job = Product(head, hidden, dtype=F32)
-    return _multiply_few([job])[0] if _are_few(len(hidden), head) else _multiply(job)
+    return _multiply_few([job])[0] if _are_few(len(hidden), head, head.shape[1:]) else _multiply(job)
 
 
 def summarise(head: Projection, hidden: Stream, targets: Int[Array, "B T"]) -> tuple[Array, ...] | None:
@@ -164,7 +169,7 @@ def _channels(att: Any) -> Channels:
 def _multiply_all(jobs: list[Product]) -> list[Any]:
     """In one launch, if that pays. An adapter's second half is then left as a product to be done."""
     bases = [job.replace(matrix=job.matrix.base, then=None) if _is_adapted(job) else job for job in jobs]
-    if len(jobs[0].x) not in grouped.TOKENS or any(type(job.matrix) is not Dense for job in bases):
+    if not all(type(job.matrix) is Dense and grouped.fits(len(job.x), job.matrix.weight) for job in bases):
         return list(map(_multiply, jobs))
     downs = [Product(job.matrix.down, job.x) for job in jobs if _is_adapted(job)]
     results = grouped.grouped([*downs, *map(_bare, bases)])
@@ -236,8 +241,10 @@ def _matrix(weights: Any) -> matrices.Matrix:
     return matrices.Matrix(weights.weight)
 
 
-def _are_few(tokens: int, part: Any) -> bool:
+def _are_few(tokens: int, part: Any, widths: Sequence[int]) -> bool:
     """Whether the kernels for few tokens can do all the products in a part of the model."""
+    if any(width % matrices.MULTIPLE for width in widths):
+        return False
     projections = filter(is_projection, jax.tree.leaves(part, is_leaf=is_projection))
     return tokens <= _FEW and not any(
         isinstance(p, LoRA) or p.shape[0] % 8 or getattr(p, "activations", False) for p in projections

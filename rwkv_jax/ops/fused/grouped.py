@@ -3,26 +3,33 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from rwkv_jax.ops.fused.launch import BF16, F32, in_turn, kernel, load
 from rwkv_jax.ops.fused.matvec import Product
-from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref
+from rwkv_jax.ops.wkv7.modes import is_portable
 
 TOKENS = (64, 128, 256)  # With more, a product fills the GPU by itself.
 _STAGES = 5
-_NARROW = 32
+MULTIPLE = _NARROW = 32
+
+
+def fits(tokens: int, matrix: Float[Array, "Out In"]) -> bool:
+    return tokens in TOKENS and not any(size % MULTIPLE for size in matrix.shape)
 
 
 def grouped(jobs: Sequence[Product]) -> list[Float[Array, "B Out"]]:
-    """A job's matrix is an array [Out, In], whose sizes are multiples of 32."""
+    """A job's matrix is an array that `fits`."""
     tokens = len(jobs[0].x)
-    rows = 128 if tokens > 128 else 64
+    rows = 128 if tokens > 128 and not is_portable() else 64
     # A low-rank map's first half is cut finely, so that it takes no longer than its wide neighbours.
-    widths = [128 if len(job.matrix) % 256 == 0 and len(job.matrix) > 512 else _NARROW for job in jobs]
+    wide = 64 if is_portable() else 128
+    widths = [wide if len(job.matrix) % 256 == 0 and len(job.matrix) > 512 else _NARROW for job in jobs]
     counts = [len(job.matrix) // width for job, width in zip(jobs, widths, strict=True)]
 
     def matmuls(jobs: list[Product], outs: list[Ref]) -> None:
@@ -37,13 +44,15 @@ def _tile(job: Product, rows: pl.Slice, columns: pl.Slice, out: Ref) -> None:
     inputs = job.matrix.shape[1]
     depth = 32 if inputs % 64 else 64
     steps = inputs // depth
-    stages, height, width = min(_STAGES, steps), int(rows.size), int(columns.size)
+    stages, height, width = _STAGES if is_portable() else min(_STAGES, steps), int(rows.size), int(columns.size)
 
     def multiply(left: Ref, right: Ref, full: Ref, through: Ref) -> None:
         def fetch(step: Array | int) -> None:
-            at, slot = pl.ds(step * depth, depth), jax.lax.rem(step, stages)
-            plgpu.copy_gmem_to_smem(job.x.at[rows, at], left.at[slot], full.at[slot])
-            plgpu.copy_gmem_to_smem(job.matrix.at[columns, at], right.at[slot], full.at[slot])
+            # Portable copies are awaited by their number, so past the end the last is repeated.
+            first = (jnp.minimum(step, steps - 1) if is_portable() else step) * depth
+            at, slot = pl.ds(first, depth), jax.lax.rem(step, stages)
+            tiles.fetch(job.x.at[rows, at], left.at[slot], full.at[slot])
+            tiles.fetch(job.matrix.at[columns, at], right.at[slot], full.at[slot])
 
         def accumulate(total: Ref) -> Array:
             @pl.loop(0, steps)
@@ -56,12 +65,23 @@ def _tile(job: Product, rows: pl.Slice, columns: pl.Slice, out: Ref) -> None:
 
             return total[...]
 
-        pl.loop(0, stages)(fetch)
+        def add_step(step: Array, total: Array) -> Array:
+            slot = jax.lax.rem(step, stages)
+            fetch(step + stages - 1)
+            tiles.await_fetched(full.at[slot], later=2 * (stages - 1))
+            return tiles.product((left.at[slot], tiles.transposed(right.at[slot])), onto=total)
+
+        pl.loop(0, stages - is_portable())(fetch)
         onto = None if job.onto is None else load(job.onto.at[rows, columns], tiles.TILE)
-        tile = pl.run_scoped(accumulate, plgpu.ACC((height, width), F32))
+        if is_portable():
+            zeros = plgpu.layout_cast(jnp.zeros((height, width), F32), tiles.TILE)
+            tile = jax.lax.fori_loop(0, steps, add_step, zeros)
+            tiles.await_fetched(full)
+        else:
+            tile = pl.run_scoped(accumulate, plgpu.ACC((height, width), F32))
         tile = tile if onto is None else tile + onto.astype(F32)
         tiles.send(job.then(tile) if job.then else tile, through, out.at[rows, columns], wait=False)
-        plgpu.wait_smem_to_gmem(0)
+        tiles.await_sent()
 
     pl.run_scoped(
         multiply,

@@ -15,10 +15,11 @@ from rwkv_jax.ops.fused import heads
 from rwkv_jax.ops.fused.heads import Channels, N, Projected
 from rwkv_jax.ops.fused.launch import F32, kernel, load
 from rwkv_jax.ops.segments import BAND, Segments, set_slots
-from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
-from rwkv_jax.ops.wkv7.hopper import Scratch, advance, scratch_for
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, publish
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
+from rwkv_jax.ops.wkv7.gpu import Scratch, advance, scratch_for
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref, across, publish
 from rwkv_jax.ops.wkv7.inputs import CHUNK, Matrix
+from rwkv_jax.ops.wkv7.modes import is_portable
 from rwkv_jax.ops.wkv7.parts import Goal, count_parts, in_parts
 
 _BANDS = CHUNK // BAND  # Half of a wide tile is contiguous only a band of rows at a time.
@@ -44,9 +45,8 @@ def head_sequence(
         body = functools.update_wrapper(functools.partial(_wkv7_fused, goal, epsilon, lanes), _wkv7_fused)
         held, count = jax.new_ref(states), (table[1] > 0).sum(keepdims=True, dtype=jnp.int32)
         outputs = [x.r] if goal == "outputs" else []
-        launch = kernel(
-            body, outputs, {"lane": lanes, "head": width // N}, [*scratch_for(copies), plgpu.Barrier()]
-        )
+        grid, scratch = {"lane": lanes, "head": width // N}, [*scratch_for(copies), plgpu.Barrier()]
+        launch = kernel(body, outputs, grid, scratch, sums=1024 if is_portable() else 2048)
         made = launch(used, weights, table, count, jnp.full(CHUNK, -1, jnp.int32), held)
         return [jax.freeze(held), *made]
 
@@ -85,9 +85,9 @@ def _wkv7_fused(
         def keep() -> None:
             pool[target, head] = state
 
-        plgpu.commit_smem()  # The next segment's copies must not overtake this one's reads.
+        tiles.commit()  # The next segment's copies must not overtake this one's reads.
 
-    plgpu.wait_smem_to_gmem(0)
+    tiles.await_sent()
 
 
 def _walk(
@@ -121,19 +121,22 @@ def _walk(
         return Projected(r, k, v, log_w, b, scratch.inputs(chunk + 1)[1], *returning)
 
     def fetch(chunk: Array | int, *names: str, barrier: Ref = scratch.arrived) -> None:
+        rows = x.k.shape[0] - offset - chunk * CHUNK if is_portable() else None
         for name in names:
             if (source := getattr(x, name)) is not None:
-                plgpu.copy_gmem_to_smem(window(source, chunk), getattr(places(chunk), name), barrier)
+                tiles.fetch(window(source, chunk), getattr(places(chunk), name), barrier, rows=rows)
 
     def fetch_late(chunk: Array | int) -> None:
+        if is_portable():
+            return fetch(chunk, "decay", "first_v")
         fetch(chunk, "decay")
         for band in range(0 if x.first_v is None else _BANDS):
             target = places(chunk).first_v.at[pl.ds(band * BAND, BAND)]
-            plgpu.copy_gmem_to_smem(window(x.first_v, chunk, band, BAND), target, scratch.arrived)
+            tiles.fetch(window(x.first_v, chunk, band, BAND), target, scratch.arrived)
 
     def fetch_early(chunk: Array | int) -> None:
-        fetch(chunk, "r", "k", "v", "rate", "residual")
-        plgpu.copy_gmem_to_smem(begins, scratch.begins, scratch.arrived)
+        fetch(chunk, "r", "k", *(() if is_portable() else ("v",)), "rate", "residual")
+        tiles.fetch(begins, scratch.begins, scratch.arrived)
 
     def read(ref: Ref) -> Array:
         if len(ref.shape) == 1:
@@ -144,7 +147,10 @@ def _walk(
         return across(tile.sum(1))
 
     def step(chunk: Array, s: Array) -> Array:
-        plgpu.barrier_wait(scratch.arrived)
+        is_v_late = is_portable() and x.v is not None  # It has one tile, which the last chunk used to its end.
+        if is_v_late:
+            fetch(chunk, "v")
+        tiles.await_fetched(scratch.arrived, later=int(is_v_late))
         zero = jnp.minimum(scratch.begins[CHUNK - 1] + 1, 0)  # It keeps the weights' loads in the loop.
         own = jax.tree.map(lambda t: t.at[pl.ds((lax.axis_index("head") + zero) * N, N)], weights)
         here, (r, log_w, k, v, a, b) = places(chunk), scratch.inputs(chunk)
@@ -157,6 +163,8 @@ def _walk(
 
         fetch(chunk, "gate", barrier=gated)
         put((log_w, heads.log_decay(here, own, read)))
+        if is_v_late:
+            tiles.await_fetched(scratch.arrived, later=int(x.gate is not None))
         if x.v is not None:
             put((v, heads.values(here, own, read)))
         made = heads.keys(here, own, read, total)
@@ -168,20 +176,20 @@ def _walk(
 
         def solved() -> Callable[[Array, Ref], None]:
             if x.gate is not None:
-                plgpu.barrier_wait(gated)
+                tiles.await_fetched(gated)
                 gate = tiles.read(here.gate)
-                plgpu.commit_smem()  # The copy below must not overtake that read.
+                tiles.commit()  # The copy below must not overtake that read.
             pl.when(chunk + 1 < chunks)(lambda: fetch_late(chunk + 1))
 
             def send(y: Array, through: Ref) -> None:
                 y = heads.normed(y, own, read, total, epsilon) + across(bonus) * read(v)
                 publish((through, y * gate))
-                pl.when(left >= CHUNK)(lambda: plgpu.copy_smem_to_gmem(through, window(outputs[0], chunk)))
+                pl.when(left >= CHUNK)(lambda: tiles.copy_out(through, window(outputs[0], chunk)))
 
                 @pl.loop(0, jnp.where(left >= CHUNK, 0, lax.div(left + BAND - 1, BAND)))
                 def only_its_own(band: Array) -> None:
                     part = through.at[pl.ds(band * BAND, BAND)]
-                    plgpu.copy_smem_to_gmem(part, window(outputs[0], chunk, band, BAND))
+                    tiles.copy_out(part, window(outputs[0], chunk, band, BAND))
 
             return send
 

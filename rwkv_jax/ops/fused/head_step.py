@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused import heads
 from rwkv_jax.ops.fused.heads import Channels, N, Projected
-from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, kernel, load, rounded, spread, store
-from rwkv_jax.ops.fused.matrices import copy_whole
+from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, has_room, kernel, load, rounded, spread, store
 from rwkv_jax.ops.fused.matvec import Product
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 from rwkv_jax.ops.wkv7.inputs import Matrix
 
 _STATE = by_rows(8, 4)
@@ -39,7 +39,8 @@ def head_step(
         _step(lax.axis_index("row"), lax.axis_index("head"), x, weights, epsilon, targets, state, *rest)
 
     pending = [job for job in x if isinstance(job, Product)]
-    scratch: list[Any] = [[plgpu.SMEM((N, job.matrix.shape[1]), BF16) for job in pending]]
+    buffers = [plgpu.SMEM((N, job.matrix.shape[1]), BF16) for job in pending]
+    scratch: list[Any] = [buffers if has_room(buffers) else []]
     if pending:
         scratch += [plgpu.Barrier(num_arrivals=len(pending)), plgpu.SMEM((2, N), BF16)]
     held = jax.new_ref(state)
@@ -73,15 +74,16 @@ def _step(
         return spread(value, (0,), (N, N), _STATE)
 
     pending = {name: job for name, job in x._asdict().items() if isinstance(job, Product)}
-    for job, held in zip(pending.values(), scratch[0], strict=True):
-        copy_whole(job.matrix.at[own], held, scratch[1])
+    for job, held in zip(pending.values(), scratch[0], strict=False):
+        tiles.fetch(job.matrix.at[own], held, scratch[1], is_run=True)
     weights = Channels(*(fetched(name, t.at[own]) for name, t in weights._asdict().items()))
     # Waiting for the copies makes the threads meet, so all that can be asked of memory is asked before that.
     s, is_fed = load(state.at[row, head], _STATE), targets[row, 0] >= 0
     given = {name: t for name, t in x._asdict().items() if name not in pending}
     x = x._replace(**{name: fetched(name, t.at[row, own]) for name, t in given.items()})
     if pending:
-        x = x._replace(**_finish(pending, row, *scratch))
+        matrices = scratch[0] or [job.matrix.at[own] for job in pending.values()]
+        x = x._replace(**_finish(pending, row, matrices, *scratch[1:]))
 
     r, v, gate = read(x.r), heads.values(x, weights, read), read(x.gate)
     k, a, b = heads.keys(x, weights, read, jnp.sum)
@@ -100,7 +102,7 @@ def _finish(
 ) -> dict[str, Array]:
     """The products come out by value, so those that go by key are turned in shared memory."""
     narrow = [load(job.x.at[row], _STATE.reduce(0)) for job in pending.values()]
-    plgpu.barrier_wait(arrived)
+    tiles.await_fetched(arrived)
     made = {
         name: (load(ref, _STATE).astype(F32) * spread(x.astype(F32), (1,), ref.shape, _STATE))
         .sum(1)

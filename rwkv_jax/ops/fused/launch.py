@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,18 +13,22 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref
-from rwkv_jax.ops.wkv7.modes import interpreting
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref
+from rwkv_jax.ops.wkv7.modes import interpreting, is_portable
 
 BF16, F32 = jnp.bfloat16, jnp.float32
+_PORTABLE_ROOM = 92 * 1024  # Of the 99 KiB that the smallest cards allow. Sums and alignment take the rest.
 
 Layout = Any  # Pallas has no public type for these.
 
 
 def kernel(
-    body: Callable[..., None], outputs: Any, grid: Mapping[str, int], scratch: Sequence[Any] = (), **mesh: Any
+    body: Callable[..., None], outputs: Any, grid: Mapping[str, int], scratch: Sequence[Any] = (), sums: int = 2048, **mesh: Any
 ) -> Callable[..., Any]:
-    """`body` takes a reference for each argument, then one for `outputs`, each in its tree, then scratch."""
+    """`body` takes a reference for each argument, then one for `outputs`, each in its tree, then scratch.
+
+    `sums` is the bytes of shared memory that are set aside for sums across warps.
+    """
 
     def call(*arguments: Any) -> Any:
         inputs, before = jax.tree.flatten(arguments)
@@ -42,7 +46,7 @@ def kernel(
             grid=tuple(grid.values()),
             grid_names=tuple(grid),
             compiler_params=plgpu.CompilerParams(
-                approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+                approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=sums
             ),
             **mesh,
         )
@@ -58,8 +62,15 @@ def in_turn(counts: Sequence[int], work: Callable[[int, Array], None]) -> None:
         pl.when((program >= low) & (program < high))(functools.partial(work, index, program - low))
 
 
+def has_room(buffers: Iterable[Any]) -> bool:
+    """Whether shared memory holds these. If not, a kernel reads its weights where they lie."""
+    return not is_portable() or sum(math.prod(t.shape) * t.dtype.itemsize for t in buffers) <= _PORTABLE_ROOM
+
+
 def flat(width: int) -> Layout:
-    """A vector that lies over all the threads."""
+    """A vector that lies over all the threads, or if it does not divide so, over those of each warp."""
+    if width % 256:
+        return by_rows(32, 2).reduce(0)
     return plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // 128, 8))
 
 

@@ -13,7 +13,7 @@ from jaxlib.mlir.dialects import arith, nvvm, vector
 from jaxtyping import Array, Float
 
 from rwkv_jax.ops.fused.launch import F32, Layout, load
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 from rwkv_jax.ops.wkv7.modes import interpreting
 
 

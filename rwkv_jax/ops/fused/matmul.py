@@ -19,8 +19,9 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax import devices
 from rwkv_jax.ops.fused.launch import BF16, F32, kernel, load
-from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref
+from rwkv_jax.ops.wkv7.modes import is_portable
 
 ROWS, COLUMNS, DEPTH = 128, 256, 64
 _STAGES = 4
@@ -33,6 +34,8 @@ Term = tuple[Tokens, Weights]
 
 
 def fits(tokens: int, weights: Weights) -> bool:
+    if is_portable():  # These kernels are built around Hopper's instructions.
+        return False
     return not (tokens % (ROWS * _PAIR) or weights.shape[0] % COLUMNS or weights.shape[1] % DEPTH)
 
 

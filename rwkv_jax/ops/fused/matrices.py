@@ -13,8 +13,9 @@ from jaxtyping import Array
 
 from rwkv_jax.ops.fused.launch import F32, Layout, by_rows, load, spread
 from rwkv_jax.ops.fused.lookup import by_blocks, load_in_blocks, look_up
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 
+MULTIPLE = 256  # Of which a matrix's inputs must be.
 _BYTES = 2**16  # Of weights, for each program.
 _MOST = 16
 _PIECE = 4096  # Weights that are in registers at once. A loop over pieces also keeps the code in its cache.
@@ -120,11 +121,6 @@ class Nibbles(Matrix):
 
         zeros = plgpu.layout_cast(jnp.zeros((self.share, 4, 64), F32), layout)
         return lax.fori_loop(0, blocks // size, add_piece, zeros).sum(2).sum(1)
-
-
-def copy_whole(part: Ref, target: Ref, arrived: Ref) -> None:
-    """Contiguous rows go as one copy, of any length."""
-    plgpu.copy_gmem_to_smem(part, target, arrived, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
 def _sum(terms: Iterable[Array]) -> Array:

@@ -10,10 +10,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from rwkv_jax.ops.fused.launch import BF16, flat, in_turn, kernel, load, rounded, store
-from rwkv_jax.ops.fused.matrices import copy_whole
+from rwkv_jax.ops.fused.launch import BF16, flat, has_room, in_turn, kernel, load, rounded, store
 from rwkv_jax.ops.fused.mixes import Shifted, Vector, blended, keep_newest
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 
 
 class Blend(NamedTuple):
@@ -72,23 +72,23 @@ def _share(job: Product, program: Array, out: Ref) -> None:
     parts = matrix.parts(own)
 
     def multiply(held: list[Ref], staged: Ref, arrived: Ref) -> None:
-        for source, target in zip(parts, held, strict=True):
-            copy_whole(source, target, arrived)
+        for source, target in zip(parts, held, strict=False):
+            tiles.fetch(source, target, arrived, is_run=True)
         factor = matrix.factor(own)
 
         @pl.loop(0, out.shape[0])
         def each_token(row: Array) -> None:
             onto = None if job.onto is None else load(job.onto.at[row, own], matrix.result_layout)
             staged[...] = _token(job.x, row, flat(matrix.inputs))
-            pl.when(row == 0)(lambda: plgpu.barrier_wait(arrived))
-            total = factor * matrix.times(staged, held)
+            pl.when(row == 0)(lambda: tiles.await_fetched(arrived))
+            total = factor * matrix.times(staged, held or parts)
             total = total if onto is None else rounded(total) + onto
             store(out.at[row, own], (job.then(total) if job.then else total).astype(job.dtype))
 
     buffers = [plgpu.SMEM(part.shape, part.dtype) for part in parts]
-    pl.run_scoped(
-        multiply, buffers, plgpu.SMEM((matrix.inputs,), BF16), plgpu.Barrier(num_arrivals=len(parts))
-    )
+    token = plgpu.SMEM((matrix.inputs,), BF16)
+    buffers = buffers if has_room([*buffers, token]) else []
+    pl.run_scoped(multiply, buffers, token, plgpu.Barrier(num_arrivals=len(parts)))
 
 
 def _token(x: Ref | Blend, row: Array, layout: Any) -> Array:

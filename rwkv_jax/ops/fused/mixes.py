@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused.launch import BF16, F32, flat, kernel, load, rounded
 from rwkv_jax.ops.segments import BAND
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 
 Stream = Float[Array, "B T D"]
 Vector = Float[Array, " D"]

@@ -33,11 +33,11 @@ def wkv6(x: Inputs, state: Matrix, span: Span, mode: str) -> tuple[Vectors, Matr
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _by_kernel(x: Inputs, state: Matrix, starts: Starts, portable: bool) -> tuple[Vectors, Matrix]:
     """If `portable`, arrays that were put on the CPU of a machine with a GPU go to the scan."""
-    from rwkv_jax.ops.wkv6.hopper import wkv6_hopper  # Pallas is slow to import.
+    from rwkv_jax.ops.wkv6.gpu import wkv6_gpu  # Pallas is slow to import.
 
     if not portable:
-        return wkv6_hopper(x, state, starts)
-    return lax.platform_dependent(x, state, starts, cuda=wkv6_hopper, default=wkv6_scan)
+        return wkv6_gpu(x, state, starts)
+    return lax.platform_dependent(x, state, starts, cuda=wkv6_gpu, default=wkv6_scan)
 
 
 @_by_kernel.defjvp

@@ -70,11 +70,11 @@ def _kernels(platform: str) -> tuple[Callable[..., Any], ...]:
         from rwkv_jax.ops.wkv7.triton import wkv7_triton, wkv7_triton_backward
 
         return wkv7_triton, functools.partial(wkv7_triton, keep=True), wkv7_triton_backward
-    from rwkv_jax.ops.wkv7.hopper import wkv7_hopper
-    from rwkv_jax.ops.wkv7.hopper_backward import wkv7_hopper_backward
-    from rwkv_jax.ops.wkv7.hopper_keeping import wkv7_hopper_keeping
+    from rwkv_jax.ops.wkv7.gpu import wkv7_gpu
+    from rwkv_jax.ops.wkv7.gpu_backward import wkv7_gpu_backward
+    from rwkv_jax.ops.wkv7.gpu_keeping import wkv7_gpu_keeping
 
-    return wkv7_hopper, wkv7_hopper_keeping, wkv7_hopper_backward
+    return wkv7_gpu, wkv7_gpu_keeping, wkv7_gpu_backward
 
 
 # Choosing inside the rules keeps the scan's far larger residuals out of the kernel's gradient.

@@ -1,6 +1,7 @@
 """Which implementation runs. This is decided in Python, before anything is traced."""
 
 import importlib.util
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -137,6 +138,10 @@ def kernel_platform(mode: str = "pallas") -> str | None:
     if devices.is_hopper(device):
         return "triton" if suits_triton and _hopper_obstacle() and has_triton() else "cuda"
     return "triton" if suits_triton else "tpu" if devices.is_tpu(device) else None
+
+
+def is_portable() -> bool:
+    return os.environ.get("RWKV_JAX_KERNELS") == "portable"
 
 
 def kernel_use(dtype: DTypeLike, heads: Heads = 64, mode: str = "pallas") -> KernelUse:

@@ -1,5 +1,9 @@
-"""Tiles of 64 rows on a Hopper GPU: their copies, products and masks, which both kernels are made of."""
+"""Tiles of 64 rows on an NVIDIA GPU: their copies, products and masks, which all the kernels are made of.
 
+Hopper has its own instructions for copies and products. Other cards take those in `portable.py`.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,11 +15,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
-ROWS = 64
-TILE = plgpu.Layout.WGMMA
-BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
+from rwkv_jax.ops.wkv7 import portable
+from rwkv_jax.ops.wkv7.modes import interpreting, is_portable
+from rwkv_jax.ops.wkv7.portable import TILE, Ref
 
-Ref = Any  # Pallas has no public type that covers references and their slices.
+ROWS = 64
+BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
 
 
 def for_each_head(
@@ -40,17 +45,62 @@ def window(ref: Ref, chunk: Array | int) -> Ref:
     return ref.at[sequence, pl.ds(chunk * ROWS, ROWS), pl.ds(head * ROWS, ROWS)]
 
 
+def _is_portable_code() -> bool:
+    """The interpreter has only Hopper's instructions, so there they stand in for the portable ones."""
+    return is_portable() and not interpreting()
+
+
+def fetch(source: Ref, target: Ref, arrived: Ref, *, rows: Array | None = None, is_run: bool = False) -> None:
+    """Start to copy a tile or a vector into shared memory, or with `is_run` any contiguous bytes.
+
+    A tile that may pass the end of its array needs the `rows` that are left. Those beyond hold anything.
+    """
+    options: dict[str, Any] = {"oob_mode": plgpu.OOBFillMode.PROMISE_IN_BOUNDS} if is_run else {}
+
+    def at_once(own: Ref) -> None:
+        plgpu.commit_smem()
+        plgpu.copy_gmem_to_smem(source, target, own, **options)
+        plgpu.barrier_wait(own)
+
+    if _is_portable_code():
+        portable.start_copy(source, target, is_tile=len(target.shape) > 1 and not is_run, rows=rows)
+    elif is_portable():
+        pl.run_scoped(at_once, plgpu.Barrier())
+    else:
+        plgpu.copy_gmem_to_smem(source, target, arrived, **options)
+
+
+def await_fetched(arrived: Ref, *, later: int = 0) -> None:
+    """Portable copies tell no barrier, so this waits for all of them but the last `later`."""
+    if _is_portable_code():
+        portable.await_copies(later)
+    elif not is_portable():
+        plgpu.barrier_wait(arrived)
+
+
+def copy_out(tile: Ref, target: Ref) -> None:
+    (portable.copy_out if _is_portable_code() else plgpu.copy_smem_to_gmem)(tile, target)
+
+
+def await_sent(*, read_only: bool = False) -> None:
+    if not _is_portable_code():
+        plgpu.wait_smem_to_gmem(0, wait_read_only=read_only)
+
+
+def commit() -> None:
+    """Order what the threads did to shared memory before the copies and products that follow."""
+    if not _is_portable_code():  # There each store and each copy begins with a barrier.
+        plgpu.commit_smem()
+
+
 def fetch_windows(sources: Sequence[Ref], chunk: Array | int, targets: Ref, arrived: Ref) -> None:
     """Start to copy this program's tile of each source into a stack of tiles."""
     for i, source in enumerate(sources):
-        plgpu.copy_gmem_to_smem(window(source, chunk), targets.at[i], arrived)
+        fetch(window(source, chunk), targets.at[i], arrived)
 
 
 def shared_tiles(*shape: int) -> pl.MemoryRef:
-    """Shared memory in the layout that the tensor cores and the copy engine both read."""
-    width = min(shape[-1], 64)
-    layout = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, jnp.bfloat16, transforms=layout)
+    return plgpu.SMEM(shape, jnp.bfloat16, transforms=portable.swizzled(shape[-1]))
 
 
 def read(ref: Ref) -> Array:
@@ -61,15 +111,15 @@ def publish(*writes: tuple[Ref, Array]) -> None:
     """Store tiles where the next product or copy will see them."""
     for ref, tile in [(ref, tile.astype(jnp.bfloat16)) for ref, tile in writes]:
         ref[...] = tile
-    plgpu.commit_smem()
+    commit()
 
 
 def send(tile: Array, through: Ref, target: Ref, *, wait: bool = True) -> None:
     """Copy a tile out by way of shared memory, after waiting for the last to have left it."""
     if wait:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        await_sent(read_only=True)
     publish((through, tile))
-    plgpu.copy_smem_to_gmem(through, target)
+    copy_out(through, target)
 
 
 def transposed(ref: Ref) -> Ref:
@@ -85,6 +135,8 @@ def product(*pairs: tuple[Array | Ref, Ref], onto: Array | None = None) -> Array
 
     if onto is None:
         onto = plgpu.layout_cast(jnp.zeros((ROWS, pairs[0][1].shape[1]), jnp.float32), TILE)
+    if _is_portable_code():
+        return functools.reduce(lambda total, pair: portable.multiply(total, *pair), pairs, onto)
     return pl.run_state(accumulate)(plgpu.ACC.init(onto))
 
 

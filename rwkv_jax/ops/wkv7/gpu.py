@@ -1,4 +1,4 @@
-"""The WKV-7 forward kernel for Hopper GPUs, on Pallas's Mosaic GPU back end.
+"""The WKV-7 forward kernel for NVIDIA GPUs, on Pallas's Mosaic GPU back end.
 
 One program walks one head of one sequence, a chunk at a time, with the state in registers.
 docs/kernels.md derives the formulas.
@@ -14,9 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, number, product, publish, read, transposed, window
-from rwkv_jax.ops.wkv7.inputs import CHUNK, Inputs, Kept, Matrix, Starts, Vectors, document_begins, pad_time
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref, across, number, product, publish, read, transposed, window
+from rwkv_jax.ops.wkv7.inputs import CHUNK, Inputs, Matrix, Starts, Vectors, document_begins, pad_time
+from rwkv_jax.ops.wkv7.modes import is_portable
 from rwkv_jax.ops.wkv7.parts import Goal, count_parts, in_parts
 
 N = 64
@@ -24,7 +25,10 @@ BF16, F32 = jnp.bfloat16, jnp.float32
 
 
 class Scratch(NamedTuple):
-    """Shared memory: 13 tiles of 8 KiB, which lets two programs share a multiprocessor."""
+    """Shared memory: 13 tiles of 8 KiB, which lets two programs share a multiprocessor.
+
+    Some cards allow only 12. So the portable kernel has one tile for v, and fetches it between chunks.
+    """
 
     read_early: Ref  # r, k, a and b, which are free for the next chunk as soon as they are scaled
     read_late: Ref  # log_w and v, which are needed to the end, so chunks take turns between two copies
@@ -35,7 +39,10 @@ class Scratch(NamedTuple):
 
     def inputs(self, chunk: Array | int) -> tuple[Ref, ...]:
         r, k, a, b = (self.read_early.at[i] for i in range(4))
-        log_w, v = (self.read_late.at[lax.rem(chunk, 2), i] for i in range(2))
+        if is_portable():
+            log_w, v = self.read_late.at[lax.rem(chunk, 2)], self.read_late.at[2]
+        else:
+            log_w, v = (self.read_late.at[lax.rem(chunk, 2), i] for i in range(2))
         return r, log_w, k, v, a, b
 
 
@@ -43,7 +50,7 @@ def scratch_for(copies: int) -> Scratch:
     """`copies` arrive for each chunk, besides its documents' beginnings."""
     return Scratch(
         tiles.shared_tiles(4, CHUNK, N),
-        tiles.shared_tiles(2, 2, CHUNK, N),
+        tiles.shared_tiles(3, CHUNK, N) if is_portable() else tiles.shared_tiles(2, 2, CHUNK, N),
         tiles.shared_tiles(1, 3 * CHUNK, N),
         tiles.shared_tiles(1, CHUNK, 2 * N),
         plgpu.SMEM((CHUNK,), jnp.int32),
@@ -51,46 +58,48 @@ def scratch_for(copies: int) -> Scratch:
     )
 
 
-def wkv7_hopper(
-    x: Inputs, state: Matrix, starts: Starts, *, keep: bool = False
-) -> tuple[Vectors, Matrix, Kept | None]:
-    """With `keep`, it also returns what the backward kernel needs."""
+def wkv7_gpu(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
     batch, length, heads, _ = x.r.shape
-    parts = 1 if keep else count_parts(batch * heads, length)
+    parts = count_parts(batch * heads, length)
     x, starts = pad_time(x, starts, parts * CHUNK)
     flat = [t.astype(BF16).reshape(batch * parts, -1, heads * N) for t in x]
     begins = document_begins(starts.reshape(batch * parts, -1))
 
     def run(goal: Goal, state: Matrix) -> list[Array]:
-        outputs = [state, *flat[: 0 if goal != "outputs" else 3 if keep else 1]]
+        outputs = [state, flat[0]] if goal == "outputs" else [state]
         body = functools.partial(_wkv7_kernel, goal)
         return tiles.for_each_head(body, outputs, scratch_for(len(flat)), len(state), heads)(
             *flat, begins, state
         )
 
-    state, (y, *kept) = in_parts(run, state, parts)
-    return y.reshape(x.r.shape)[:, :length], state, Kept(*kept) if keep else None
+    state, (y,) = in_parts(run, state, parts)
+    return y.reshape(x.r.shape)[:, :length], state
 
 
 def _wkv7_kernel(goal: Goal, *refs: Ref) -> None:
     inputs = refs[: len(Inputs._fields)]
     begins, state_in, state_out, *outputs = refs[len(inputs) : -len(Scratch._fields)]
-    scratch, kept = Scratch(*refs[-len(Scratch._fields) :]), Kept(*outputs[1:]) if outputs[1:] else None
+    scratch = Scratch(*refs[-len(Scratch._fields) :])
 
     def fetch(chunk: Array | int) -> None:
-        for source, target in zip(inputs, scratch.inputs(chunk), strict=True):
-            plgpu.copy_gmem_to_smem(window(source, chunk), target, scratch.arrived)
-        plgpu.copy_gmem_to_smem(begins.at[lax.axis_index("sequence"), chunk], scratch.begins, scratch.arrived)
+        for name, source, target in zip(Inputs._fields, inputs, scratch.inputs(chunk), strict=True):
+            if name != "v" or not is_portable():
+                tiles.fetch(window(source, chunk), target, scratch.arrived)
+        tiles.fetch(begins.at[lax.axis_index("sequence"), chunk], scratch.begins, scratch.arrived)
 
     def step(chunk: Array, s: Array) -> Array:
         def scaled() -> None:
+            if is_portable():
+                tiles.await_fetched(scratch.arrived)  # Now v is needed.
             pl.when(chunk + 1 < begins.shape[1])(lambda: fetch(chunk + 1))
 
         def send(y: Array, through: Ref) -> None:
-            tiles.send(y, through, window(outputs[0], chunk), wait=bool(kept))
+            tiles.send(y, through, window(outputs[0], chunk), wait=False)
 
-        plgpu.barrier_wait(scratch.arrived)
-        return advance(scratch, chunk, s, goal, scaled, lambda: send, kept)
+        if is_portable():
+            tiles.fetch(window(Inputs(*inputs).v, chunk), Inputs(*scratch.inputs(chunk)).v, scratch.arrived)
+        tiles.await_fetched(scratch.arrived, later=int(is_portable()))
+        return advance(scratch, chunk, s, goal, scaled, lambda: send)
 
     fetch(0)
     walk(step, begins.shape[1], state_in, state_out)
@@ -100,7 +109,7 @@ def walk(step: Callable[[Array, Array], Array], chunks: int, state_in: Ref, stat
     own = lax.axis_index("sequence"), lax.axis_index("head")
     start = plgpu.load(state_in.at[own], layout=tiles.TILE, optimized=False)
     state_out[own] = lax.fori_loop(0, chunks, step, start)
-    plgpu.wait_smem_to_gmem(0)
+    tiles.await_sent()
 
 
 def advance(
@@ -110,7 +119,6 @@ def advance(
     goal: Goal,
     scaled: Callable[[], None],
     solved: Callable[[], Callable[[Array, Ref], None]],
-    kept: Kept | None = None,
 ) -> Array:
     """The state after a chunk whose inputs have arrived.
 
@@ -132,11 +140,9 @@ def advance(
     r = (read(r_in) * jnp.exp(g)).astype(BF16) if goal == "outputs" else None
     a = (read(a_in) * jnp.exp(g - read(log_w))).astype(BF16)
     undo = jnp.exp(-g)
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last chunk's y is leaving from `s_shared`.
+    tiles.await_sent(read_only=True)  # The last chunk's y is leaving from `s_shared`.
     publish((b, read(b_in) * undo), (k, read(k_in) * undo), (s_shared, s))
     scaled()
-    if kept:
-        plgpu.copy_smem_to_gmem(s_shared, window(kept.states, chunk))
 
     def meet_keys(query: Array, mask: Array) -> tuple[Array, Array, Array]:
         """The query against b and k within its document, and against the state if that came before."""
@@ -149,8 +155,6 @@ def advance(
     send = solved()
     if r is not None:
         rb, rk, from_state = meet_keys(r, lower)
-        if kept:
-            tiles.send(read(u), s_shared, window(kept.u, chunk))
         send(product((rb, u), (rk, v), onto=from_state), s_shared)
 
     @pl.when(last_begin > 0)

@@ -1,4 +1,4 @@
-"""The forward kernel of RWKV-5 and RWKV-6 for Hopper GPUs, on Pallas's Mosaic GPU back end.
+"""The forward kernel of RWKV-5 and RWKV-6 for NVIDIA GPUs, on Pallas's Mosaic GPU back end.
 
 One program walks one head of one sequence, a chunk at a time, with the state in registers as [value, key].
 docs/kernels.md gives the plan.
@@ -13,8 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from rwkv_jax.ops.wkv6.plain import FORGET, Inputs, Matrix
-from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, number, product, publish, read, transposed, window
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref, across, number, product, publish, read, transposed, window
 from rwkv_jax.ops.wkv7.inputs import CHUNK, Starts, Vectors, pad_time
 
 N = 64
@@ -30,7 +30,7 @@ class Scratch(NamedTuple):
     arrived: Ref
 
 
-def wkv6_hopper(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
+def wkv6_gpu(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
     batch, length, heads, _ = x.r.shape
     log_w = jnp.where(starts[..., None, None], FORGET, jnp.maximum(x.log_w, FORGET))
     vectors, starts = pad_time((x.r, log_w, x.k, x.v), starts, CHUNK)
@@ -59,11 +59,11 @@ def _wkv6_kernel(*refs: Ref) -> None:
 
     def fetch(chunk: Array | int) -> None:
         for source, target in zip(inputs, staged(chunk), strict=True):
-            plgpu.copy_gmem_to_smem(window(source, chunk), target, scratch.arrived)
-        plgpu.copy_gmem_to_smem(starts.at[sequence, chunk], scratch.starts, scratch.arrived)
+            tiles.fetch(window(source, chunk), target, scratch.arrived)
+        tiles.fetch(starts.at[sequence, chunk], scratch.starts, scratch.arrived)
 
     def step(chunk: Array, s: Array) -> Array:
-        plgpu.barrier_wait(scratch.arrived)
+        tiles.await_fetched(scratch.arrived)
         r_in, log_w, k_in, v = staged(chunk)
         goes_on = plgpu.load(scratch.starts, layout=tiles.BY_ROW, optimized=False) == 0
         # A zero that the compiler cannot see through, or it hoists every mask out of the loop and spills.
@@ -100,4 +100,4 @@ def _wkv6_kernel(*refs: Ref) -> None:
     u = plgpu.load(boost.at[head], layout=tiles.BY_COLUMN, optimized=False)
     start = plgpu.load(state_in.at[sequence, head], layout=tiles.TILE, optimized=False)
     state_out[sequence, head] = lax.fori_loop(0, chunks, step, start)
-    plgpu.wait_smem_to_gmem(0)
+    tiles.await_sent()

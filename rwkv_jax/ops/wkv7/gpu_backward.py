@@ -1,4 +1,4 @@
-"""The WKV-7 backward kernel for Hopper GPUs.
+"""The WKV-7 backward kernel for NVIDIA GPUs.
 
 One program walks one head of one sequence from its last chunk to its first, with the state's gradient in
 registers. docs/kernels.md derives the formulas.
@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, number, product, publish, read, transposed, window
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref, across, number, product, publish, read, transposed, window
 from rwkv_jax.ops.wkv7.inputs import (
     CHUNK,
     Inputs,
@@ -26,13 +26,17 @@ from rwkv_jax.ops.wkv7.inputs import (
     document_ends,
     pad_time,
 )
+from rwkv_jax.ops.wkv7.modes import is_portable
 
 N = 64
 BF16, F32 = jnp.bfloat16, jnp.float32
 
 
 class Scratch(NamedTuple):
-    """Shared memory: 13 tiles, as in the forward kernel. Here the other program hides the copies too."""
+    """Shared memory: 13 tiles, as in the forward kernel. Here the other program hides the copies too.
+
+    The portable kernel has 12: the state arrives late, in the half of the system that the solution leaves.
+    """
 
     fetched: Ref  # r, log_w, k, v, a, b, the state, U and dY
     made: Ref  # The gradient of the state before its decay, and whichever result is leaving
@@ -42,7 +46,7 @@ class Scratch(NamedTuple):
     arrived: Ref
 
 
-def wkv7_hopper_backward(
+def wkv7_gpu_backward(
     x: Inputs, kept: Kept, starts: Starts, dy: Vectors, d_state: Matrix
 ) -> tuple[Inputs, Matrix]:
     """The gradients of the inputs and of the start state."""
@@ -50,7 +54,7 @@ def wkv7_hopper_backward(
     (padded, dy), starts = pad_time((x, dy), starts, CHUNK)
     flat = [t.astype(BF16).reshape(batch, -1, heads * N) for t in (*padded, *kept, dy)]
     scratch = Scratch(
-        tiles.shared_tiles(len(flat), CHUNK, N),
+        tiles.shared_tiles(len(flat) - is_portable(), CHUNK, N),
         tiles.shared_tiles(2, CHUNK, N),
         tiles.shared_tiles(1, CHUNK, 2 * N),
         plgpu.SMEM((CHUNK,), jnp.int32),
@@ -71,21 +75,23 @@ def _wkv7_backward(*refs: Ref) -> None:
     scratch = Scratch(*refs[-len(Scratch._fields) :])
     sequence, head = lax.axis_index("sequence"), lax.axis_index("head")
     chunks = begins.shape[1]
+    late_states = inputs.pop(len(Inputs._fields)) if is_portable() else None
 
     def fetch(chunk: Array | int) -> None:
         tiles.fetch_windows(inputs, chunk, scratch.fetched, scratch.arrived)
         for source, target in ((begins, scratch.begins), (ends, scratch.ends)):
-            plgpu.copy_gmem_to_smem(source.at[sequence, chunk], target, scratch.arrived)
+            tiles.fetch(source.at[sequence, chunk], target, scratch.arrived)
 
     def step(done: Array, ds: Array) -> Array:
         chunk = chunks - 1 - done
-        plgpu.barrier_wait(scratch.arrived)
+        tiles.await_fetched(scratch.arrived)
         begin, end = (
             plgpu.load(ref, layout=tiles.BY_ROW, optimized=False) for ref in (scratch.begins, scratch.ends)
         )
         last_begin = scratch.begins[CHUNK - 1]
         zero = jnp.minimum(last_begin + 1, 0)  # It keeps work in the loop, as in the forward kernel.
-        r, log_w, k, v, a, b, s, u, dy = (scratch.fetched.at[zero + i] for i in range(len(inputs)))
+        r, log_w, k, v, a, b, *early, u, dy = (scratch.fetched.at[zero + i] for i in range(len(inputs)))
+        s = early[0] if early else scratch.system.at[zero, :, pl.ds(0, N)]
         dz, leaving, row = scratch.made.at[zero], scratch.made.at[1], tiles.row_numbers() + zero
         in_first, in_last = begin < 0, row >= last_begin
         carried = last_begin < 0
@@ -113,14 +119,18 @@ def _wkv7_backward(*refs: Ref) -> None:
             (k, read(k) * undo),
         )
         ds *= jnp.exp(product((tiles.down(number(tiles.column_numbers() >= last_begin)), log_w)))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        tiles.await_sent(read_only=True)
         publish(*zip((dz, leaving), tiles.split_digits(ds), strict=True))
 
         terms = (in_last, dz, leaving), (r, after(), dy), (a, after(1))
         dx = tiles.solve_refined((b, b_low), *terms, scratch.system.at[zero], row, upper=True)
+        if late_states is not None:
+            tiles.fetch(window(late_states, chunk), s, scratch.arrived)
         emit(
             v_out, _through(k, (r, after(), dy), (a, after(1), dx), onto=_in_rows(in_last, k, transposed(dz)))
         )
+        if late_states is not None:
+            tiles.await_fetched(scratch.arrived)
 
         # `dg` is the gradient of the summed decay from within the chunk, and `written` that from the state.
         dr = _through(dy, (u, before(), b), (v, before(), k), onto=_in_rows(in_first, dy, s))
@@ -161,7 +171,7 @@ def _wkv7_backward(*refs: Ref) -> None:
     fetch(chunks - 1)
     last = plgpu.load(ds_in.at[sequence, head], layout=tiles.TILE, optimized=False)
     ds_out[sequence, head] = lax.fori_loop(0, chunks, step, last)
-    plgpu.wait_smem_to_gmem(0)
+    tiles.await_sent()
 
 
 def _met(x: Ref, other: Ref, mask: Array) -> Array:

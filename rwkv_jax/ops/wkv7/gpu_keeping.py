@@ -1,4 +1,4 @@
-"""The forward pass of a WKV-7 gradient on Hopper GPUs. It keeps each chunk's incoming state, and U.
+"""The forward pass of a WKV-7 gradient on NVIDIA GPUs. It keeps each chunk's incoming state, and U.
 
 The gradient of b needs more of U's digits than y does, so this kernel refines U and the plain one does not.
 docs/kernels.md derives the formulas.
@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from rwkv_jax.ops.wkv7 import hopper_tiles as tiles
-from rwkv_jax.ops.wkv7.hopper_tiles import Ref, across, number, product, publish, read, transposed, window
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
+from rwkv_jax.ops.wkv7.gpu_tiles import Ref, across, number, product, publish, read, transposed, window
 from rwkv_jax.ops.wkv7.inputs import CHUNK, Inputs, Kept, Matrix, Starts, Vectors, document_begins, pad_time
 
 N = 64
@@ -30,7 +30,7 @@ class Scratch(NamedTuple):
     arrived: Ref
 
 
-def wkv7_hopper_keeping(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix, Kept]:
+def wkv7_gpu_keeping(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix, Kept]:
     batch, length, heads, _ = x.r.shape
     x, starts = pad_time(x, starts, CHUNK)
     flat = [t.astype(BF16).reshape(batch, -1, heads * N) for t in x]
@@ -55,10 +55,10 @@ def _wkv7_keeping(*refs: Ref) -> None:
 
     def fetch(chunk: Array | int) -> None:
         tiles.fetch_windows(inputs, chunk, scratch.fetched, scratch.arrived)
-        plgpu.copy_gmem_to_smem(begins.at[sequence, chunk], scratch.begins, scratch.arrived)
+        tiles.fetch(begins.at[sequence, chunk], scratch.begins, scratch.arrived)
 
     def step(chunk: Array, s: Array) -> Array:
-        plgpu.barrier_wait(scratch.arrived)
+        tiles.await_fetched(scratch.arrived)
         begin = plgpu.load(scratch.begins, layout=tiles.BY_ROW, optimized=False)
         last_begin = scratch.begins[CHUNK - 1]
         zero = jnp.minimum(last_begin + 1, 0)  # It keeps work in the loop, as in the plain kernel.
@@ -73,9 +73,9 @@ def _wkv7_keeping(*refs: Ref) -> None:
         undo = jnp.exp(-g)
         a_high, a_low = tiles.split_digits(read(a) * jnp.exp(g - read(log_w)))
         publish((r, read(r) * jnp.exp(g)), (a, a_high), (b, read(b) * undo), (k, read(k) * undo))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        tiles.await_sent(read_only=True)
         publish(*zip((s_high, s_low), tiles.split_digits(s), strict=True))
-        plgpu.copy_smem_to_gmem(s_high, window(states_out, chunk))
+        tiles.copy_out(s_high, window(states_out, chunk))
 
         terms = (begin < 0, s_high, s_low), (k, before(1), v), (b, before(1))
         u = tiles.solve_refined((a, a_low), *terms, scratch.system.at[zero], row)
@@ -97,4 +97,4 @@ def _wkv7_keeping(*refs: Ref) -> None:
     fetch(0)
     first = plgpu.load(state_in.at[sequence, head], layout=tiles.TILE, optimized=False)
     state_out[sequence, head] = lax.fori_loop(0, chunks, step, first)
-    plgpu.wait_smem_to_gmem(0)
+    tiles.await_sent()
