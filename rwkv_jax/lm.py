@@ -151,7 +151,7 @@ class LanguageModel:
 
     @property
     def mode(self) -> str:
-        """The mode that reads text here: "rnn", "parallel", "pallas" or "triton"."""
+        """The mode that reads text here: "rnn", "parallel" or "pallas"."""
         return resolve_mode(self._model, self._mode)
 
     @property

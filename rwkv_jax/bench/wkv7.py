@@ -10,7 +10,7 @@ from rwkv_jax import devices
 from rwkv_jax.bench.timing import machine, seconds_per_call
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.ops.wkv7.check import TOLERANCES, check_kernel, outcomes, relative_error, typical_inputs
-from rwkv_jax.ops.wkv7.modes import KERNEL_MODES, choose_mode, kernel_obstacle
+from rwkv_jax.ops.wkv7.modes import choose_mode, kernel_obstacle
 
 
 def bench_wkv7(
@@ -41,11 +41,11 @@ def bench_wkv7(
     errors = {f"{name}_error": relative_error(got[name][rows], exact[name]) for name in got}
     return machine() | {
         "mode": mode,
-        "no_kernel_because": kernel_obstacle(compute, 64, mode=mode),
+        "no_kernel_because": kernel_obstacle(compute, 64),
         "dtype": compute.name,
         "shape": [batch, length, heads],
         "milliseconds": milliseconds(mode),
-        **({"parallel_milliseconds": milliseconds("parallel")} if mode in KERNEL_MODES else {}),
+        **({"parallel_milliseconds": milliseconds("parallel")} if mode == "pallas" else {}),
         "correct": all(error <= TOLERANCES[compute.name] for error in errors.values()),
         **errors,
     }

@@ -17,7 +17,7 @@ from rwkv_jax.errors import UsageError
 if TYPE_CHECKING:
     import numpy as np
 
-_MODES = ("rnn", "parallel", "pallas", "triton")
+_MODES = ("rnn", "parallel", "pallas")
 _DECODED = 32
 # The mean and the largest difference in a token's log-probability that count as rounding, in nats.
 _FINE, _COARSE = (1e-4, 2e-3), (0.05, 1.0)

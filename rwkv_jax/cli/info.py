@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rwkv_jax.ops.wkv7.modes import Heads
 
 _ON_NEWER_PYTHON = (
-    "3.11 gets no JAX after 0.10. Python 3.12 gets the kernels for the H100 and H200: "
+    "3.11 gets no JAX after 0.10. Python 3.12 gets the kernels for NVIDIA GPUs from Ampere on: "
     "a faster recurrence, and fused reading and decoding"
 )
 
@@ -167,9 +167,11 @@ def _fusing(empty: "Model", mode: str) -> str:
 
 def _how_it_runs(dtype: str | None, heads: "Heads", mode: str) -> Iterator[tuple[str, str]]:
     from rwkv_jax.model.dtypes import resolve_dtypes
-    from rwkv_jax.ops.wkv7.modes import choose_mode, kernel_obstacle
+    from rwkv_jax.ops.wkv7.modes import choose_mode, kernel_obstacle, kernels_here
 
     compute, _ = resolve_dtypes(dtype, None)
-    obstacle = kernel_obstacle(compute, heads, mode=mode)
+    obstacle = kernel_obstacle(compute, heads)
     yield "dtype", compute.name
     yield "mode", choose_mode(mode, compute, heads, 4096) + (f" ({obstacle})" if obstacle else "")
+    if not obstacle and mode in ("auto", "pallas") and (kernels := kernels_here()):
+        yield "kernels", kernels.name

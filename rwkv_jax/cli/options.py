@@ -76,7 +76,7 @@ Mesh = Annotated[
         "--mesh", metavar="data=N,model=M", help="Split rows N ways, and heads M ways. [default: data on all]"
     ),
 ]
-Mode = Annotated[str, Option("--mode", help="auto, rnn, parallel, pallas or triton.")]
+Mode = Annotated[str, Option("--mode", help="auto, rnn, parallel or pallas.")]
 After = Annotated[str | None, Option("--after", metavar="SNAPSHOT", help="A snapshot to go on from.")]
 BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Lanes in a step. [default: by device]")]
 StepTokens = Annotated[

@@ -37,7 +37,7 @@ def serve(
     dtype: Dtype = None,
     quantize: Quantize = None,
     lora: Lora = None,
-    mode: Annotated[str | None, Option(help="auto, rnn, parallel, pallas or triton. [default: auto]")] = None,
+    mode: Annotated[str | None, Option(help="auto, rnn, parallel or pallas. [default: auto]")] = None,
     mesh: Annotated[
         str | None, Option(metavar="data=N,model=M", help="The devices to split it over. [default: one]")
     ] = None,

@@ -19,8 +19,11 @@ from jax.experimental import serialize_executable
 
 from rwkv_jax import devices
 from rwkv_jax.display.progress import notice
+from rwkv_jax.ops.wkv7.modes import is_portable
 
 _CACHE_BYTES = 2**32
+
+_passed: set[Any] = set()
 
 
 def keep_compiled_programs() -> None:
@@ -50,8 +53,8 @@ def compile_all(
     JAX's cache finds a program only after tracing and lowering it, which for the fused kernels takes seconds.
     One that `is_stock` runs no code but this package's, so it is also kept under that code's digest.
     """
-    device = next(iter(sharding.device_set)) if sharding else devices.default_device()
-    cache = compilation_cache._get_cache(device.client) if is_stock and _can_keep(device) else None
+    device = _device(sharding)
+    cache = _cache(device) if is_stock else None
     started: dict[Any, tuple[Future[Any], Any]] = {}
     order: list[Future[Any]] = []
 
@@ -87,8 +90,26 @@ def compile_all(
         return [future.result() for future in order]
 
 
-def _can_keep(device: jax.Device) -> bool:
-    return device.platform == "gpu" and compilation_cache.is_persistent_cache_enabled()
+def has_passed(check: str, sharding: Any) -> bool:
+    """Whether this process, or an earlier one with the same code and compiler, did `note_pass` here."""
+    cache = _cache(device := _device(sharding))
+    return (check, device) in _passed or (cache is not None and cache.get(_name(check, device)) is not None)
+
+
+def note_pass(check: str, sharding: Any) -> None:
+    _passed.add((check, device := _device(sharding)))
+    if (cache := _cache(device)) is not None:
+        with contextlib.suppress(OSError):
+            cache.put(_name(check, device), b"passed")
+
+
+def _device(sharding: Any) -> jax.Device:
+    return next(iter(sharding.device_set)) if sharding else devices.default_device()
+
+
+def _cache(device: jax.Device) -> Any:
+    can_keep = device.platform == "gpu" and compilation_cache.is_persistent_cache_enabled()
+    return compilation_cache._get_cache(device.client) if can_keep else None
 
 
 def _load(stored: bytes | None, device: jax.Device) -> Any:
@@ -111,6 +132,7 @@ def _name(*call: Any) -> str:
         device.core_count,
         device.client.platform_version,
         os.environ.get("XLA_FLAGS"),
+        is_portable(),
     )
     return f"rwkv_jax-{xxhash.xxh3_128_hexdigest(repr((call, system, settings, _code_digest())).encode())}"
 

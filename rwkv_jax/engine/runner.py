@@ -14,12 +14,13 @@ from jaxtyping import Array
 
 from rwkv_jax import devices
 from rwkv_jax.engine import programs
-from rwkv_jax.engine.compiling import compile_all
+from rwkv_jax.engine.compiling import compile_all, has_passed, note_pass
 from rwkv_jax.engine.layout import Layout
 from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_rows
 from rwkv_jax.engine.request import Start
 from rwkv_jax.engine.stops import spellings
 from rwkv_jax.engine.tuning import Tuning
+from rwkv_jax.model import fusing_check
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.fusing import FUSED, fused_blocks, fusing_obstacle
 from rwkv_jax.model.model import Model
@@ -175,7 +176,7 @@ class Runner:
             *((n, at.ndim) for n, at in layout.pooled.items()),
         )
         shape += layout.wanted is None, layout.places is None
-        return self._run("reading", f"a step of {size:,} tokens", shape, run)
+        return self._run("reading", f"a step of {size:,} tokens", shape, (1, size), run)
 
     def _cuts(self, layout: Layout, mode: str) -> list[int]:
         """The layers at which a step passes from one program to the next."""
@@ -204,7 +205,8 @@ class Runner:
             mode = mode if mode == FUSED else "rnn"
             return call(programs.decode, model, rows, orders, allowed, self._spellings, mode=mode)
 
-        return self._run("decoding", f"decoding for a batch of {len(rows.logits):,}", len(rows.logits), run)
+        size = len(rows.logits)
+        return self._run("decoding", f"decoding for a batch of {size:,}", size, (size, 1), run)
 
     @functools.cached_property
     def _spellings(self) -> Any:
@@ -214,27 +216,48 @@ class Runner:
     def _fused(self) -> Model:
         return self._plain.replace(layers=fused_blocks().prepare(self._plain.layers))
 
-    def _run(self, work: str, what: str, shape: Hashable, run: Callable[..., Any]) -> Any:
-        """Call `run`, having compiled its programs. If the fused ones do not compile, the plain ones run."""
+    def _run(
+        self, work: str, what: str, shape: Hashable, stream: tuple[int, int], run: Callable[..., Any]
+    ) -> Any:
+        """Call `run`, having compiled its programs. If the fused ones fail their check, the plain ones run."""
         is_fused = self._is_fused and (self._kind, work) not in faults
         model, mode = (self._fused, FUSED) if is_fused else (self._plain, self._mode)
         if (key := (self._kind, self.tuning, work, shape, mode)) not in _compiled and self._mesh is None:
             try:
-                _compiled[key] = compile_all(
-                    what, lambda call: run(call, model, mode), self._sharding, is_fused
+                calls = functools.partial(run, model=model, mode=mode)
+                _compiled[key] = (
+                    self._compile_fused(what, calls, stream)
+                    if is_fused
+                    else compile_all(what, calls, self._sharding, False)
                 )
             except Exception as error:  # A compiler may raise anything.
                 if not is_fused:
                     raise
                 fault = faults[self._kind, work] = f"{type(error).__name__}: {str(error).strip():.300}"
                 warnings.warn(
-                    f"The fused kernels failed to compile, so {work} is slower: {fault}", stacklevel=2
+                    f"The fused kernels failed their check, so {work} is slower: {fault}", stacklevel=2
                 )
-                return self._run(work, what, shape, run)
+                return self._run(work, what, shape, stream, run)
         if not is_fused:
             return run(operator.call, model, mode)
         executables = iter(_compiled[key])
         return run(lambda _, *arguments, **static: next(executables)(*arguments), model, mode)
+
+    def _compile_fused(self, what: str, calls: Callable[..., Any], stream: tuple[int, int]) -> list[Any]:
+        """Beside the first step that takes some kernels, a block is compiled and compared with the plain one."""
+        layer, shape = self._plain.layers[-1], fusing_check.trial_shape(*stream)
+        check = repr((jax.tree.structure(layer), [leaf.shape for leaf in jax.tree.leaves(layer)], shape))
+        if has_passed(check, self._sharding):
+            return compile_all(what, calls, self._sharding, True)
+        trial = self.place(fusing_check.make_trial(layer, *shape))
+
+        def with_trial(call: Callable[..., Any]) -> Any:
+            return call(fusing_check.plain_trial, trial), calls(call), call(fusing_check.fused_trial, trial)
+
+        plain, *executables, fused = compile_all(what, with_trial, self._sharding, True)
+        fusing_check.compare(fused(trial), plain(trial))
+        note_pass(check, self._sharding)
+        return executables
 
 
 def _groups(columns: np.ndarray, size: int) -> list[np.ndarray]:

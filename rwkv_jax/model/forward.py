@@ -77,7 +77,7 @@ def head(model: Model, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
 
 
 def resolve_mode(model: Model, mode: str = "auto", *, length: int = 4096) -> str:
-    """The mode that reads `length` tokens a row here: "rnn", "parallel", "pallas" or "triton"."""
+    """The mode that reads `length` tokens a row here: "rnn", "parallel" or "pallas"."""
     check_model(model)
     if model.mesh is None and (rows := model.embedding.shape[0]) > model.config.vocab_size:
         raise UsageError(

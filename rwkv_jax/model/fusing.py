@@ -12,7 +12,7 @@ from rwkv_jax.model.model import Model, outline
 from rwkv_jax.model.patching import patched_points
 from rwkv_jax.model.projections import Dense, LoRA, is_projection
 from rwkv_jax.model.quantized import Int8Rows, NF4Blocks
-from rwkv_jax.ops.wkv7.modes import kernel_obstacle, kernel_platform
+from rwkv_jax.ops.wkv7.modes import kernel_obstacle, kernels_here
 
 FUSED = "fused"  # A mode of the engine's steps. Users ask for "auto" or "pallas".
 
@@ -22,8 +22,8 @@ def fusing_obstacle(model: Model) -> str | None:
     c = model.config
     if c.architecture != "rwkv7":
         return "they are for RWKV-7"
-    if kernel_platform() != "cuda":
-        return "they need a Hopper GPU (H100, H200)"
+    if (kernels := kernels_here()) is None or kernels.backend != "cuda":
+        return "they need an NVIDIA GPU from Ampere on"
     if obstacle := kernel_obstacle(model.dtype, kernel_head_size(c)):
         return obstacle
     if devices.axis_size(model.mesh, devices.MODEL) > 1:

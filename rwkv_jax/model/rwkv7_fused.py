@@ -23,7 +23,7 @@ from rwkv_jax.ops.segments import NO_SLOT, Segments
 from rwkv_jax.ops.span import Span
 
 # Up to this many tokens, a product costs only the reading of its weights. Past the second, its arithmetic.
-_FEW, _MANY = 4, 2048
+FEW, MANY = 4, 2048
 _NARROW = 512  # The most outputs of a low-rank map's first half.
 
 Tokens = Float[Array, "M D"]
@@ -246,13 +246,13 @@ def _are_few(tokens: int, part: Any, widths: Sequence[int]) -> bool:
     if any(width % matrices.MULTIPLE for width in widths):
         return False
     projections = filter(is_projection, jax.tree.leaves(part, is_leaf=is_projection))
-    return tokens <= _FEW and not any(
+    return tokens <= FEW and not any(
         isinstance(p, LoRA) or p.shape[0] % 8 or getattr(p, "activations", False) for p in projections
     )
 
 
 def _is_large(projection: Any, tokens: int) -> bool:
-    return type(projection) is Dense and tokens >= _MANY and matmul.fits(tokens, projection.weight)
+    return type(projection) is Dense and tokens >= MANY and matmul.fits(tokens, projection.weight)
 
 
 def _squared_relu(x: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from rwkv_jax.devices import COMPILER_OPTIONS, DATA, axis_size
 from rwkv_jax.model.exchange import import_state, tuned_tensors
-from rwkv_jax.model.forward import hidden_states, resolve_mode
+from rwkv_jax.model.forward import hidden_states
 from rwkv_jax.model.logprobs import judge_targets
 from rwkv_jax.model.lora import get_lora
 from rwkv_jax.model.model import Model, map_weights, named_weights, split_name
@@ -24,11 +24,6 @@ from rwkv_jax.training.optimizer import Weights
 from rwkv_jax.training.placing import Learning, learning_shardings
 
 Scalar = Float[Array, ""]
-
-
-def training_mode(model: Model, mode: str) -> str:
-    """The Triton backward kernel runs only where it is named."""
-    return "triton" if resolve_mode(model, mode) == "triton" else mode
 
 
 class Stepper:
@@ -48,7 +43,7 @@ class Stepper:
     ) -> None:
         self.mesh, self._over_data = model.mesh, over_data
         self._outline, self._optimizer, self._method = jax.eval_shape(lambda: model), optimizer, method
-        self._mode = training_mode(model, mode)
+        self._mode = mode
         self._remat, self._parts, self._penalty = remat, accumulate, logit_penalty
         learnt = self._learnt(model)
         self._frozen = {name: weight for name, weight in named_weights(model).items() if name not in learnt}

@@ -44,7 +44,11 @@ def _tile(job: Product, rows: pl.Slice, columns: pl.Slice, out: Ref) -> None:
     inputs = job.matrix.shape[1]
     depth = 32 if inputs % 64 else 64
     steps = inputs // depth
-    stages, height, width = _STAGES if is_portable() else min(_STAGES, steps), int(rows.size), int(columns.size)
+    stages, height, width = (
+        _STAGES if is_portable() else min(_STAGES, steps),
+        int(rows.size),
+        int(columns.size),
+    )
 
     def multiply(left: Ref, right: Ref, full: Ref, through: Ref) -> None:
         def fetch(step: Array | int) -> None:

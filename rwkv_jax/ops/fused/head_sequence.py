@@ -147,7 +147,9 @@ def _walk(
         return across(tile.sum(1))
 
     def step(chunk: Array, s: Array) -> Array:
-        is_v_late = is_portable() and x.v is not None  # It has one tile, which the last chunk used to its end.
+        is_v_late = (
+            is_portable() and x.v is not None
+        )  # It has one tile, which the last chunk used to its end.
         if is_v_late:
             fetch(chunk, "v")
         tiles.await_fetched(scratch.arrived, later=int(is_v_late))

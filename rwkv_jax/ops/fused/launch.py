@@ -23,7 +23,12 @@ Layout = Any  # Pallas has no public type for these.
 
 
 def kernel(
-    body: Callable[..., None], outputs: Any, grid: Mapping[str, int], scratch: Sequence[Any] = (), sums: int = 2048, **mesh: Any
+    body: Callable[..., None],
+    outputs: Any,
+    grid: Mapping[str, int],
+    scratch: Sequence[Any] = (),
+    sums: int = 2048,
+    **mesh: Any,
 ) -> Callable[..., Any]:
     """`body` takes a reference for each argument, then one for `outputs`, each in its tree, then scratch.
 
@@ -46,7 +51,9 @@ def kernel(
             grid=tuple(grid.values()),
             grid_names=tuple(grid),
             compiler_params=plgpu.CompilerParams(
-                approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=sums
+                approx_math=True,
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+                reduction_scratch_bytes=sums,
             ),
             **mesh,
         )

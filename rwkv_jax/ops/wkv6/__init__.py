@@ -31,15 +31,15 @@ def wkv6(x: Inputs, state: Matrix, span: Span, mode: str) -> tuple[Vectors, Matr
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _by_kernel(x: Inputs, state: Matrix, starts: Starts, portable: bool) -> tuple[Vectors, Matrix]:
-    """If `portable`, arrays that were put on the CPU of a machine with a GPU go to the scan."""
+def _by_kernel(x: Inputs, state: Matrix, starts: Starts, or_scan: bool) -> tuple[Vectors, Matrix]:
+    """If `or_scan`, arrays that were put on the CPU of a machine with a GPU go to the scan."""
     from rwkv_jax.ops.wkv6.gpu import wkv6_gpu  # Pallas is slow to import.
 
-    if not portable:
+    if not or_scan:
         return wkv6_gpu(x, state, starts)
     return lax.platform_dependent(x, state, starts, cuda=wkv6_gpu, default=wkv6_scan)
 
 
 @_by_kernel.defjvp
-def _derivative_of_chunks(portable: bool, primals: tuple[Inputs, Matrix, Starts], tangents: tuple) -> tuple:
+def _derivative_of_chunks(or_scan: bool, primals: tuple[Inputs, Matrix, Starts], tangents: tuple) -> tuple:
     return jax.jvp(functools.partial(wkv6_chunked, starts=primals[2]), primals[:2], tangents[:2])

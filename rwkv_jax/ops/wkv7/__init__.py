@@ -12,7 +12,7 @@ from rwkv_jax.ops.span import check_span
 from rwkv_jax.ops.wkv7.chunked import wkv7_chunked
 from rwkv_jax.ops.wkv7.inputs import Inputs, Matrix, Starts, Vectors, skip_padding
 from rwkv_jax.ops.wkv7.kernel import wkv7_kernel
-from rwkv_jax.ops.wkv7.modes import KERNEL_MODES, choose_mode, interpreting, kernel_platform
+from rwkv_jax.ops.wkv7.modes import choose_mode, interpreting, kernels_here
 from rwkv_jax.ops.wkv7.scan import wkv7_scan
 
 
@@ -51,30 +51,20 @@ def wkv7(
     if chosen != "rnn":
         _check_decay(x.log_w, chosen)
     resets = jnp.zeros((batch, length), bool) if span.starts is None else span.starts
-    platform = kernel_platform(chosen) if chosen in KERNEL_MODES else None
-    run = _run_with_any_derivative if mode == "auto" and platform == "triton" else _run
-    y, after = run(x, state, resets, chosen, platform, mode == "auto" and not interpreting())
+    kernels = kernels_here() if chosen == "pallas" else None
+    y, after = _run(x, state, resets, chosen, kernels and kernels.name, mode == "auto" and not interpreting())
     if chosen != "rnn" and span.starts is not None:
         y, after = isolate_documents(wkv7_scan, (y, after), x, state, span.starts)
     return y.astype(dtype), after
 
 
-@functools.partial(jax.jit, static_argnames=("mode", "platform", "portable"))
+@functools.partial(jax.jit, static_argnames=("mode", "kernels", "or_scan"))
 def _run(
-    x: Inputs, state: Matrix, starts: Starts, mode: str, platform: str | None, portable: bool
+    x: Inputs, state: Matrix, starts: Starts, mode: str, kernels: str | None, or_scan: bool
 ) -> tuple[Vectors, Matrix]:
-    if platform:
-        return wkv7_kernel(x, state, starts, platform, portable)
+    if kernels:
+        return wkv7_kernel(x, state, starts, kernels, or_scan)
     return (wkv7_scan if mode == "rnn" else wkv7_chunked)(x, state, starts)
-
-
-# Forward-mode and second derivatives work by default on these GPUs, and the backward kernel has neither.
-_run_with_any_derivative = jax.custom_jvp(_run, nondiff_argnums=(3, 4, 5))
-
-
-@_run_with_any_derivative.defjvp
-def _derivative_of_chunks(mode: str, platform: str, portable: bool, primals: tuple, tangents: tuple) -> tuple:
-    return jax.jvp(functools.partial(wkv7_chunked, starts=primals[2]), primals[:2], tangents[:2])
 
 
 def _check_inputs(x: Inputs) -> Inputs:

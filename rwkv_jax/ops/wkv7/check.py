@@ -38,7 +38,7 @@ def check_kernel(
     What fails is not used again: "auto" warns and takes the next best, and a mode that names it raises.
     """
     chosen = modes.choose_mode(mode, dtype, heads, 4096)
-    while chosen in modes.KERNEL_MODES or (backward and chosen == "parallel"):
+    while chosen == "pallas" or (backward and chosen == "parallel"):
         use = modes.kernel_use(dtype, heads, chosen)
         if _passed & {(use, True), (use, backward)}:
             return

@@ -10,20 +10,30 @@ from typing import Literal
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from rwkv_jax import devices
 from rwkv_jax.ops.matmul import matmul
 from rwkv_jax.ops.wkv7.inputs import CHUNK, Matrix
+from rwkv_jax.ops.wkv7.modes import is_portable
 
 Goal = Literal["scale", "shift", "outputs"]
 
-PROGRAMS = 264  # An H100 holds this many at once.
 # Each part is walked three times, and each costs a small product, so few or short ones gain nothing.
 _FEWEST, _MOST, _SHORTEST = 4, 16, 4 * CHUNK
 
 
 def count_parts(programs: int, length: int) -> int:
     """A power of two, so that the usual lengths need no padding."""
-    most = min(PROGRAMS // programs, length // _SHORTEST, _MOST)
+    most = min(_programs_at_once() // programs, length // _SHORTEST, _MOST)
     return 1 << most.bit_length() - 1 if most >= _FEWEST else 1
+
+
+def _programs_at_once() -> int:
+    """An H100 holds two on each of its 132 multiprocessors. Most other cards have shared memory for one."""
+    if not is_portable():
+        return 264
+    device = devices.default_device()
+    has_room_for_two = getattr(device, "shared_memory_per_block_optin", 0) >= 200 * 1024
+    return getattr(device, "core_count", 132) * (2 if has_room_for_two else 1)
 
 
 def in_parts(

@@ -1,4 +1,4 @@
-"""One chunk of WKV-7, forward and backward, on the tiles of a TPU or of Triton.
+"""One chunk of WKV-7, forward and backward, on the tiles of a TPU.
 
 docs/kernels.md derives the formulas.
 """

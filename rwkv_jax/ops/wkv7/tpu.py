@@ -21,6 +21,9 @@ def wkv7_tpu(
     return unflatten(y, x.r.shape), state, Kept(*kept) if keep else None
 
 
+wkv7_tpu_keeping = functools.partial(wkv7_tpu, keep=True)
+
+
 def wkv7_tpu_backward(
     x: Inputs, kept: Kept, starts: Starts, dy: Vectors, d_state: Matrix
 ) -> tuple[Inputs, Matrix]:

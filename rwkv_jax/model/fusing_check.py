@@ -1,0 +1,111 @@
+"""Trying a fused block against the plain one, before a device first uses blocks of that kind."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from rwkv_jax import devices
+from rwkv_jax.model.block import Block, Stream
+from rwkv_jax.model.forward import run_block
+from rwkv_jax.model.fusing import fused_blocks
+from rwkv_jax.model.quantized import is_quantized
+from rwkv_jax.ops.segments import BAND, NO_SLOT, Segments
+from rwkv_jax.ops.span import Span
+from rwkv_jax.ops.wkv7.check import relative_error
+from rwkv_jax.ops.wkv7.inputs import CHUNK
+
+# Above what rounding gives with int8 activations, the coarsest case, and far below what any mistake does.
+TOLERANCE = 0.06
+_RANDOM_VALUES = 100_003  # A prime, so that repeating them makes no two rows of a matrix alike.
+
+
+class Trial(NamedTuple):
+    """A block's arguments, and the tokens whose results count."""
+
+    layer: Block
+    x: Stream
+    first_v: Stream
+    state: Any
+    span: Span | Segments
+    counted: Bool[Array, "B T"]
+
+
+def trial_shape(rows: int, length: int) -> tuple[int, int]:
+    """The rows and length of a small step that takes the same kernels as this one."""
+    blocks = fused_blocks()
+    if length > 1:
+        return 1, blocks.MANY if length >= blocks.MANY else 2 * CHUNK
+    return 1 if rows <= blocks.FEW else blocks.grouped.TOKENS[0], 1
+
+
+def make_trial(layer: Block, rows: int, length: int) -> Trial:
+    """Random values for a layer like this one, whose own weights may be zeros that would hide a fault."""
+    values = np.random.default_rng(0).standard_normal(_RANDOM_VALUES + 1000)
+    firsts = iter(np.random.default_rng(1).permutation(1000))
+
+    def random(like: Any, scale: float = 1.0, mean: float = 0.0) -> Any:
+        return np.resize(
+            (mean + scale * values[next(firsts) :][:_RANDOM_VALUES]).astype(like.dtype), like.shape
+        )
+
+    def weight(like: Any) -> Any:
+        if is_quantized(like):
+            return like
+        return random(like, 0.2, 0.5) if like.ndim == 1 else random(like, 1 / math.sqrt(max(like.shape)))
+
+    span, counted = _two_segments(length) if length > 1 else _one_token(rows)
+    state = jax.eval_shape(lambda: layer.att.empty_state(3 if length > 1 else rows))
+    stream = jax.ShapeDtypeStruct((rows, length, state.att_shift.shape[1]), jnp.bfloat16)
+    layer = jax.tree.map(weight, layer, is_leaf=is_quantized)
+    # A small stream, so that the result is mostly what the block adds to it.
+    return Trial(layer, random(stream, 0.05), random(stream), jax.tree.map(random, state), span, counted)
+
+
+def _one_token(rows: int) -> tuple[Any, Any]:
+    is_fed: Any = np.arange(rows)[:, None] != 1
+    return Span(is_fed, None), is_fed
+
+
+def _two_segments(size: int) -> tuple[Any, Any]:
+    """Both end within a chunk, and the second's passes the end of the row."""
+    table: Any = np.array([[0], [0], [0], [NO_SLOT]], np.int32).repeat(size // BAND, 1)
+    table[:, :2] = [0, size - 48], [size - 53, 45], [0, 1], [0, 2]
+    marks: Any = np.full((2, 1, size), NO_SLOT, np.int32)
+    counted = np.zeros((1, size), bool)
+    for offset, length, source, target in table[:, :2].T:
+        marks[0, 0, offset], marks[1, 0, offset + length - 1] = source, target
+        counted[0, offset : offset + length] = True
+    return Segments(table, marks[0], marks[1], (2, CHUNK)), counted
+
+
+_jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
+
+
+@_jit
+def fused_trial(trial: Trial) -> dict[str, Array]:
+    blocks = fused_blocks()
+    layer = blocks.prepare((trial.layer,) * (1 if trial.layer.att.residual is None else 2))[-1]
+    return _by_name(trial, *blocks.run_block(layer, trial.x, trial.first_v, trial.state, trial.span))
+
+
+@_jit
+def plain_trial(trial: Trial) -> dict[str, Array]:
+    x = trial.x.astype(jnp.float32)
+    return _by_name(trial, *run_block(trial.layer, x, trial.first_v, trial.state, trial.span, "rnn"))
+
+
+def _by_name(trial: Trial, x: Stream, _: Any, state: Any) -> dict[str, Array]:
+    return {"output": jnp.where(trial.counted[..., None], x, 0)} | vars(state)
+
+
+def compare(fused: dict[str, Array], plain: dict[str, Array]) -> None:
+    for name, wanted in plain.items():
+        if not (off := relative_error(fused[name], wanted)) <= TOLERANCE:
+            raise ArithmeticError(
+                f"a block's {name} differs from the plain one's by {off}, and {TOLERANCE} is allowed"
+            )
