@@ -149,8 +149,12 @@ def solve(triangle: Array, known: Array, system: Ref, *, upper: bool = False) ->
     both = jnp.concatenate([known, triangle.astype(jnp.float32)], axis=1)
     for size in (1, 2, 4, 8, 16):
         rounded = both.astype(jnp.bfloat16)
-        publish((system, rounded))
-        both = product((_joining_blocks(rounded[:, ROWS:], size, upper), system), onto=both)
+        if size < 16 and _is_portable_code():
+            strips = _joining_strips(rounded[:, ROWS:], size, upper)
+            both = portable.multiply_by_blocks(both, functools.reduce(jnp.add, strips), rounded)
+        else:
+            publish((system, rounded))
+            both = product((_joining_blocks(rounded[:, ROWS:], size, upper), system), onto=both)
     x, known = system.at[:, pl.ds(0, ROWS)], both[:, :ROWS]
     publish((x, known))
     publish((x, product((_joining_blocks(both[:, ROWS:].astype(jnp.bfloat16), 32, upper), x), onto=known)))
@@ -231,6 +235,11 @@ def columns_between(low: Int[Array, " 64"], high: Int[Array, " 64"]) -> Array:
 
 def _joining_blocks(tile: Array, size: int, upper: bool) -> Array:
     """The entries that join each pair of neighbouring diagonal blocks of `size`, below them or above."""
+    return jnp.concatenate(_joining_strips(tile, size, upper), axis=1)
+
+
+def _joining_strips(tile: Array, size: int, upper: bool) -> list[Array]:
+    """The same, 16 columns at a time."""
 
     def joins(i: Array, j: Array | int, size: int) -> Array:
         return ((i ^ j) >= size) & ((i ^ j) < 2 * size) & (i < j if upper else i > j)
@@ -242,4 +251,4 @@ def _joining_blocks(tile: Array, size: int, upper: bool) -> Array:
         pattern = number(joins(across(row & 15, 16), down(column_numbers(16)), size))
         strips = [strip * pattern for strip in strips]
     chosen = [row >> 4 == j if size < 16 else joins(row >> 4, j, size // 16) for j in range(4)]
-    return jnp.concatenate([s * across(number(c), 16) for s, c in zip(strips, chosen, strict=True)], axis=1)
+    return [s * across(number(c), 16) for s, c in zip(strips, chosen, strict=True)]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -36,12 +37,31 @@ def multiply(total: Array, left: Array | Ref, right: Ref) -> Array:
     return plgpu.mma(total, left, plgpu.load(right, layout=rhs))
 
 
-def _relabelled(tile: Array, layout: Any) -> Array:
-    """The two layouts give each thread the same entries in the same order, so nothing moves."""
+def multiply_by_blocks(total: Array, blocks: Array, right: Array) -> Array:
+    """The same for a block-diagonal left factor, given as its four 16 x 16 blocks one above another.
 
-    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout))
+    A warp then needs only its own rows of `right`, so they never pass through shared memory.
+    """
+    lhs, rhs = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
+    return plgpu.mma(total, _relabelled(blocks, lhs), _relabelled(right, rhs, 16, _turned))
+
+
+def _turned(register: Any) -> Any:
+    """Transpose the 8 x 8 entries that a warp holds in this register."""
+    word = mgpu.utils.bitcast(register, ir.IntegerType.get_signless(32))
+    code = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+    turned = llvm.inline_asm(word.type, [word], code, "=r,r", has_side_effects=True)
+    return mgpu.utils.bitcast(turned, register.type)
+
+
+def _relabelled(tile: Array, layout: Any, rows: int = 64, change: Callable[[Any], Any] | None = None) -> Array:
+    """The layouts keep their 8 x 8 pieces in the same order, so no register moves."""
+    result = plgpu.ShapeDtypeStruct((rows, tile.shape[1]), tile.dtype, layout)
+
+    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=result)
     def relabel(_: Any, x: Any) -> Any:
-        registers = x.registers.reshape(layout.to_mgpu().registers_shape(x.shape))
+        registers = np.frompyfunc(change, 1, 1)(x.registers) if change else x.registers
+        registers = registers.reshape(layout.to_mgpu().registers_shape(result.shape))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=None)
 
     return relabel(plgpu.layout_cast(tile, TILE))
