@@ -146,6 +146,9 @@ def advance(
 
     def meet_keys(query: Array, mask: Array) -> tuple[Array, Array, Array]:
         """The query against b and k within its document, and against the state if that came before."""
+        if is_portable():  # Its products do not wait for each other, and three small ones spill less.
+            by_b, by_k = (product((query, transposed(key))).astype(BF16) * mask for key in (b, k))
+            return by_b, by_k, product((query, transposed(s_shared))) * across(number(begin < 0, F32))
         met = product((query, transposed(keys)))
         from_state = met[:, 2 * N :] * across(number(begin < 0, F32))
         return met[:, :N].astype(BF16) * mask, met[:, N : 2 * N].astype(BF16) * mask, from_state
