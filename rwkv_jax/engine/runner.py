@@ -29,6 +29,7 @@ from rwkv_jax.model.stacked import unstacked
 from rwkv_jax.model.state import State, init_state, state_outline
 from rwkv_jax.ops.segments import BAND, NO_SLOT
 from rwkv_jax.ops.wkv7.inputs import CHUNK
+from rwkv_jax.ops.wkv7.modes import interpreting
 from rwkv_jax.text import Tokenizer
 
 GROUP = 16  # The slots that one call copies or predicts for.
@@ -219,7 +220,7 @@ class Runner:
     def _run(
         self, work: str, what: str, shape: Hashable, stream: tuple[int, int], run: Callable[..., Any]
     ) -> Any:
-        """Call `run`, having compiled its programs. If the fused ones fail their check, the plain ones run."""
+        """Call `run`, having compiled its programs. If the fused ones fail, the plain ones run."""
         is_fused = self._is_fused and (self._kind, work) not in faults
         model, mode = (self._fused, FUSED) if is_fused else (self._plain, self._mode)
         if (key := (self._kind, self.tuning, work, shape, mode)) not in _compiled and self._mesh is None:
@@ -244,10 +245,10 @@ class Runner:
         return run(lambda _, *arguments, **static: next(executables)(*arguments), model, mode)
 
     def _compile_fused(self, what: str, calls: Callable[..., Any], stream: tuple[int, int]) -> list[Any]:
-        """Beside the first step that takes some kernels, a block is compiled and compared with the plain one."""
+        """With the first step to take some kernels, compile a block and compare it with the plain one."""
         layer, shape = self._plain.layers[-1], fusing_check.trial_shape(*stream)
         check = repr((jax.tree.structure(layer), [leaf.shape for leaf in jax.tree.leaves(layer)], shape))
-        if has_passed(check, self._sharding):
+        if interpreting() or has_passed(check, self._sharding):  # An interpreter would take minutes.
             return compile_all(what, calls, self._sharding, True)
         trial = self.place(fusing_check.make_trial(layer, *shape))
 

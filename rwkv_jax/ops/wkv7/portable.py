@@ -54,7 +54,9 @@ def _turned(register: Any) -> Any:
     return mgpu.utils.bitcast(turned, register.type)
 
 
-def _relabelled(tile: Array, layout: Any, rows: int = 64, change: Callable[[Any], Any] | None = None) -> Array:
+def _relabelled(
+    tile: Array, layout: Any, rows: int = 64, change: Callable[[Any], Any] | None = None
+) -> Array:
     """The layouts keep their 8 x 8 pieces in the same order, so no register moves."""
     result = plgpu.ShapeDtypeStruct((rows, tile.shape[1]), tile.dtype, layout)
 
