@@ -105,7 +105,7 @@ def main() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     with torch.no_grad():
         if arguments.wkv7:
-            compare_wkv7(BATCH, LENGTH, ["pallas", "triton"])
+            compare_wkv7(BATCH, LENGTH, ["pallas"])
             compare_wkv7(1, 16384, ["pallas"])
         else:
             compare(arguments.config, arguments.input, arguments.document, peers)

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from typer.testing import CliRunner
 
 import rwkv_jax as rj
-from rwkv_jax import cli
+from rwkv_jax import cli, devices
 from rwkv_jax.engine.worker import Worker
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
@@ -120,14 +120,35 @@ def optimised(monkeypatch):
 
 @pytest.fixture
 def kernel():
-    """Lets mode "pallas" run: on a Hopper GPU itself, and elsewhere under the Pallas interpreter."""
+    """Lets mode "pallas" run: on a GPU that has the kernels, and elsewhere under the Pallas interpreter."""
     with contextlib.ExitStack() as stack:
-        if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+        if devices.cuda_capability(jax.devices()[0]) < (8, 0):
             if jax.__version_info__ < (0, 12, 1):
                 if os.environ.get("RWKV_JAX_REQUIRE_KERNEL"):
                     pytest.fail("The kernel must be tested, but this JAX cannot interpret it.")
-                pytest.skip("needs a Hopper GPU, or the interpreter of JAX 0.12.1")
+                pytest.skip("needs a GPU from Ampere on, or the interpreter of JAX 0.12.1")
             from jax.experimental.pallas import mosaic_gpu as plgpu
 
             stack.enter_context(plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()))
         yield
+
+
+_KERNELS = jax.make_user_context()  # Part of every trace's key, so that none is shared between families.
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    """The portable kernels in the place of Hopper's."""
+    monkeypatch.setenv("RWKV_JAX_KERNELS", "portable")
+    with _KERNELS("portable"):
+        yield
+
+
+@pytest.fixture
+def ampere(portable, monkeypatch):
+    """Lowering for compute capability 8.6, which fails past that card's 99 KiB of shared memory."""
+    from jax.experimental.mosaic.gpu import core, utils
+
+    monkeypatch.setattr(devices, "cuda_capability", lambda device: (8, 6))
+    monkeypatch.setattr(utils, "_infer_arch", lambda: (8, 6))
+    monkeypatch.setattr(core, "_SMEM_SIZE_BOUND", 99 * 1024)

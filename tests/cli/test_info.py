@@ -89,6 +89,5 @@ def test_the_fused_kernels_are_judged_without_the_weights():
         empty = outline(rj.Config(layers=2, width=width, vocab_size=256), jax.numpy.dtype(dtype))
         return info._fusing(empty, "auto")
 
-    assert verdict() == "yes"
-    assert "multiples of 256" in verdict(width=128)
+    assert verdict() == verdict(width=192) == "yes"
     assert "needs bfloat16" in verdict(dtype="float32")

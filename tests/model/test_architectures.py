@@ -170,9 +170,7 @@ def test_mixing_and_exchanging_states(lm):
         assert_equal(sums[2], (sums[0] + sums[1]) / 2)
 
 
-def test_the_kernel_and_another_architectures_state_are_refused(tmp_path):
+def test_another_architectures_state_is_refused(tmp_path):
     six, seven = (make(name, tmp_path).model for name in ("rwkv6", "rwkv7"))
-    with pytest.raises(rj.RWKVError, match="kernel is for RWKV-7"):
-        rj.resolve_mode(six, "triton")
     with pytest.raises(rj.RWKVError, match="another architecture"):
         rj.forward(six, TOKENS, rj.init_state(seven, 2))

@@ -9,7 +9,7 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.engine import runner
-from rwkv_jax.model import fusing
+from rwkv_jax.model import fusing, fusing_check
 from rwkv_jax.model.forward import run_block
 from rwkv_jax.model.init import random_model
 from rwkv_jax.model.projections import Dense
@@ -188,11 +188,23 @@ def test_kernels_that_fail_to_compile_warn_once_and_leave_the_plain_blocks(wide,
     monkeypatch.setattr(fusing.fused_blocks(), "run_block", lambda *_: 1 / 0)
     lm = rj.LanguageModel(wide.replace(layers=wide.layers[:1], config=dataclasses.replace(CONFIG, layers=1)))
     with pytest.warns(
-        UserWarning, match="failed to compile, so reading is slower: ZeroDivisionError"
+        UserWarning, match="failed their check, so reading is slower: ZeroDivisionError"
     ) as said:
         first, again = (lm.score([1, 2, 3]).logprob for _ in range(2))
     assert len(said) == 1 and first == again
     assert relative_error(first, rj.LanguageModel(lm.model, mode="rnn").score([1, 2, 3]).logprob) < ROUNDING
+
+
+def test_widths_and_ranks_of_any_size_are_fused():
+    ranks = {"decay_rank": 8, "rate_rank": 32, "value_rank": 16, "gate_rank": 48}
+    model = random_model(
+        rj.Config(layers=2, width=64, ffn_width=72, vocab_size=256, **ranks),
+        jax.random.key(0),
+        dtype="bfloat16",
+    )
+    assert fusing.fusing_obstacle(model) is None
+    trial = fusing_check.make_trial(model.layers[1], 3, 1)
+    assert_rounded(fusing_check.fused_trial(trial), fusing_check.plain_trial(trial))
 
 
 def test_only_what_the_kernels_implement_is_fused(wide):

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from rwkv_jax.ops.wkv7 import modes
-
 # bfloat16 rounds by up to 2^-8, and a result passes through a few such roundings.
 BF16_ERROR = 8e-3
 
@@ -31,13 +29,6 @@ def tpu_kernel(**settings):
     if jax.default_backend() == "tpu":
         return contextlib.nullcontext()
     return pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(**settings))
-
-
-def triton_kernel():
-    """Lets mode "triton" run: on a GPU that has it, and elsewhere under Pallas's plain interpreter."""
-    if modes.kernel_obstacle("bfloat16", 64, mode="triton") is None:
-        return contextlib.nullcontext()
-    return pltpu.force_tpu_interpret_mode(True)
 
 
 def make(batch, length, heads, dtype="float32", case="mixed", size=64):

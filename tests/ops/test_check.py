@@ -100,7 +100,7 @@ def chunks(monkeypatch):
     """An accelerator with no kernel, which has checked nothing yet."""
     monkeypatch.setattr(check, "_passed", set())
     monkeypatch.setattr(modes, "faults", {})
-    monkeypatch.setattr(modes, "kernel_platform", lambda mode="pallas": None)
+    monkeypatch.setattr(modes, "kernels_here", lambda: None)
     monkeypatch.setattr(modes, "devices", types.SimpleNamespace(**vars(devices) | {"on_cpu": lambda: False}))
 
 

@@ -78,3 +78,13 @@ def test_a_lone_segment_an_adapter_and_the_head():
 def test_quantised_products(kind):
     matrix = quantize_matrix(kind, jax.device_get(jnp.ones((64, 2048))), "0" * 32)
     assert kernels(fusing.fused_blocks().logits, matrix, like(2, 2048)) == 1
+
+
+@pytest.mark.parametrize("width", BY_WIDTH)
+def test_portable_decoding_fits_the_smallest_card(ampere, width):
+    assert decoding(abstract(width), 1) == 5
+
+
+def test_portable_reading_and_batches_fit_the_smallest_card(ampere):
+    model = abstract(max(BY_WIDTH))
+    assert (reading(model, 4096, 32), decoding(model, 256)) == (3, 6)

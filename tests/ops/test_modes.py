@@ -9,7 +9,9 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax import devices
-from rwkv_jax.ops.wkv7.modes import choose_mode
+from rwkv_jax.ops.wkv7 import check
+from rwkv_jax.ops.wkv7.modes import choose_mode, kernels_here
+from tests.ops.cases import BF16_ERROR
 
 NEW_JAX = jax.__version_info__ >= (0, 11, 2)
 needs_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes a machine without a GPU")
@@ -53,6 +55,43 @@ def test_auto_falls_to_the_next_best_on_hopper(hopper, dtype, size, length, mode
 def test_the_kernel_by_name_never_falls_back(hopper, dtype, size, reason):
     with pytest.raises(rj.RWKVError, match=reason if NEW_JAX else "needs JAX 0.11.2"):
         choose_mode("pallas", dtype, size, 4096)
+
+
+@pytest.mark.parametrize(
+    ("capability", "asked", "name"),
+    [
+        *(((major, minor), "", "portable") for major, minor in [(8, 0), (8, 6), (8, 9), (10, 0), (12, 0)]),
+        ((9, 0), "", "hopper"),
+        ((9, 0), "portable", "portable"),
+        ((8, 0), "hopper", None),
+        ((7, 5), "", None),
+    ],
+)
+def test_each_card_gets_its_row_of_the_table(monkeypatch, capability, asked, name):
+    monkeypatch.setattr(devices, "cuda_capability", lambda device: capability)
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    monkeypatch.setenv("RWKV_JAX_KERNELS", asked)
+    assert getattr(kernels_here(), "name", None) == name
+    assert choose_mode("auto", "bfloat16", 64, 4096) == ("pallas" if name and NEW_JAX else "parallel")
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [("ampere", "choose from hopper, portable"), ("tpu", "a TPU, as RWKV_JAX_KERNELS is tpu")],
+)
+def test_a_choice_of_kernels_that_cannot_run_is_named(monkeypatch, asked, message):
+    monkeypatch.setenv("RWKV_JAX_KERNELS", asked)
+    with pytest.raises(rj.RWKVError, match=message):
+        choose_mode("pallas", "bfloat16", 64, 4096)
+
+
+def test_the_portable_kernels_equal_the_scan_with_every_gradient(kernel, portable):
+    x, state, _ = check.typical_inputs(1, 100, 1, jnp.bfloat16)
+    starts = jnp.arange(100)[None] == 80
+    exact = check.outcomes(jax.tree.map(jnp.float32, x), state, starts, "rnn", True)
+    for backward in (False, True):
+        for name, got in check.outcomes(x, state, starts, "pallas", backward).items():
+            assert check.relative_error(got, exact[name]) < BF16_ERROR, name
 
 
 def test_auto_lowers_to_the_kernel_for_cuda_alone(hopper):

@@ -22,6 +22,8 @@ Ref = Any  # Pallas has no public type that covers references and their slices.
 TILE = plgpu.Layout.WGMMA
 _THREADS, _BYTES = 128, 16  # Of a program, and of what a thread copies at once.
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+# Newer JAX takes a reference to be written unless told otherwise, and refuses that for an input.
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 def swizzled(columns: int) -> tuple[Any, ...]:
@@ -76,7 +78,7 @@ def start_copy(source: Ref, target: Ref, *, is_tile: bool, rows: Array | None = 
         nvvm.cp_async_shared_global(near, far, _BYTES, nvvm.LoadCacheModifierKind.CG)
 
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()  # Other warps may still be reading the target.
-    _for_each_piece(copy, source, target, is_tile, rows)
+    _for_each_piece(copy, _READ_ONLY, source, target, is_tile, rows)
     plgpu.inline_mgpu()(_commit)()
 
 
@@ -96,17 +98,17 @@ def copy_out(tile: Ref, target: Ref) -> None:
         piece = ir.VectorType.get((_BYTES // 4,), ir.IntegerType.get_signless(32))
         llvm.store(llvm.load(piece, near, alignment=_BYTES), far, alignment=_BYTES)
 
-    _for_each_piece(copy, target, tile, True, None)
+    _for_each_piece(copy, plgpu.RefType(), target, tile, True, None)
 
 
 def _for_each_piece(
-    copy: Callable[[Any, Any], None], far: Ref, near: Ref, is_tile: bool, rows: Array | None
+    copy: Callable[[Any, Any], None], far_type: Any, far: Ref, near: Ref, is_tile: bool, rows: Array | None
 ) -> None:
     """Call `copy` with the addresses of each of a thread's pieces, in global and in shared memory."""
     shape, size = near.shape, math.prod(near.shape) * near.dtype.itemsize
     assert size % _BYTES == 0
     limit = () if rows is None else (rows,)
-    types = plgpu.RefType(), plgpu.RefType(swizzled(shape[-1]) if is_tile else ()), *(_SCALAR for _ in limit)
+    types = far_type, plgpu.RefType(swizzled(shape[-1]) if is_tile else ()), *(_SCALAR for _ in limit)
 
     @plgpu.inline_mgpu(arg_types=types)
     def each_piece(_: Any, far: Any, near: Any, *limit: Any) -> None:
