@@ -1,7 +1,8 @@
-"""Assemble the portable kernels for NVIDIA cards that need not be present. It needs the `cuda` extra.
+"""Assemble the portable kernels for an NVIDIA card that need not be present. It needs the `cuda` extra.
 
-    python benchmarks/assemble.py 8.0 8.6 8.9 10.0 12.0
+    python benchmarks/assemble.py 8.6
 
+The argument is a compute capability. A process takes one, since Mosaic GPU keeps the first that it sees.
 With MOSAIC_GPU_DUMP_PTXAS=1, the assembler reports each kernel's registers and spills.
 """
 
@@ -51,7 +52,6 @@ def programs() -> dict[str, tuple[Any, tuple[Any, ...]]]:
 
 
 def assemble(major: int, minor: int) -> None:
-    jax.clear_caches()
     work = programs()
     target = TARGET.format(major, minor, "ACCELERATED_FEATURES" if major >= 9 else "NONE")
     card = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1")
@@ -69,5 +69,5 @@ def assemble(major: int, minor: int) -> None:
 
 
 if __name__ == "__main__":
-    for capability in sys.argv[1:]:
-        assemble(*map(int, capability.split(".")))
+    (capability,) = sys.argv[1:]
+    assemble(*map(int, capability.split(".")))
