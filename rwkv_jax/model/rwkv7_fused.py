@@ -80,13 +80,13 @@ def run_block(
         return _block(layer, x, first_v, state, span.targets, span)
     assert span.valid is not None
     targets = jnp.where(span.valid, jnp.arange(len(x), dtype=jnp.int32)[:, None], NO_SLOT)
-    is_few = _are_few(len(x), layer, layer.ffn.key.shape)
+    is_few = _are_few(len(x), layer, layer.ffn)
     return (_block_for_few if is_few else _block)(layer, x, first_v, state, targets)
 
 
 def logits(head: Projection, hidden: Tokens) -> Float[Array, "M V"]:
     job = Product(head, hidden, dtype=F32)
-    return _multiply_few([job])[0] if _are_few(len(hidden), head, head.shape[1:]) else _multiply(job)
+    return _multiply_few([job])[0] if _are_few(len(hidden), head, head) else _multiply(job)
 
 
 def summarise(head: Projection, hidden: Stream, targets: Int[Array, "B T"]) -> tuple[Array, ...] | None:
@@ -241,14 +241,20 @@ def _matrix(weights: Any) -> matrices.Matrix:
     return matrices.Matrix(weights.weight)
 
 
-def _are_few(tokens: int, part: Any, widths: Sequence[int]) -> bool:
-    """Whether the kernels for few tokens can do all the products in a part of the model."""
-    if any(width % matrices.MULTIPLE for width in widths):
+def _are_few(tokens: int, part: Any, wide: Any) -> bool:
+    """Whether the kernels for few tokens can do all the products in a part of the model.
+
+    The matrices in `wide` have between them each width of input that those kernels would meet.
+    """
+    if tokens > FEW or any(
+        isinstance(p, LoRA) or p.shape[0] % 8 or getattr(p, "activations", False) for p in _projections(part)
+    ):
         return False
-    projections = filter(is_projection, jax.tree.leaves(part, is_leaf=is_projection))
-    return tokens <= FEW and not any(
-        isinstance(p, LoRA) or p.shape[0] % 8 or getattr(p, "activations", False) for p in projections
-    )
+    return not any(p.shape[1] % matrices.MULTIPLE for p in _projections(wide))
+
+
+def _projections(part: Any) -> list[Any]:
+    return list(filter(is_projection, jax.tree.leaves(part, is_leaf=is_projection)))
 
 
 def _is_large(projection: Any, tokens: int) -> bool:

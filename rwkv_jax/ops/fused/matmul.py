@@ -147,5 +147,10 @@ def _tiled(
         plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
         plgpu.ClusterBarrier(collective_axes=("twin",), num_arrivals=2, num_barriers=_STAGES),
     ]
-    mesh = {"cluster": (_PAIR,), "cluster_names": ("twin",), "num_threads": 3, "thread_name": "role"}
+    mesh: dict[str, Any] = {
+        "cluster": (_PAIR,),
+        "cluster_names": ("twin",),
+        "num_threads": 3,
+        "thread_name": "role",
+    }
     return kernel(matmul, out, {"pair": pairs}, [*ring, *scratch], **mesh)(terms, more)
