@@ -39,7 +39,7 @@ def stand_in(monkeypatch):
 
     def start_afresh():
         monkeypatch.setattr(compiling, "_passed", set())
-        monkeypatch.setattr(runner, "_compiled", {})
+        runner._kind.cache_clear()
         monkeypatch.setattr(runner, "faults", {})
 
     for module in (runner, programs, fusing_check):
@@ -70,6 +70,6 @@ def test_wrong_results_warn_and_leave_the_plain_blocks_in_every_process(stand_in
     for _ in range(2):
         with pytest.warns(UserWarning, match="so reading is slower.*wkv differs from the plain one's"):
             got = rj.LanguageModel(small).score(IDS).logprob
-        assert [mode for *_, mode in runner._compiled] == ["rnn"]
+        assert [mode for *_, mode in runner.kind_of(small).compiled] == ["rnn"]
         stand_in.start_afresh()
     assert got == pytest.approx(rj.LanguageModel(small, mode="rnn").score(IDS).logprob, rel=0.02)

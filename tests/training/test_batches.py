@@ -15,7 +15,8 @@ from rwkv_jax.text.learning import learn_sentencepiece
 from rwkv_jax.text.subword import SentencePieceTokenizer
 from rwkv_jax.training.batches import Batches
 from rwkv_jax.training.corpus import Corpus, Inputs
-from rwkv_jax.training.settings import DataTable
+from rwkv_jax.training.run import _batches
+from rwkv_jax.training.settings import DataTable, read_settings
 from tests.jobs.test_files import jsonl
 
 START, END = 1, 2
@@ -57,7 +58,7 @@ def test_each_token_is_a_target_once_and_sees_only_its_own_document(lengths, siz
 def test_a_response_is_learnt_after_its_whole_prompt_and_the_prompt_is_not(lengths, packing):
     prompts = [1, *(n // 2 for n in lengths[1:])]
     corpus, documents = numbered(lengths, prompts)
-    batches = Batches(corpus, 1, 8, packing, False, seed=0)
+    batches = Batches(corpus, 1, 8, packing, False, seed=0, truncate=True)
     wanted = [
         d[:end] for d, n in zip(documents, prompts, strict=True) for end in range(n + 2, min(len(d), 9) + 1)
     ]
@@ -80,11 +81,15 @@ def test_a_carried_state_spans_rows_and_a_batch_depends_on_its_step_alone():
         np.testing.assert_array_equal(again[step], run[step])
 
 
-def test_long_rows_are_reported():
+def test_long_examples_are_cut_only_on_request():
+    for packing in ("whole", "alone"):
+        with pytest.raises(rj.RWKVError, match=r"2 of 3 examples are longer.*data\.context = 13"):
+            Batches(numbered([3, 9, 12], [1, 1, 8])[0], 1, 8, packing, False, 0)
+    assert len(list(histories(Batches(numbered([12], [8])[0], 1, 13, "whole", False, 0).once()))) == 5
     with pytest.warns(UserWarning, match="2 of 3 rows are longer.*1 have no room"):
-        Batches(numbered([3, 9, 12], [1, 1, 8])[0], 1, 8, "whole", False, 0)
+        Batches(numbered([3, 9, 12], [1, 1, 8])[0], 1, 8, "whole", False, 0, truncate=True)
     with pytest.raises(rj.RWKVError, match="Every prompt fills"):
-        Batches(numbered([12], [8])[0], 1, 8, "whole", False, 0)
+        Batches(numbered([12], [8])[0], 1, 8, "whole", False, 0, truncate=True)
 
 
 def documents_in(tmp_path, *names, **data):
@@ -177,3 +182,13 @@ def test_a_learnt_tokenizer_has_learnt_and_says_when_it_cannot(learnt):
     assert (len(learnt.encode("The cat sat")), learnt.start_id, learnt.end_ids) == (3, 0, (0,))
     with pytest.raises(rj.RWKVError, match="256 bytes"):
         learn_sentencepiece(["some text"], 100)
+
+
+def test_a_run_that_began_with_cut_examples_goes_on_with_them():
+    data = {"train": "x", "prompt_field": "ask", "context": 8}
+    tables = read_settings({"output": "run", "model": {"source": "demo"}, "data": data})
+    arguments = tables, {"train": numbered([3, 9], [1, 1])[0]}, Config(layers=1, width=64, vocab_size=256)
+    with pytest.raises(rj.RWKVError, match=r"data\.truncate"):
+        _batches(*arguments, has_begun=False)
+    with pytest.warns(UserWarning, match="are cut"):
+        assert _batches(*arguments, has_begun=True)["train"].rows == 2

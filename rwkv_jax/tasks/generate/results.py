@@ -7,12 +7,13 @@ import reprlib
 from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from rwkv_jax.display import markup
 from rwkv_jax.display.words import counted
 from rwkv_jax.engine.sampler import Settings
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.texts import NO_IDS, Ids
 from rwkv_jax.snapshots.snapshot import SamplerState, Snapshot
 from rwkv_jax.tasks.prompts import Prompt
 from rwkv_jax.text import Tokenizer
@@ -29,11 +30,16 @@ class Generation:
 
     `logprobs` and `end_logprob` are the model's own, before any setting. `snapshot` has read `tokens`.
     In a chat, `text` is the answer alone, and `tokens` also has those of any thought and calls.
+    `top_ids`, `top_logprobs` and `values` are there on request, with a row for each of `tokens`.
     """
 
     text: str | None
     tokens: list[int]
     logprobs: Float[np.ndarray, " T"]
+    _prompt_ids: Ids = dataclasses.field(default_factory=NO_IDS.copy, kw_only=True)
+    top_ids: Int[np.ndarray, "T K"] | None = dataclasses.field(default=None, kw_only=True)
+    top_logprobs: Float[np.ndarray, "T K"] | None = dataclasses.field(default=None, kw_only=True)
+    values: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, kw_only=True)
     finish_reason: Reason
     end_logprob: float | None
     snapshot: Snapshot | None
@@ -45,6 +51,11 @@ class Generation:
         """It as the assistant's message, to add to a conversation."""
         more = {"reasoning_content": self.reasoning_content, "tool_calls": self.tool_calls}
         return {"role": "assistant", "content": self.text} | {key: x for key, x in more.items() if x}
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """The ids that were read before `tokens`, with any start token. It lacks those of `after`."""
+        return self._prompt_ids.tolist()
 
     def __repr__(self) -> str:
         shown = reprlib.repr(self.tokens) if self.text is None else repr(self.text)
@@ -141,4 +152,5 @@ class Draft:
         text = None if self._text is None else "".join(self.pieces)
         logprobs = np.array(self.logprobs, np.float32)
         parts = ("".join(self.reply.thoughts) or None, self.reply.calls) if self.reply else (None, [])
-        return Generation(text, self.tokens, logprobs, self.reason, self.end_logprob, snapshot, *parts)
+        ending = self.reason, self.end_logprob, snapshot
+        return Generation(text, self.tokens, logprobs, *ending, *parts, _prompt_ids=self.prompt.ids)
