@@ -108,9 +108,8 @@ class Read(Request):
         self.sent = self.read = 0  # The ids that the device has been given, and those that it has answered.
         self.paused = False
         self.end: Start | None = None  # Its last state, if that is kept.
-        self.vector: Any = (
-            0.0  # What `pooling` asks for, with a row for each of its `layers` if it has several.
-        )
+        # What `pooling` asks for, with a row for each of its `layers` if it has several.
+        self.vector: Any = 0.0
         super().__init__(after)
 
     @property
