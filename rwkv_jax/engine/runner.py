@@ -221,7 +221,7 @@ class Runner:
         return self._run("reading", f"a step of {size:,} tokens", shape, (1, size), run)
 
     def _tap_inside(
-        self, pool: Pool, layout: Layout, call: Callable[..., Any], *_: Any
+        self, pool: Pool, layout: Layout, call: Callable[..., Any], *_: Any, **__: Any
     ) -> tuple[Pool, Results]:
         """A step that keeps values from within blocks. Only the plain blocks show those."""
         model = self._plain if layout.owners is None else with_owners(self._plain, layout.owners)
