@@ -128,10 +128,18 @@ def test_mistakes_are_named(lm, model):
         (lambda: RWKVBlock(model)(x, state), "this layer's state"),
         (lambda: RWKVBlock(model)(x[:1], state.layers[0]), "has shape"),
         (lambda: RWKVBlock(model)(x, mode="quick"), "no mode"),
-        (lambda: RWKVBlock(rj.merge_state(model, state[0]))(x, starts=np.ones((2, 3), bool)), "tuned"),
     ]:
         with pytest.raises(rj.RWKVError, match=message):
             mistake()
+
+
+@needs_nnx
+def test_each_packed_text_starts_from_a_merged_state(model):
+    block = RWKVBlock(rj.merge_state(model, rj.forward(model, TOKENS[:1])[1][0]))
+    x = np.random.default_rng(0).standard_normal((1, 6, 32), np.float32)
+    packed = block(x, starts=np.arange(6)[None] % 3 == 0)[0]
+    np.testing.assert_allclose(packed.reshape(2, 3, 32), block(x.reshape(2, 3, 32))[0], atol=1e-5)
+    assert not np.allclose(packed[:, :3], RWKVBlock(model)(x[:, :3])[0], atol=1e-3)
 
 
 @needs_nnx
