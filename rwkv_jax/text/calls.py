@@ -12,11 +12,16 @@ _NAME, _ARGUMENTS = '{"name": ', ', "arguments": '
 
 
 class CallFormat(NamedTuple):
-    """A call is `opener`, `gap`, a JSON object with `name` and `arguments`, and `closer`."""
+    """A call is `opener`, `gap`, a JSON object with `name` and `arguments`, and `closer`.
+
+    More objects may follow the first, each after `between`. `ending` is any text that ends a turn.
+    """
 
     opener: str
     gap: str
     closer: str
+    between: str = ""
+    ending: str = ""
 
 
 # G1's. A fence has other uses, so it is a call only where it begins the answer. It may hold several.
@@ -60,16 +65,24 @@ def call_grammar(tools: Sequence[Tool], form: CallFormat, several: bool) -> Json
             f"arguments{index}: %json {json.dumps(schema | {'x-guidance': JSON_LAYOUT | lenient})}",
         ]
     body = '(call | "[" call (", " call)* "]")' if several and form == FENCED else "call"
-    gap, closer = (as_json(text) if text else "" for text in form[1:])
+    gap, closer = (as_json(text) if text else "" for text in (form.gap, form.closer))
+    if several and form.between:
+        # Each way to end is one literal, because the lexer never goes back from the start of `between`.
+        ends = dict.fromkeys(
+            as_json(form.closer + more) for more in ("", "\n", form.ending) if form.closer + more
+        )
+        body, closer = f"call ({as_json(form.between)} call)*", f"({' | '.join(ends)}){'' if closer else '?'}"
     choice = " | ".join(f"call{index}" for index in range(len(tools)))
     return JsonLark("\n".join(["%llguidance {}", f"start: {gap} {body} {closer}", f"call: {choice}", *rules]))
 
 
-def read_calls(text: str) -> list[dict[str, Any]]:
+def read_calls(text: str, form: CallFormat) -> list[dict[str, Any]]:
     """The calls in a text that `call_grammar` allows, in OpenAI's shape. There are none if it was cut."""
     decode, calls = json.JSONDecoder().raw_decode, []
     try:
         _, end = decode(text := text.lstrip())
+        while form.between and text.startswith(form.between + "{", end):
+            _, end = decode(text, end + len(form.between))
         at = 0
         while (at := text.find(_NAME, at, end)) >= 0:
             name, at = decode(text, at + len(_NAME))

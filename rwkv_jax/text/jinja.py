@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import datetime
 import functools
 import json
 import re
 import secrets
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.text.calls import FENCED, CallFormat, described, in_plain_turns
@@ -20,7 +19,7 @@ from rwkv_jax.text.tokenizer import Tokenizer
 _MARK, _BREAK = (f"\ufdd0{secrets.token_hex(8)}\ufdd1" for _ in range(2))
 _ASKED = {"role": "user", "content": "Hello"}
 _ANSWERED = [_ASKED, {"role": "assistant", "content": _MARK}]
-_MOST_CHARACTERS = 2**27
+_PROBE = re.compile(r'\{\s*"name":\s*"probe",\s*"arguments":\s*\{\s*"x":\s*1\s*\}\s*\}')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,26 +90,39 @@ class JinjaTemplate(Template):
     @functools.cached_property
     def calls(self) -> CallFormat:
         """Its own, if it writes a call as JSON after some plain text. Otherwise it gets G1's turns."""
-        function = {"name": "probe", "arguments": {"x": 1}}
-        call = {"id": "call00001", "type": "function", "function": function}
-        tool = {"name": "probe", "description": "Probes.", "parameters": {"type": "object", "properties": {}}}
-        turns: list[Message] = [
-            {"role": "user", "content": _MARK},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "1", "tool_call_id": call["id"], "name": "probe"},
-        ]
         with contextlib.suppress(UsageError, ValueError):
-            whole = self._run(turns, [tool])
-            asked, reply = whole.split(_MARK)
-            before, after = re.split(
-                r'\{\s*"name":\s*"probe",\s*"arguments":\s*\{\s*"x":\s*1\s*\}\s*\}', reply
-            )
-            invitation = self._run(turns[:1], [tool]).partition(_MARK)[2].partition("<think")[0].rstrip()
+            asked, reply = self._probe(1).split(_MARK)
+            before, after = _PROBE.split(reply)
+            invitation = self._probe(0).partition(_MARK)[2].partition("<think")[0].rstrip()
             lead = before.removeprefix(invitation).rpartition("</think>")[2].lstrip()
             opener, closer = lead.rstrip(), self._spelled.split(after)[0].partition("\n\n")[0].rstrip()
             if "probe" in asked and opener and not self._spelled.search(opener):
-                return CallFormat(opener, lead[len(opener) :], closer)
+                between = self._between_calls or ""
+                if self._spelled.search(between):
+                    between = ""
+                # It stops short of the user's label if it can, since a tool's turn comes next.
+                endings = self.next_turn.removesuffix(self.next_turn.lstrip()), self.next_turn
+                ending = next((end for end in endings if end and not between.startswith(closer + end)), "")
+                return CallFormat(opener, lead[len(opener) :], closer, between, ending)
         return FENCED
+
+    @functools.cached_property
+    def _between_calls(self) -> str | None:
+        """What it writes between two calls of one reply, if it shows both."""
+        with contextlib.suppress(UsageError, ValueError):
+            _, between, _ = _PROBE.split(self._probe(2))
+            return between
+        return None
+
+    def _probe(self, count: int) -> str:
+        """A conversation whose reply has `count` calls. With none, it ends before the reply."""
+        function = {"name": "probe", "arguments": {"x": 1}}
+        tool = {"name": "probe", "description": "Probes.", "parameters": {"type": "object", "properties": {}}}
+        calls = [{"id": f"call0000{n + 1}", "type": "function", "function": function} for n in range(count)]
+        turns: list[Message] = [{"role": "user", "content": _MARK}]
+        turns += [{"role": "assistant", "content": "", "tool_calls": calls}] if calls else []
+        turns += [{"role": "tool", "content": "1", "tool_call_id": c["id"], "name": "probe"} for c in calls]
+        return self._run(turns, [tool])
 
     def _after(self, messages: list[dict[str, Any]], tail: bytes, tools: Sequence[Tool]) -> str:
         """The prompt for a reply. With a `tail`, it goes on from the last word of an earlier reply."""
@@ -118,6 +130,10 @@ class JinjaTemplate(Template):
         is_about_tools = tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)
         if is_about_tools and self.calls is FENCED:
             turns, tools = _with_one_system(in_plain_turns(turns, tools)), []
+        elif any(len(m.get("tool_calls", ())) > 1 for m in messages) and self._between_calls is None:
+            raise UsageError(
+                "The model's chat template shows only one call of a message. Give each call a message."
+            )
         if not tail:
             return self._run(turns, tools)
         if tools or (turns and turns[0]["role"] == "system"):  # Templates show these only at the start.
@@ -157,22 +173,20 @@ class JinjaTemplate(Template):
 
     def _run(self, messages: Sequence[Message], tools: Sequence[Tool] = (), invite: bool = True) -> str:
         variables = {} if self.think is None else dict.fromkeys(("enable_thinking", "thinking"), self.think)
-        pieces, size = [], 0
+        from rwkv_jax.text import sandbox
+
         try:
-            for piece in _compiled(self.source).generate(
+            return sandbox.render(
+                self.source,
                 messages=messages,
                 tools=[{"type": "function", "function": described(tool)} for tool in tools] or None,
                 add_generation_prompt=invite,
                 bos_token=self.bos_token,
                 eos_token=self.eos_token,
                 **variables,
-            ):
-                pieces.append(piece)
-                if (size := size + len(piece)) > _MOST_CHARACTERS:
-                    _fail(f"it writes more than {_MOST_CHARACTERS:,} characters")
+            )
         except Exception as error:  # A template may raise anything.
             raise UsageError(f"The model's chat template failed: {error!s:.300}. {_ADVICE}") from None
-        return "".join(pieces)
 
 
 _SAVED = ("source", "bos_token", "eos_token", "like")
@@ -183,23 +197,3 @@ def _with_one_system(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if [turn["role"] for turn in turns[:2]] != ["system"] * 2:
         return turns
     return [{"role": "system", "content": f"{turns[0]['content']}\n{turns[1]['content']}"}, *turns[2:]]
-
-
-def _fail(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-@functools.lru_cache(8)
-def _compiled(source: str) -> Any:
-    """With the settings and helpers that Transformers gives a template."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals["raise_exception"] = _fail
-    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    # This tag only marks what training learns from.
-    source = re.sub(r"(\{%-?\s*)generation(?=\s*-?%\})", r"\1if true", source)
-    return sandbox.from_string(re.sub(r"(\{%-?\s*)endgeneration", r"\1endif", source))

@@ -104,7 +104,7 @@ class ReplyStream:
         if self._part == self._think:
             self.thoughts[-1] = self._trim(self._stream.flush())
         elif self._part == self._call:
-            self.calls = read_calls(self._held)
+            self.calls = read_calls(self._held, self.rules.form)
             return "" if self.calls else self.rules.form.opener + self._held
         elif self._part == self._answer:
             return self._trim(self._stream.flush())

@@ -42,6 +42,15 @@ def test_a_call_and_its_result(client, lm, stream):
     assert named.message.tool_calls[0].function.name == "indoors"
 
 
+def test_a_reply_that_is_cut_after_a_call_says_so(client):
+    options = {"model": "", "messages": ASKED, "tools": TOOLS, "tool_choice": "required", "seed": 1}
+    whole = client.chat.completions.create(parallel_tool_calls=False, **options)
+    most = whole.usage.completion_tokens - 1
+    (cut,) = client.chat.completions.create(parallel_tool_calls=False, max_tokens=most, **options).choices
+    assert (whole.choices[0].finish_reason, cut.finish_reason) == ("tool_calls", "length")
+    assert cut.message.tool_calls[0].function == whole.choices[0].message.tool_calls[0].function
+
+
 def test_a_thought_comes_apart_and_a_schema_shapes_the_answer(client):
     options = {"model": "", "messages": ASKED, "response_format": Answer, "logit_bias": {"97": 100}}
     options |= {"reasoning_effort": "minimal", "extra_body": {"template": "g1"}}

@@ -83,6 +83,26 @@ def test_calls_are_read_in_either_format():
     assert read(' ```json\n{"name": "no', **calling()) == ("", '```json\n{"name": "no', [])
 
 
+@pytest.mark.parametrize("end", ["", "\n", "\n\n"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        TAGGED._replace(between="\n</tool_call>\n<tool_call>\n", ending="\n\n"),
+        CallFormat("Calls:", " ", "", "\n", "\n\n"),
+    ],
+)
+def test_a_templates_own_format_holds_several_calls(form, end):
+    first = form.gap + NOW
+    text = first + form.between + WEATHER + form.closer + end
+    assert [name for name, _ in read(form.opener + text, **calling(form))[2]] == ["now", "weather"]
+    assert all(calling(form)["call"].after(each).complete for each in (text, first + form.closer + end))
+    (stop,), (newline,) = WORLD.end_ids, WORLD.encode("\n")
+    assert calling(form)["call"].after(first + form.closer).allowed([stop])[[stop, newline]].all()
+    assert grammar(call_grammar(TOOLS, form, several=False)).after(text) is None
+    cut = form.opener + first + form.between + WEATHER[:20]
+    assert read(cut, **calling(form)) == ("", cut, [])
+
+
 @pytest.mark.parametrize(
     "call",
     [NOW.replace("now", "other"), NOW.replace("now", "weather"), NOW.replace("{}", '{"more": 1}')],

@@ -73,8 +73,9 @@ class ChatChoice(Choice):
 
     def end(self, result: Generation) -> None:
         super().end(result)
-        if result.tool_calls:
-            self._calls, self.finish_reason = result.tool_calls, "tool_calls"
+        self._calls = result.tool_calls
+        if self._calls and self.finish_reason != "length":  # A reply that was cut may have had more calls.
+            self.finish_reason = "tool_calls"
 
     def _content(self, text: str, streaming: bool) -> dict[str, Any]:
         message: dict[str, Any] = self._role | {"content": text}
