@@ -105,7 +105,8 @@ def usual_rounds() -> int:
 
 
 def _service(lm: LanguageModel, slots: int, **limits: Any) -> Service:
-    return Service(lm, read_config(None, model={"max_concurrency": slots}, server={"port": 0, **limits}))
+    server = {"port": 0, "keep_states": False, **limits}
+    return Service(lm, read_config(None, model={"max_concurrency": slots}, server=server))
 
 
 @contextlib.contextmanager

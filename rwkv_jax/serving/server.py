@@ -75,6 +75,8 @@ class Server(uvicorn.Server):
         await asyncio.to_thread(self._service.dispatcher.close)
         await asyncio.sleep(0.1)
         await super().shutdown(sockets)
+        for states in (self._service.states, self._service.responses):
+            await asyncio.to_thread(states.close)
 
 
 def bind(settings: ServerTable) -> socket.socket:

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import filelock
 import jax
 import numpy as np
 
@@ -49,8 +50,16 @@ class States:
         self._deleted: OrderedDict[str, Snapshot] = OrderedDict()
         # Readers take only the first, so that they never wait for the disk.
         self._lock, self._writing = threading.Lock(), threading.RLock()
-        for key, header, *_ in () if store is None else store._paged(Index.entries):
-            self._known[key] = Known(header["n_tokens"], bytes.fromhex(header["tail"]))
+        self._claim: filelock.BaseFileLock | None = None
+        if store is not None and store._exists():  # Otherwise nothing is made until there is a state to keep.
+            self._take_store()
+
+    def close(self) -> None:
+        """Let another server have the store."""
+        with self._writing:
+            if self._claim is not None:
+                self._claim.release()
+            self._claim = None
 
     def __len__(self) -> int:
         return len(self._known)
@@ -96,6 +105,8 @@ class States:
             # Whatever follows it asks for its id, which would otherwise be worked out in the device loop.
             snapshot.id  # noqa: B018
         with self._writing:
+            with _storing():
+                self._take_store()
             for name in snapshots:
                 self.check_room(name, replace=replace)
             if self._store is not None:
@@ -127,6 +138,26 @@ class States:
                 raise Missing(f"The state {name!r} can no longer be brought back.")
             self.put(name, self._deleted[name])
             return self._deleted.pop(name)
+
+    def _take_store(self) -> None:
+        """Two servers with one store would replace, evict and read each other's states."""
+        if self._store is None or self._claim is not None:
+            return
+        path = self._store.path
+        claim = filelock.FileLock(path.with_suffix(".lock"), timeout=0, thread_local=False)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            claim.acquire()
+        except filelock.Timeout:
+            raise SnapshotError(f"Another server is using {path}. Each needs its own --states.") from None
+        except OSError as error:
+            raise SnapshotError(f"Cannot write to the store {path}: {error.strerror}.") from error
+        headers = {entry.key: entry.header for entry in self._store._paged(Index.entries)}
+        with self._lock:
+            self._known.update(
+                {k: Known(h["n_tokens"], bytes.fromhex(h["tail"])) for k, h in headers.items()}
+            )
+        self._claim = claim
 
     def _check_exists(self, name: str) -> None:
         if name not in self._known:

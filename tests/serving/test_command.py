@@ -3,6 +3,7 @@ import importlib.util
 import json
 import logging
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,6 +25,7 @@ from rwkv_jax.serving.loading import load_served
 from rwkv_jax.serving.server import bind
 from tests.checkpoints.test_adapters import for_web_rwkv, trained
 from tests.checks import assert_identical
+from tests.snapshots.samples import FROZEN
 
 ROOT = Path(__file__).parents[2]
 AXUM = """
@@ -97,6 +99,42 @@ def test_named_states_outlive_a_kill(checkpoint, lm, other_lm, launch, tmp_path)
     for options in ({"model": other_lm}, {"keep_states": False}):
         with launch(dumps=tmp_path / "states", is_warmed=False, **options) as server:
             assert server.http.get("/v1/states").json()["data"] == []
+
+
+def test_two_servers_never_share_a_store(launch, tmp_path):
+    def make(server, text):
+        return server.http.post("/v1/states", json={"id": "a", "text": text})
+
+    settings = {"dumps": tmp_path, "is_warmed": False}
+    with launch(**settings) as second:
+        with launch(**settings) as first:
+            kept, refused = make(first, "First's").json(), make(second, "Second's")
+            assert refused.status_code == 507 and "Another server" in refused.text
+            with pytest.raises(rj.RWKVError, match="its own --states"), launch(**settings):
+                pass
+        assert "already exists" in make(second, "Second's").text
+        assert second.http.get("/v1/states").json()["data"] == [kept]
+
+
+def test_the_frozen_states_and_responses_go_on(launch, tmp_path):
+    lm = rj.load(FROZEN / "model-v1.safetensors", dtype="float32")
+    folder = shutil.copytree(FROZEN / "served-v1", tmp_path / "states")
+    (id_,) = rj.SnapshotStore(folder / "responses" / lm.fingerprint)
+    with launch(lm, dumps=folder, is_warmed=False) as server:
+        (state,) = server.http.get("/v1/states").json()["data"]
+        assert (state["id"], state["n_tokens"], state["ends_with"]) == ("tale", 6, "A tale")
+        assert server.service.states.get("tale").n_tokens == 6
+        assert server.http.get(f"/v1/responses/{id_}").json()["output"][0]["content"][0]["text"] == "aaa"
+        # The instructions and tools that it has read are not read again.
+        body = {
+            "input": "Two",
+            "instructions": "Be brief.",
+            "tools": [{"name": "now"}],
+            "max_output_tokens": 0,
+        }
+        usage = server.http.post("/v1/responses", json=body | {"previous_response_id": id_}).json()["usage"]
+        new = usage["input_tokens"] - usage["input_tokens_details"]["cached_tokens"]
+        assert new == len("\n\nUser: Two\n\nAssistant:")
 
 
 def test_a_state_that_cannot_be_written_is_not_made(launch, tmp_path):
