@@ -169,9 +169,8 @@ class Dispatcher:
             if not is_wide or (is_heavy if has_wide else self._is_busy[True]):
                 self._is_busy[is_wide] = engine.step()
                 if is_heavy and reads and (has_light or not self.tuning.is_parallel):
-                    engine.checkpoint(
-                        []
-                    )  # So that its time is known, and a newcomer waits for no second step.
+                    # So that its time is known, and a newcomer waits for no second step.
+                    engine.checkpoint([])
         if is_heavy:
             # A CPU's steps are long, and a newcomer has already waited for one.
             now, share = time.monotonic(), 1 if self.tuning.is_parallel else 2
