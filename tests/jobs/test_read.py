@@ -14,18 +14,14 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
-from rwkv_jax.engine.worker import Worker
 from rwkv_jax.jobs.reading import corpus
 from tests.checks import assert_equal, numbers, random_ids
+from tests.jobs.stopping import stopping_after
 from tests.jobs.test_files import jsonl
 from tests.snapshots.samples import FROZEN, files_in
 
 TEXTS = random_ids([5, 3000, 30, 0, 12, 250, 9])
 JOB = "read", "in.jsonl", "--store", "store"
-
-
-class Stopped(Exception):
-    pass
 
 
 @pytest.fixture(autouse=True)
@@ -34,17 +30,7 @@ def source(tmp_path):
 
 
 def stop_after(steps, command, *arguments, **options):
-    """Run a job that saves at every chance, and fails at the step after `steps`."""
-    run, left = Worker._read, iter(range(steps))
-
-    def step(*arguments):
-        if next(left, None) is None:
-            raise Stopped
-        return run(*arguments)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(corpus, "SAVE_EVERY_SECONDS", 0)
-        patch.setattr(Worker, "_read", step)
+    with stopping_after(steps, corpus) as patch:
         patch.setattr("rwkv_jax.engine.tuning._STREAM_ON_CPU", 512 * 32)  # Steps of 512 tokens.
         command(*arguments, **options)
 

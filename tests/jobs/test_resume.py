@@ -20,15 +20,12 @@ from rwkv_jax.jobs import outputs
 from rwkv_jax.jobs.scoring import worker
 from rwkv_jax.jobs.table_job import TableJob
 from tests.checks import assert_equal
+from tests.jobs.stopping import Stopped, stopping_after
 from tests.jobs.test_files import LANES, jsonl, read
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 RANDOM = np.random.default_rng(0)
 TEXTS = [RANDOM.integers(1, 256, size=n).tolist() for n in (5, 700, 30, 0, 12, 250, 9, 40, 3, 90, 20, 7)]
-
-
-class Stopped(Exception):
-    pass
 
 
 @pytest.fixture
@@ -38,17 +35,7 @@ def inputs(tmp_path):
 
 
 def stop_after(steps, lm, *arguments, **options):
-    """Run a job that saves after every step, and fails at the one after `steps`."""
-    run, left = Worker._read, iter(range(steps))
-
-    def step(*arguments):
-        if next(left, None) is None:
-            raise Stopped
-        return run(*arguments)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(worker, "SAVE_EVERY_SECONDS", 0)
-        patch.setattr(Worker, "_read", step)
+    with stopping_after(steps, worker):
         lm.score_files(*arguments, **LANES | options)
 
 
