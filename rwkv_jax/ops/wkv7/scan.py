@@ -32,7 +32,11 @@ def _scan(x: Inputs, state: Matrix, starts: Starts) -> tuple[Vectors, Matrix]:
         return s, _apply(s, r)
 
     by_time = jax.tree.map(lambda t: t.swapaxes(0, 1).astype(jnp.float32), x)
-    state, y = lax.scan(step, state, (by_time, jnp.exp(by_time.log_w), starts.T))
+    tokens = by_time, jnp.exp(by_time.log_w), starts.T
+    if starts.shape[1] == 1 and is_plain_cpu(x.r):
+        # With no loop between them, a token's vectors would be worked out again for each row of the state.
+        tokens = lax.optimization_barrier(tokens)
+    state, y = lax.scan(step, state, tokens)
     return y.swapaxes(0, 1).astype(x.r.dtype), state
 
 
