@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -114,13 +114,22 @@ def _draw(
     # Without the barrier, each pass might make the noise again.
     scores, noisy = lax.optimization_barrier((scores, scores + noise))
     need = jnp.maximum(rules.top_p, _TINY) * jnp.exp(scores).sum(-1)
-    floor = jnp.full(len(scores), -jnp.inf)
-    for _ in range(_GUESSES):
+
+    def try_once(carry: Any) -> Any:
+        tries, floor, *_ = carry
         guess = jnp.where(scores > floor[:, None], noisy, -jnp.inf).argmax(-1).astype(jnp.int32)
         level = _at(scores, guess)
         likelier = jnp.where(scores > level[:, None], jnp.exp(scores), 0).sum(-1)
         is_kept = (likelier < need) | (rules.top_p >= 1)
-        floor = jnp.where(is_kept, floor, level)
+        return tries + 1, jnp.where(is_kept, floor, level), guess, is_kept
+
+    carry = 0, jnp.full(len(scores), -jnp.inf), jnp.zeros(len(scores), jnp.int32), ~wanted
+    if _is_parallel():
+        for _ in range(_GUESSES):
+            carry = try_once(carry)
+    else:
+        carry = lax.while_loop(lambda carry: (carry[0] < _GUESSES) & ~carry[3].all(), try_once, carry)
+    guess, is_kept = carry[2:]
     settled = ~wanted | (is_kept & (rules.top_k == 0) & (rules.typical_p >= 1))
 
     def after_cutting() -> Array:
