@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from rwkv_jax.bench import journeys, timing
+from rwkv_jax.bench.models import random_lm
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +52,9 @@ def test_bench_of_gradients_and_training(invoke, tmp_path):
     figures = json.loads(invoke("bench", "train", "--config", tmp_path / "c.toml", *options).stdout)
     assert (figures["method"], figures["shape"]) == ("full", [1, 8])
     assert 4 < figures["first_loss"] < 9  # Guessing among 256 ids costs 5.5.
+
+
+def test_random_weights_zero_as_many_neurons_as_trained_ones(tmp_path):
+    (tmp_path / "shape.toml").write_text("[model]\nlayers = 2\nwidth = 128\nvocab_size = 256\n")
+    traced = random_lm(tmp_path / "shape.toml").trace(list(range(64)), "layers.1.neurons")
+    assert 0.82 < (np.asarray(traced["layers.1.neurons"]) == 0).mean() < 0.9
