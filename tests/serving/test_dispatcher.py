@@ -3,6 +3,7 @@ import queue
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from rwkv_jax.engine.batch import Batch
 from rwkv_jax.lm import _complete
 from rwkv_jax.model.config import Hybrid
 from rwkv_jax.model.init import random_model
+from rwkv_jax.serving import dispatcher
 from rwkv_jax.serving.dispatcher import Dispatcher
 from rwkv_jax.serving.jobs import Done, Sampling, SharedPrompt
 from rwkv_jax.serving.refusals import Broken, NotFinite, Overflowed, Stopping
@@ -100,10 +102,17 @@ def test_a_text_that_overflows_a_hybrids_cache_is_refused_and_its_slot_is_clean_
     assert len(fits.result.tokens) == 5 and again.result.tokens == fits.result.tokens
 
 
-def test_a_long_prompt_does_not_stall_others(bench):
-    long, short = bench.job([1] * 64 * 30, max_tokens=1), bench.job("a", max_tokens=20, end_ids=[])
+def test_a_long_prompt_and_a_short_request_share_the_time(bench, monkeypatch):
+    def clock():
+        """A token takes 1 to read, and 8 to draw."""
+        return sum(each.tokens_read + 8 * each.tokens_drawn for each in bench.engine._engines.values())
+
+    monkeypatch.setattr(dispatcher, "time", SimpleNamespace(monotonic=clock))
+    long, short = bench.job([1] * 64 * 30, max_tokens=1), bench.job("a", max_tokens=100, end_ids=[])
+    ends, listen = [], short.listen
+    short.listen = lambda event: (ends.append(clock()), listen(event))
     bench.run([long, short])
-    assert [job for job, _ in bench.events[:21]] == [short] * 21
+    assert 1.1 * 800 < ends[-1] < 2 * 800  # Alone it would take 800.
 
 
 def test_the_loop_outlives_a_failed_step_and_answers_everyone_when_closed(bench, monkeypatch, until):
