@@ -31,7 +31,7 @@ def keep_compiled_programs() -> None:
         return
     folder = platformdirs.user_cache_path("rwkv-jax") / "programs"
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # What is in it will be run.
     if not os.access(folder, os.W_OK):  # JAX would warn at every program.
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
