@@ -131,16 +131,20 @@ def _as_loaded(
     from rwkv_jax.checkpoints.adapters import open_adapter
     from rwkv_jax.checkpoints.official import read_config
     from rwkv_jax.checkpoints.quantized import plan_kinds
+    from rwkv_jax.devices import on_cpu
     from rwkv_jax.model.dtypes import resolve_dtypes
     from rwkv_jax.model.model import outline
     from rwkv_jax.model.quantizing import spell_kinds, weight_bytes
     from rwkv_jax.model.sharding import check_mesh
+    from rwkv_jax.ops import cpu
 
     empty = outline(read_config(container), resolve_dtypes(dtype, None)[0])
     check_mesh(empty.config, mesh)
     kinds = plan_kinds(container, empty, quantize)
     if spelling := spell_kinds(kinds, len(empty.layers)):
         yield "quantize", spelling
+    if on_cpu() and "int8" in kinds.values():
+        yield "int8 kernel", f"no ({obstacle})" if (obstacle := cpu.kernel_obstacle()) else "yes"
     yield "weights", f"{weight_bytes(empty, kinds) / 1e6:,.1f} MB on the device"
     adapter = open_adapter(lora, empty)
     if lora:

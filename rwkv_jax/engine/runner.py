@@ -22,6 +22,7 @@ from rwkv_jax.engine.request import Start
 from rwkv_jax.engine.stops import spellings
 from rwkv_jax.engine.tuning import MOST_SLOTS, Tuning
 from rwkv_jax.model import fusing_check
+from rwkv_jax.model.cpu_kernel import with_cpu_kernel
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.fusing import FUSED, fused_blocks, fusing_obstacle
 from rwkv_jax.model.model import Model
@@ -86,7 +87,7 @@ class Runner:
         self, model: Model, mode: str, tokenizer: Tokenizer | None, tuning: Tuning, place: np.ndarray | None
     ) -> None:
         self.tuning, self._tokenizer = tuning, tokenizer
-        self._plain = jax.device_put(model) if place is None else replica(model, place)
+        self._plain = with_cpu_kernel(jax.device_put(model) if place is None else replica(model, place))
         self._ends, self._mode = self._plain.replace(layers=(), start=None), resolve_mode(self._plain, mode)
         self._is_fused = mode in ("auto", "pallas") and fusing_obstacle(self._plain) is None
         self.align, self.depth = BAND if self._is_fused else 1, len(model.layers)
