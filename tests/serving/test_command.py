@@ -26,6 +26,7 @@ from rwkv_jax.serving.server import bind
 from tests.checkpoints.test_adapters import for_web_rwkv, trained
 from tests.checks import assert_identical
 from tests.snapshots.samples import FROZEN
+from tests.test_docs import blocks
 
 ROOT = Path(__file__).parents[2]
 AXUM = """
@@ -204,9 +205,9 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
 def test_the_manuals_clients_run(launch, tmp_path, monkeypatch, capsys):
     """They need a server, so they are fenced as `py`, which the test of the other examples passes over."""
     monkeypatch.chdir(tmp_path)
-    manual = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("serving.md", "websocket.md"))
     with launch(dumps=tmp_path / "states") as server:
-        for code in re.findall(r"```py\n(.*?)```", manual, re.DOTALL):
+        for page in ("guides/serve.md", "serving.md", "websocket.md"):
+            code = "".join(blocks(ROOT / "docs" / page, "py"))
             exec(code.replace("127.0.0.1:5678", server.url.removeprefix("http://")), {})
     assert capsys.readouterr().out.endswith(f"model 'random.pth {server.service.lm.fingerprint[:8]}')\n")
 
