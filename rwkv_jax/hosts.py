@@ -109,7 +109,7 @@ def _place() -> tuple[int, int]:
 
 
 def _service() -> Any:
-    # JAX has no public way to reach the coordinator's store.
+    # JAX has no public way to the coordinator's store, and `multihost_utils` runs collectives on the devices.
     return jax._src.distributed.global_state
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.core import trace_state_clean  # The public ways to ask all run something on the device.
+from jax.extend.core import get_opaque_trace_state
 
 from rwkv_jax.display.progress import TokenBar
 from rwkv_jax.engine.engine import Engine, Replicas
@@ -134,8 +134,10 @@ class Reader:
 
 def check_untraced(name: str, arguments: Any) -> None:
     """The engine keeps arrays between calls and acts on their values, so it cannot be traced."""
-    if trace_state_clean():
-        return
+    trace = get_opaque_trace_state()
+    with jax.core.eval_context():
+        if trace == get_opaque_trace_state():  # The usual case, told without running anything on the device.
+            return
     if any(isinstance(x, jax.core.Tracer) for x in (jnp.add(0, 0), *jax.tree.leaves(arguments))):
         raise UsageError(
             f"`{name.lstrip('_')}` runs a loop on the host, so JAX cannot trace it. Call it outside `jit`, "
