@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -85,16 +85,16 @@ def find_file(source: str | os.PathLike[str], wanted: Wanted) -> Path:
     )
 
 
-def find_released(source: str, commit: str | None, wanted: Wanted) -> Path:
+def find_released(source: str, commits: Mapping[str, Iterable[str]], wanted: Wanted) -> Path:
     """Fetch a `repo:filename` whose content never changes, so that a copy from any commit will do.
 
-    `commit` is one that held it. That outlasts the file's deletion from `main`, unless history is squashed.
+    Its repo's `commits` are tried first. They outlast its deletion from `main`, unless history is squashed.
     """
     repo, _, filename = source.partition(":")
     if copy := _downloaded(Reference(repo, filename), wanted):
         return copy
     alone = replace(wanted, companions=None)
-    if commit:
+    for commit in commits.get(repo, ()):
         with contextlib.suppress(RWKVError):
             return _fetch(Reference(repo, filename, commit), alone)
     return _fetch(Reference(repo, filename), alone)

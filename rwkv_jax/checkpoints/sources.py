@@ -33,11 +33,13 @@ _ALIASES = {
     "rwkv4-world-0.1b": "BlinkDL/rwkv-4-world:RWKV-4-World-0.1B-v1-20230520-ctx4096.pth",
     "rwkv4-pile-169m": "BlinkDL/rwkv-4-pile-169m:RWKV-4-Pile-169M-20220807-8023.pth",
 }
-# Commits that held them, as public model cards say. Old files are deleted from `main` as new ones come.
+# Old files are deleted from `main` as new ones come. Public model cards and code give these commits.
 _COMMITS = {
-    "rwkv7-world-0.1b": "2c0ebae3b3a784e690e3d46bf545ecf44deceb10",
-    "rwkv7-g1j-2.9b": "99deb1d2c7338c1abdc9b03c32d49dc2c17fb490",
-    **{f"rwkv7-g1l-{size}b": "11e3c50128e479898eee79c48831a95cf3e21d91" for size in (1.5, 2.9, 7.2, 13.3)},
+    "BlinkDL/rwkv-7-world": ("2c0ebae3b3a784e690e3d46bf545ecf44deceb10",),  # It has the 0.1B.
+    "BlinkDL/rwkv7-g1": (
+        "11e3c50128e479898eee79c48831a95cf3e21d91",  # It has every G1l.
+        "99deb1d2c7338c1abdc9b03c32d49dc2c17fb490",  # It has G1j's 2.9B.
+    ),
 }
 DEMO = Path(__file__).parents[1] / "demo" / "model.safetensors"
 
@@ -80,7 +82,5 @@ def open_source(source: str | os.PathLike[str]) -> Container:
 def locate(source: str | os.PathLike[str]) -> Path:
     """Find or fetch the checkpoint named by a file, a folder, an alias, a hub repo or "demo"."""
     if isinstance(source, str) and source in _CHECKPOINT.names and not Path(source).exists():
-        return (
-            DEMO if source == "demo" else find_released(_ALIASES[source], _COMMITS.get(source), _CHECKPOINT)
-        )
+        return DEMO if source == "demo" else find_released(_ALIASES[source], _COMMITS, _CHECKPOINT)
     return find_file(source, _CHECKPOINT)

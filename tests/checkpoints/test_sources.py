@@ -101,8 +101,10 @@ OLD, NEW = (list_models()[alias].split(":")[1] for alias in ("rwkv7-g1j-2.9b", "
 
 
 def test_an_alias_outlives_its_files_deletion_from_main(hub):
-    hub.add(G1, {OLD: b"old"}, revision="99deb1d2c7338c1abdc9b03c32d49dc2c17fb490")
+    beside = list_models()["rwkv7-g1j-13.3b"].split(":")[1]
+    hub.add(G1, {OLD: b"old", beside: b"beside"}, revision="99deb1d2c7338c1abdc9b03c32d49dc2c17fb490")
     hub.add(G1, {NEW: b"new"})
+    assert locate("rwkv7-g1j-13.3b").read_bytes() == b"beside"
     assert locate("rwkv7-g1j-2.9b").read_bytes() == b"old"
     assert locate("rwkv7-g1l-2.9b").read_bytes() == b"new"  # This hub has lost that one's commit.
 
