@@ -137,8 +137,13 @@ def _keep_others(target: Path, layout: str) -> None:
     if target.name == "model.safetensors":  # It would hide a folder's shards.
         files += [*target.parent.glob("*.index.json"), *[target.with_name("config.json")] * (layout == "fla")]
     for file in files:
-        if file.is_file() and file.stat().st_size:
-            raise UsageError(f"{file} exists. Pass --overwrite to replace it, or name another place.")
+        keep_existing(file)
+
+
+def keep_existing(file: Path) -> None:
+    """Refuse to write over a file, for a command that was not given --overwrite."""
+    if file.is_file() and file.stat().st_size:
+        raise UsageError(f"{file} exists. Pass --overwrite to replace it, or name another place.")
 
 
 def _stored_dtype(dtype: DTypeLike | None, layout: str) -> np.dtype | None:

@@ -18,8 +18,10 @@ def export(
     lora: Lora = None,
     mode: Annotated[str, Option(help="auto or rnn, which is the one that takes any length.")] = "auto",
     step: Annotated[bool, Option("--step", help="Take one token a row, with no loop in the graph.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is there.")] = False,
 ) -> None:
     """Write the model as a graph for other runtimes: tokens and state in, logits and state out."""
+    from rwkv_jax.checkpoints.convert import keep_existing
     from rwkv_jax.checkpoints.files import open_checkpoint, read_model
     from rwkv_jax.checkpoints.official import read_config
     from rwkv_jax.integrations.export import export_model, is_onnx, writer_for
@@ -33,6 +35,8 @@ def export(
     if is_onnx(out) and dtypes[0] != "float32":
         raise UsageError("An ONNX graph is float32. Leave out --dtype, or name a .stablehlo file.")
     writer_for(out.expanduser())
+    if not overwrite:
+        keep_existing(out.expanduser())
     container = open_checkpoint(model)
     check_exportable(read_config(container))
     loaded = read_model(container, *dtypes, lora, quantize)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from rwkv_jax.errors import RWKVError, UsageError
 from rwkv_jax.integrations.extras import needing
@@ -69,8 +70,8 @@ class HarnessModel(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        """The harness keeps its cached prompts under this name."""
-        return f"rwkv-jax-{self._template.name}"
+        """The harness keeps its cached prompts under this name, so it differs between folders' templates."""
+        return f"rwkv-jax-{self._template.name}-{xxhash.xxh3_64_hexdigest(self._template.saved.encode())}"
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         """The harness records this with its results."""

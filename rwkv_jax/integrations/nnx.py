@@ -4,18 +4,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.integrations.extras import needing
 from rwkv_jax.model.block import Stream
 from rwkv_jax.model.config import kernel_heads
+from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.forward import forward, hidden_states, run_block
 from rwkv_jax.model.model import Model, check_model
 from rwkv_jax.model.projections import LoRA
 from rwkv_jax.model.quantized import is_quantized
 from rwkv_jax.model.state import State, check_shapes, with_matrices
+from rwkv_jax.model.variants import is_floating
 from rwkv_jax.ops.span import as_array, check_span
 from rwkv_jax.ops.wkv7.modes import choose_mode
 
@@ -26,11 +28,14 @@ __all__ = ["RWKV", "RWKVBlock"]
 
 
 class RWKV(nnx.Module):
-    """A whole model. Weights are `nnx.Param`, an adapter's are `nnx.LoRAParam`, quantised ones neither."""
+    """A whole model. Weights are `nnx.Param`, an adapter's are `nnx.LoRAParam`, quantised ones neither.
 
-    def __init__(self, model: Model) -> None:
+    Params are float32, since bfloat16 loses small updates. `param_dtype=None` leaves them as they are.
+    """
+
+    def __init__(self, model: Model, *, param_dtype: DTypeLike | None = "float32") -> None:
         check_model(model)
-        self.weights = nnx.data(_variables(model))
+        self.weights = nnx.data(_variables(model, param_dtype))
 
     @property
     def model(self) -> Model:
@@ -53,11 +58,11 @@ class RWKV(nnx.Module):
 class RWKVBlock(nnx.Module):
     """One of a model's layers, with its norms and residual connections, for a network of one's own."""
 
-    def __init__(self, model: Model, layer: int = 0) -> None:
+    def __init__(self, model: Model, layer: int = 0, *, param_dtype: DTypeLike | None = "float32") -> None:
         check_model(model)
         if not isinstance(layer, int) or not -len(model.layers) <= layer < len(model.layers):
             raise UsageError(f"There is no layer {layer!r} in a model of {len(model.layers)} layers.")
-        self.weights = nnx.data(_variables(model.layers[layer]))
+        self.weights = nnx.data(_variables(model.layers[layer], param_dtype))
         self.start = nnx.data(None if model.start is None else nnx.Param(model.start[layer]))
         self._config, self._dtype = model.config, model.dtype
 
@@ -104,12 +109,17 @@ class RWKVBlock(nnx.Module):
         return state
 
 
-def _variables(tree: Any) -> Any:
+def _variables(tree: Any, param_dtype: DTypeLike | None) -> Any:
+    dtype = None if param_dtype is None else resolve_dtypes("float32", param_dtype)[1]
+
+    def cast(weight: Any) -> Any:
+        return weight if dtype is None or not is_floating(weight) else jnp.asarray(weight, dtype)
+
     def wrap(node: Any) -> Any:
         if isinstance(node, LoRA):
             down, up = nnx.LoRAParam(node.down), nnx.LoRAParam(node.up)
-            return node.replace(base=_variables(node.base), down=down, up=up)
-        return jax.tree.map(nnx.Variable, node) if is_quantized(node) else nnx.Param(node)
+            return node.replace(base=_variables(node.base, dtype), down=down, up=up)
+        return jax.tree.map(nnx.Variable, node) if is_quantized(node) else nnx.Param(cast(node))
 
     return jax.tree.map(wrap, tree, is_leaf=lambda node: isinstance(node, LoRA) or is_quantized(node))
 

@@ -146,7 +146,7 @@ class States:
         path = self._store.path
         claim = filelock.FileLock(path.with_suffix(".lock"), timeout=0, thread_local=False)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)  # It will hold clients' text.
             claim.acquire()
         except filelock.Timeout:
             raise SnapshotError(f"Another server is using {path}. Each needs its own --states.") from None

@@ -200,11 +200,13 @@ def test_a_title_that_could_be_the_header_is_named(save, content):
         read(save("a.csv", content))
 
 
-def test_spaces_that_may_be_layout_are_kept_with_a_warning(save):
-    with pytest.warns(UserWarning, match="a space after each delimiter"):
-        assert pairs(save("a.csv", "id, text\n1, a\n")) == [("1", " a")]
-    with pytest.warns(UserWarning, match="a space after each delimiter"):
-        assert read(save("b.csv", "text, before\na, b\n"), context="before")[0].context == " b"
+@pytest.mark.parametrize("delimiter", ",;|\t")
+def test_a_file_laid_out_with_spaces_reads_as_the_clean_one(save, delimiter):
+    clean = 'id~text\n1~a b\n2~"c, ""d""\ne"\n3~" f"\n'
+    wanted = [("1", "a b"), ("2", 'c, "d"\ne'), ("3", " f")]
+    assert pairs(save("a.csv", clean.replace("~", delimiter))) == wanted
+    assert pairs(save("b.csv", clean.replace("~", f"{delimiter} "))) == wanted
+    assert pairs(save("c.csv", f"id{delimiter}text\n1{delimiter} a\n")) == [("1", " a")]
 
 
 def test_one_column_has_no_delimiter(save):

@@ -90,8 +90,11 @@ def test_the_command_writes_the_promised_names(command, tensors):
     for bad in (-1, 256, 2**32 + 5):
         assert np.isnan(run([[bad], [5]])[0]).all((1, 2)).tolist() == [True, False]
 
-    command("export", "step.onnx", "--step")
-    assert "Scan" not in {node.op_type for node in onnx.load("step.onnx").graph.node}
+    with pytest.raises(rj.RWKVError, match="--overwrite"):
+        command("export", "out/m.onnx", "--step")
+    assert "Scan" in {node.op_type for node in onnx.load("out/m.onnx").graph.node}
+    command("export", "out/m.onnx", "--step", "--overwrite")
+    assert "Scan" not in {node.op_type for node in onnx.load("out/m.onnx").graph.node}
 
 
 def test_adapters_patches_and_a_tuned_state_are_kept(model, used, tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.text.jinja import JinjaTemplate
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal, tokens_in
@@ -228,6 +229,15 @@ def test_tasks_run_as_chats(evaluate, checkpoint, tensors, template, ending, bef
     assert found == [
         [lm.chat([{"role": "user", "content": "Two and two?"}], max_tokens=9, temperature=0).text]
     ]
+
+
+def test_models_with_templates_of_their_own_share_no_cached_prompts(harness, lm):
+    def name(opening):
+        source = "{% for m in messages %}" + opening + "{{ m.content }}\n{% endfor %}A:"
+        template = JinjaTemplate("own", (), source=source).saved
+        return harness(rj.LanguageModel(lm.model, lm.tokenizer, template=template)).tokenizer_name
+
+    assert name("Q: ") == name("Q: ") != name("User: ")
 
 
 def test_mistakes_are_named(harness, lm, checkpoint, tmp_path):

@@ -72,6 +72,18 @@ def test_an_optimizer_takes_the_step_of_the_pure_functions(shallow):
 
 
 @needs_nnx
+def test_small_updates_to_a_bfloat16_model_are_kept(shallow):
+    model = rj.load_model(shallow[0], dtype="bfloat16")
+    for net in (RWKV(model), RWKVBlock(model)):
+        before = jax.tree.map(np.array, nnx.state(net, nnx.Param))
+        nnx.Optimizer(net, optax.sgd(1e-4), wrt=nnx.Param).update(net, before)
+        pairs = zip(jax.tree.leaves(before), jax.tree.leaves(nnx.state(net, nnx.Param)), strict=True)
+        assert all((np.array(new) != old)[old != 0].all() for old, new in pairs)
+    assert RWKV(model).model.dtype == "bfloat16"
+    assert_identical(RWKV(model, param_dtype=None).model, model)
+
+
+@needs_nnx
 def test_an_adapter_trains_alone_over_quantised_weights(shallow):
     model = rj.add_lora(rj.load_model(shallow[0], quantize="int8"), jax.random.key(0), rank=2, alpha=2)
     net = RWKV(model)

@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -101,6 +102,13 @@ def test_top_p_of_one_samples_from_everything(pipeline):
     # In float32 the running sum of these probabilities stays below 1, which makes the package greedy.
     logits = np.linspace(0, 0.1, 10, dtype=np.float32)
     assert {pipeline.sample_logits(logits, top_p=1) for _ in range(200)} == set(range(10))
+
+
+def test_an_invalid_byte_does_not_hide_the_rest_of_the_text(pipeline):
+    ids = iter([*(byte + 1 for byte in b"a\xc3b\xffc\xc3\xa9"), 0, 98])
+    scripted = copy.copy(pipeline)
+    scripted.model = SimpleNamespace(forward=lambda *_: (99.0 * (np.arange(300) == next(ids)), None))
+    assert scripted.generate("?", 9) == "a\ufffdb\ufffdcé"
 
 
 def test_a_tiny_temperature_is_greedy(pipeline):

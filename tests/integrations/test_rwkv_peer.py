@@ -157,11 +157,13 @@ def test_generated_text(both, settings):
     def script(side):
         pieces = []
         _, state = side.model.forward(side.pipeline.encode(CONTEXT), None)
-        args = side.Args(token_ban=[0, *range(128, 257)], **settings)
+        # The package shows no text after a token that is no whole character, unless the next completes it.
+        broken = [token for token in range(65536) if "\ufffd" in side.pipeline.decode([token])]
+        args = side.Args(token_ban=broken, **settings)
         return side.pipeline.generate("And then", 40, args, pieces.append, state), pieces
 
     ours, theirs = both(script)
-    assert ours == theirs and len(ours[1]) > 10
+    assert ours == theirs and len(ours[1]) == 40
 
 
 def test_digits_stops_and_split_characters(both, torch):

@@ -123,3 +123,4 @@ def test_responses_keep_to_their_budget_and_outlive_the_server(launch, lm, tmp_p
         ] * 3 + [404]
     with launch(**settings) as server:
         assert [len(server.service.responses), status(server, ids[2])] == [2, 200]
+    assert (tmp_path / "responses").stat().st_mode & 0o077 == 0

@@ -2,7 +2,6 @@
 
 import csv
 import re
-import warnings
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
@@ -47,30 +46,28 @@ def read(source: Source, fields: Fields) -> Records:
             return
         header = _find_header(stream.head, fields.text, source)
         fields.require(header.names, source.name, source.partitions)
-        names, width = _distinct(header.names), len(header.names)
-        if set(fields.columns(names)) - {names[0]} and all(name.startswith(" ") for name in names[1:]):
-            warnings.warn(
-                f"The header of {source.name} has a space after each delimiter. If its rows do too, that "
-                "space is read as part of the cell. Remove those spaces if they are only layout.",
-                stacklevel=1,
-            )
+        width = len(header.names)
+        # In a file that is laid out as `id, text`, spaces before a cell are no part of it.
+        spaced = width > 1 and all(name.startswith(" ") for name in header.names[1:])
+        names = _distinct([name.lstrip(" ") for name in header.names] if spaced else header.names)
         text = stream.lines()
         for line in islice(text, header.end):
             stream.consume(line)
         # In a single column, commas and semicolons are text: a spreadsheet quotes only its own kind.
         delimiter = header.delimiter if width > 1 else _NO_DELIMITER
         tabbed = header.delimiter == "\t"
-        quoted = not (tabbed and _has_bare_quotes(islice(_split(stream.head), header.end, None), delimiter))
+        sample = islice(_split(stream.head), header.end, None)
+        quoted = not (tabbed and _has_bare_quotes(sample, delimiter, spaced))
         number = header.end + 1
-        entries = _entries(text, delimiter, quoted)
+        entries = _entries(text, delimiter, quoted, spaced)
         for raw, lines, cells, doubt in _unmerged(entries, width) if delimiter == "\t" else entries:
             error = stream.consume(raw) or doubt
             first, number = number, number + lines
             if cells is None and tabbed:
-                cells = raw.rstrip("\r\n").split(delimiter)
+                cells = _unquoted(raw, delimiter, spaced)
             if cells is None:
                 error = "a quote is not closed, or text follows its close; double any quote inside a cell"
-                cells = _before_quote(raw, delimiter)
+                cells = _before_quote(raw, delimiter, spaced)
             elif raw.isspace() or (width > 1 and not "".join(cells).strip()):
                 continue
             elif len(cells) != width and error != too_large():
@@ -89,14 +86,19 @@ def _split(text: str) -> Iterator[str]:
     return (match[0] for match in _LINE.finditer(text))
 
 
-def _before_quote(line: str, delimiter: str) -> list[str]:
+def _unquoted(line: str, delimiter: str, spaced: bool) -> list[str]:
+    cells = line.rstrip("\r\n").split(delimiter)
+    return [cell.lstrip(" ") for cell in cells] if spaced else cells
+
+
+def _before_quote(line: str, delimiter: str, spaced: bool) -> list[str]:
     """The cells of a broken line that can still be trusted."""
-    return line.partition('"')[0].split(delimiter)[:-1]
+    return _unquoted(line.partition('"')[0], delimiter, spaced)[:-1]
 
 
-def _parse(text: str, delimiter: str) -> tuple[list[str] | None, bool]:
+def _parse(text: str, delimiter: str, spaced: bool) -> tuple[list[str] | None, bool]:
     """The cells, or None if the quotes are broken; and whether it ends inside a quoted cell."""
-    reader = csv.reader((text, '"'), delimiter=delimiter, strict=True)
+    reader = csv.reader((text, '"'), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     try:
         cells = next(reader)
     except csv.Error:
@@ -104,22 +106,24 @@ def _parse(text: str, delimiter: str) -> tuple[list[str] | None, bool]:
     return (cells, False) if reader.line_num == 1 else (None, True)
 
 
-def _entries(lines: Iterator[str], delimiter: str, quoted: bool = True) -> Iterator[_Entry]:
+def _entries(
+    lines: Iterator[str], delimiter: str, quoted: bool = True, spaced: bool = False
+) -> Iterator[_Entry]:
     """Group lines into rows. A broken quote spoils its own line, and those it swallowed are read again."""
     again: Iterator[str] = iter(())
     while line := next(again, "") or next(lines, ""):
         if not quoted or '"' not in line:
-            yield _Entry(line, 1, line.rstrip("\r\n").split(delimiter))
+            yield _Entry(line, 1, _unquoted(line, delimiter, spaced))
             continue
-        cells, is_open = _parse(line, delimiter)
+        cells, is_open = _parse(line, delimiter, spaced)
         rest, count = "", 1
         while is_open and len(rest) <= formats.ROW_LIMIT and (more := next(again, "") or next(lines, "")):
             rest += more
             count += 1
             if '"' in more:
-                is_open = _parse('"' + more, delimiter)[1]
+                is_open = _parse('"' + more, delimiter, spaced)[1]
         if rest and not is_open:
-            cells = _parse(line + rest, delimiter)[0]
+            cells = _parse(line + rest, delimiter, spaced)[0]
         if rest and cells is None:
             again, rest, count = chain(_split(rest), again), "", 1
         yield _Entry(line + rest, count, cells)
@@ -141,11 +145,11 @@ def _unmerged(entries: Iterator[_Entry], width: int) -> Iterator[_Entry]:
             yield _Entry(line, 1, None, None if index else doubt)
 
 
-def _has_bare_quotes(sample: Iterator[str], delimiter: str) -> bool:
+def _has_bare_quotes(sample: Iterator[str], delimiter: str, spaced: bool) -> bool:
     """Whether a TSV's quotes are plain text. A writer that quotes cells doubles every quote in them."""
     closer = '"'  # for a cell that the sample's end cuts short
     doubled = bare = 0
-    for raw, _, cells, _ in _entries(chain(sample, [closer]), delimiter):
+    for raw, _, cells, _ in _entries(chain(sample, [closer]), delimiter, spaced=spaced):
         bare += cells is None and raw != closer
         for cell in cells or ():
             if '"' in cell:

@@ -29,6 +29,16 @@ class World:
             return "\ufffd"
 
 
+def text_so_far(tokenizer: Any, tokens: list[int]) -> str:
+    """It ends with U+FFFD while a character may be unfinished, and from the World vocabulary's end token on.
+
+    The package would also wait for ever after one invalid byte, and so lose the rest of the text.
+    """
+    if isinstance(tokenizer, World) and 0 not in tokens:
+        return b"".join(tokenizer.idx2token.get(token, b"") for token in tokens).decode(errors="replace")
+    return tokenizer.decode(tokens)
+
+
 def named_tokenizer(name: str | os.PathLike[str]) -> Any:
     if name == _WORLD:
         return World()

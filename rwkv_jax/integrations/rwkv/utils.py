@@ -9,7 +9,7 @@ import numpy as np
 
 from rwkv_jax.errors import UsageError
 from rwkv_jax.integrations.rwkv.tensor import as_numpy
-from rwkv_jax.integrations.rwkv.tokenizers import named_tokenizer
+from rwkv_jax.integrations.rwkv.tokenizers import named_tokenizer, text_so_far
 
 # A token whose text lies within this pays no frequency penalty, so that numbers and indents can repeat.
 _MAY_REPEAT = " \t0123456789"
@@ -84,7 +84,7 @@ class PIPELINE:
             counts = {seen: count * args.alpha_decay for seen, count in counts.items()}
             counts[token] = counts.get(token, 0) + (self.decode(unread) not in _MAY_REPEAT)
             unshown.append(token)
-            if "\ufffd" not in (piece := self.decode(unshown)):
+            if not (piece := text_so_far(self.tokenizer, unshown)).endswith("\ufffd"):
                 unshown.clear()
                 pieces.append(piece)
                 if callback:
