@@ -1,6 +1,8 @@
 import contextlib
 import gc
 import os
+import random
+import secrets
 from pathlib import Path
 
 import jax
@@ -25,6 +27,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DATA = Path(os.environ.get("RWKV_JAX_DATA", Path(__file__).parents[2] / "shared" / "data")).absolute()
+
+
+def pytest_sessionfinish():
+    """pytest ends with a full collection, and xdist interrupts a worker that takes five seconds to end."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def same_seeds(request, monkeypatch):
+    """Generating without a seed draws a new one each time, but the same ones in each run of a test."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(request.node.nodeid).getrandbits)
 
 
 @pytest.fixture(scope="session")

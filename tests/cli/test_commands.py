@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -13,10 +14,12 @@ import pytest
 import rwkv_jax as rj
 
 # A test run in the background ignores Ctrl-C, and so would its children.
+# Python also drops a Ctrl-C that comes during a collector's callback, and JAX has one.
 INTERRUPTIBLE = (
     sys.executable,
     "-c",
-    "import signal as s, rwkv_jax.cli as cli; s.signal(s.SIGINT, s.default_int_handler); cli.main()",
+    "import gc, signal as s, rwkv_jax.cli as cli\n"
+    "gc.disable(); s.signal(s.SIGINT, s.default_int_handler); cli.main()",
 )
 
 
@@ -75,7 +78,7 @@ def test_ctrl_c_while_standard_input_is_idle(checkpoint, compress):
     command = [*INTERRUPTIBLE, "score", "-", "-m", checkpoint]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     # More than a pipe holds, so once it is written the reader has begun. The line has no end, so it waits.
-    content = compress(b'"' + os.urandom(200_000).hex().encode())
+    content = compress(b'"' + random.Random(0).randbytes(200_000).hex().encode())
     with subprocess.Popen(command, **pipes) as process:
         process.stdin.write(content)
         process.stdin.flush()

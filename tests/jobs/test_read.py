@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.jobs.reading import corpus
 from tests.checks import assert_equal, numbers, random_ids
-from tests.jobs.stopping import stopping_after
+from tests.jobs.stopping import stalling_after, stopping_after
 from tests.jobs.test_files import jsonl
 from tests.snapshots.samples import FROZEN, files_in
 
@@ -229,12 +228,8 @@ def test_a_full_disk_is_an_error_and_loses_nothing(command, lm, monkeypatch, cal
 def test_kill_9_loses_nothing_and_a_second_job_is_refused(command, lm, checkpoint):
     texts = random_ids(range(150))
     jsonl(Path("in.jsonl"), [{"text": ids} for ids in texts])
-    script = (
-        "import rwkv_jax.cli as cli, rwkv_jax.jobs.reading.corpus as c; c.SAVE_EVERY_SECONDS = 0; cli.main()"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", script, *JOB, "-m", checkpoint, "--dtype=float32"]
-    ) as process:
+    program = stalling_after(100, "rwkv_jax.jobs.reading.journal.ReadJournal.save_progress")
+    with subprocess.Popen([*program, *JOB, "-m", checkpoint, "--dtype=float32"]) as process:
         try:
             while len(rj.SnapshotStore("store")) < 3:
                 assert process.poll() is None

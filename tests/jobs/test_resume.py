@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from rwkv_jax.jobs import outputs
 from rwkv_jax.jobs.scoring import worker
 from rwkv_jax.jobs.table_job import TableJob
 from tests.checks import assert_equal
-from tests.jobs.stopping import Stopped, stopping_after
+from tests.jobs.stopping import Stopped, stalling_after, stopping_after
 from tests.jobs.test_files import LANES, jsonl, read
 
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -267,15 +266,14 @@ def test_a_full_disk_at_any_write_is_an_error_and_loses_nothing(tmp_path, lm, in
 def test_kill_9_loses_nothing_and_a_second_job_is_refused(tmp_path, lm, checkpoint):
     texts = [RANDOM.integers(1, 256, size=n).tolist() for n in RANDOM.integers(1, 400, size=300)]
     source, out = jsonl(tmp_path / "in.jsonl", [{"text": ids} for ids in texts]), tmp_path / "s.parquet"
-    script = "import rwkv_jax.cli as c, rwkv_jax.jobs.scoring.worker as w; w.SAVE_EVERY_SECONDS = 0; c.main()"
-    count = 0
+    program, count = stalling_after(250, "rwkv_jax.engine.worker.Worker._read"), 0  # A fifth of the job.
 
     def fragments():
         return len(list(tmp_path.glob("s.parquet.partial/*/rows-*")))
 
     for attempt in range(3):
         options = ["-m", checkpoint, "-o", out, "--dtype=float32", "--batch-size=3", "--step-tokens=16"]
-        with subprocess.Popen([sys.executable, "-c", script, "score", source, *options]) as process:
+        with subprocess.Popen([*program, "score", source, *options]) as process:
             try:
                 while fragments() < count + 8:
                     assert process.poll() is None

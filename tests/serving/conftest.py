@@ -18,6 +18,12 @@ async def pretend(service):
     service.warm = True
 
 
+def load_of(server):
+    """The jobs that run and that wait, when none is between the two."""
+    with server.dispatcher._changed:
+        return len(server.dispatcher._running), server.dispatcher.waiting
+
+
 @pytest.fixture(scope="session")
 def launch(lm, tmp_path_factory):
     """Starts a server on a free port. All have the same shapes, so only the first compiles."""
@@ -48,8 +54,10 @@ def shared_server(launch):
 
 
 @pytest.fixture
-def server(shared_server):
+def server(shared_server, until):
     yield shared_server
+    # A client that has left is noticed a little later, and the next test must not meet its jobs.
+    until(lambda: load_of(shared_server) == (0, 0) and not any(shared_server.dispatcher._is_busy.values()))
     for state in shared_server.service.states.listing():
         shared_server.service.states.delete(state)
 

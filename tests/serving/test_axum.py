@@ -9,6 +9,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.serving.axum.components import DynamicGamma, Guidance, Nucleus, Typical
 from tests.checks import assert_equal, numbers
+from tests.serving.conftest import load_of
 
 
 def part(type_id, **params):
@@ -216,13 +217,13 @@ def test_a_timeout_or_a_lost_client_changes_nothing(server, ws, open_socket, unt
         server.http.stream("POST", "/v1/completions", json=hog),
         server.http.stream("POST", "/v1/completions", json=hog),
     ):
-        queued = server.dispatcher.waiting
+        until(lambda: load_of(server) == (4, 4))
         assert "timeout" in ws.error("infer", request | {"timeout": 1})
         with open_socket(server.url) as other:
             other.send("infer", request)
-            until(lambda: server.dispatcher.waiting == queued + 1)
+            until(lambda: load_of(server) == (4, 5))
             assert ws("echo", {"not": ["blocked"]}) == {"not": ["blocked"]}
-        until(lambda: server.dispatcher.waiting == queued)
+        until(lambda: load_of(server) == (4, 4))
     assert server.service.states.get("s").n_tokens == 0
     assert ws("infer", request)["prompt_tokens"] == 1
 

@@ -30,7 +30,10 @@ def test_wide_requests_leave_a_slot_and_have_a_batch_apart(server, until):
 
 def test_a_long_prompt_waits_while_others_have_their_time(server, until, monkeypatch):
     monkeypatch.setattr(server.dispatcher, "_heavy_after", float("inf"))
+    monkeypatch.setattr(service, "_MOST_UNREAD", float("inf"))  # A paused text would give up its time.
+    generated = server.dispatcher.totals["generated_tokens"]
     with server.http.stream("POST", "/v1/completions", json=ENDLESS):
+        until(lambda: server.dispatcher.totals["generated_tokens"] > generated)
         read = server.dispatcher._engines[False].tokens_read
         long = threading.Thread(target=short, args=[server], kwargs={"prompt": "long " * 100})
         long.start()
@@ -109,7 +112,7 @@ def test_a_client_that_stops_reading_pauses_its_text_and_may_lose_its_slot(serve
     head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json"
     with socket.create_connection(("127.0.0.1", server.http.base_url.port), 60) as connection:
         connection.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
-        until(lambda: server.dispatcher.slots_used == 1)
+        until(lambda: server.dispatcher._running)
         (job,) = list(server.dispatcher._running)
 
         def is_paused():

@@ -6,7 +6,6 @@ import json
 import pickle
 import shutil
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -207,13 +206,13 @@ def test_a_failed_overwrite_leaves_the_old_snapshot(module, step, error, path, m
 
 def test_a_writer_that_is_racing_or_killed_leaves_a_whole_snapshot(path):
     writer = start("for n in range(1, 10**6):\n    sample(n).save(args[0])", path)
-    seen, deadline = set(), time.monotonic() + 60
+    seen = set()
     try:
-        while len(seen) < 8 and time.monotonic() < deadline:
+        while len(seen) < 8 and writer.poll() is None:
             loaded = rj.Snapshot.load(path)
             assert_same(loaded, sample(loaded.n_tokens))
             seen.add(loaded.n_tokens)
-        while len(list(path.glob("arrays-*"))) < 2 and time.monotonic() < deadline:
+        while len(list(path.glob("arrays-*"))) < 2 and writer.poll() is None:
             pass
     finally:
         writer.kill()

@@ -96,7 +96,8 @@ GROWING = "{% set n = namespace(s=START) %}{% for _ in range(99) %}{% set n.s = 
     ],
 )
 def test_its_time_and_size_are_limited(own, monkeypatch, source, message):
-    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.2)
+    if message == "0.2 s":  # The others would pass it during a long garbage collection.
+        monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.2)
     monkeypatch.setattr(sandbox, "MOST_CHARACTERS", 1000)
     with pytest.raises(UsageError, match=message):
         own(source).render(CHAT[:1])

@@ -4,7 +4,6 @@ import gzip
 import json
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import rwkv_jax as rj
 from rwkv_jax.training import settings
 from rwkv_jax.training.step import Stepper
 from tests.checks import assert_equal, assert_identical
+from tests.jobs.stopping import stalling_after
 from tests.jobs.test_files import jsonl
 from tests.snapshots.samples import FROZEN, ROOT, files_in
 from tests.training.test_batches import write_binidx
@@ -78,7 +78,8 @@ def test_a_new_model_learns_and_loads_with_its_tokenizer(unbroken):
 
 def test_killed_and_started_again_it_gives_the_unbroken_runs_losses_and_weights(unbroken):
     file = write_toml(config(train={"save_seconds": 0}))
-    with subprocess.Popen([sys.executable, "-m", "rwkv_jax", "train", file]) as process:
+    program = stalling_after(25, "rwkv_jax.training.step.Stepper.step")
+    with subprocess.Popen([*program, "train", file]) as process:
         try:
             while not Path("run/metrics.csv").exists() or Path("run/metrics.csv").read_text().count("\n") < 6:
                 assert process.poll() is None

@@ -1,7 +1,6 @@
 """Long work shows its progress, and Ctrl-C leaves the model and its snapshots as they were."""
 
 import io
-import signal
 import sys
 
 import pytest
@@ -32,17 +31,13 @@ def test_work_shows_a_bar_and_can_be_interrupted(lm, label, monkeypatch):
     def interrupted(bar, *arguments):
         show(bar, *arguments)
         if bar._bar.desc == label:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
 
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(sys, "stderr", terminal := Terminal())
-            patch.setattr(progress, "tqdm", lambda **settings: tqdm(**settings | {"delay": 0}))
-            patch.setattr(progress.TokenBar, "show", interrupted)
-            WORK[label](lm, doc)
-    finally:
-        signal.signal(signal.SIGINT, earlier)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(sys, "stderr", terminal := Terminal())
+        patch.setattr(progress, "tqdm", lambda **settings: tqdm(**settings | {"delay": 0}))
+        patch.setattr(progress.TokenBar, "show", interrupted)
+        WORK[label](lm, doc)
     assert f"{label}: " in terminal.getvalue()
     assert "\x1b[A" not in terminal.getvalue()  # A notebook would print it.
     assert_identical(WORK[label](lm, doc), wanted)
