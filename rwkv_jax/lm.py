@@ -33,6 +33,7 @@ from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.model import Model, check_model, model_card
 from rwkv_jax.model.patching import Patch
 from rwkv_jax.model.placing import shard_model
+from rwkv_jax.model.programs import check_code_is_unchanged
 from rwkv_jax.model.state import State
 from rwkv_jax.model.texts import check_count, is_iterable, one_or_many
 from rwkv_jax.ops.wkv7.check import check_kernel
@@ -130,6 +131,7 @@ class LanguageModel:
         mesh: MeshLike | None = None,
     ) -> None:
         check_model(model)
+        check_code_is_unchanged(model)
         if mesh is not None:
             model = shard_model(model, make_mesh(mesh))
         resolve_mode(model, mode)

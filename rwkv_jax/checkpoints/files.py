@@ -174,7 +174,8 @@ def read_model(
             digests[name] = weight_digest(values)
             if name in kinds:
                 return quantize_matrix(kinds[name], values, digests[name])
-            is_weight = values.ndim and is_floating(wanted)  # A variant may also hold indices and settings.
+            # A variant may also hold indices, settings and the arrays of patches.
+            is_weight = values.ndim and is_floating(wanted) and "hooks" not in name.split(".")
             return values.astype(param_dtype if is_weight else wanted.dtype, copy=False)
 
         def read(name: str, wanted: Array) -> Any:

@@ -67,8 +67,11 @@ class Block(struct.PyTreeNode):
 
 def is_plain(block: Block) -> bool:
     """Whether it is a `Block` of the library's own parts, of which the engine and meshes may assume more."""
-    kinds = _node_types(jax.tree.structure(block))
-    return type(block) is Block and all(is_ours(kind) or kind in (tuple, type(None)) for kind in kinds)
+    return type(block) is Block and is_of_our_parts(block)
+
+
+def is_of_our_parts(tree: Any) -> bool:
+    return all(is_ours(kind) or kind in (tuple, type(None)) for kind in _node_types(jax.tree.structure(tree)))
 
 
 def _node_types(structure: Any) -> Iterator[type]:

@@ -18,7 +18,7 @@ from rwkv_jax.model.lora import lora_projections
 from rwkv_jax.model.model import Model, named_weights, path_name, stock_config
 from rwkv_jax.model.patching import all_hooks, patched_points
 from rwkv_jax.model.placing import BY_VOCABULARY
-from rwkv_jax.model.programs import exact_digest, program_digest
+from rwkv_jax.model.programs import check_code_is_unchanged, exact_digest, program_digest
 from rwkv_jax.model.quantized import is_quantized
 from rwkv_jax.model.quantizing import source_digest
 from rwkv_jax.model.variants import changes_of, has_own_code, is_floating, outline_of, unpatched
@@ -29,6 +29,7 @@ _digests: dict[int, str] = {}
 
 def fingerprint(model: Model) -> str:
     """It leaves out patches, since a patched model and its original share snapshots."""
+    check_code_is_unchanged(model)
     model, weights = unpatched(model), {}
     for path, weight in jax.tree.leaves_with_path(model, is_leaf=is_quantized):
         if is_quantized(weight):

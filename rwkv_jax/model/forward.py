@@ -9,10 +9,10 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from rwkv_jax.devices import MODEL, check_mesh_context
+from rwkv_jax.devices import MODEL, axis_size, check_mesh_context
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model import parallel
-from rwkv_jax.model.block import is_plain
+from rwkv_jax.model.block import is_of_our_parts, is_plain
 from rwkv_jax.model.config import kernel_heads
 from rwkv_jax.model.hooks import EMBEDDING
 from rwkv_jax.model.ids import device_ids, lookup
@@ -74,7 +74,12 @@ def check_inputs(
 
 def head(model: Model, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
     """The float32 logits of hidden states."""
-    return _head(model.head, check_hidden(model, hidden), model.config.vocab_size, model.mesh)
+    return _head(model.head, check_hidden(model, hidden), model.config.vocab_size, head_mesh(model))
+
+
+def head_mesh(model: Model) -> Mesh | None:
+    """The mesh over which to split the head by hand, if any. A user's head must see all the logits."""
+    return model.mesh if axis_size(model.mesh, MODEL) == 1 or is_of_our_parts(model.head) else None
 
 
 def resolve_mode(model: Model, mode: str = "auto", *, length: int = 4096) -> str:

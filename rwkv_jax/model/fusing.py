@@ -36,8 +36,10 @@ def fusing_obstacle(model: Model) -> str | None:
         return "the model has patches"
     parts = jax.tree.leaves(model.replace(start=None), is_leaf=is_projection)
     parts = [part.base if type(part) is LoRA else part for part in parts]
-    are_known = all(type(p) in (Dense, Int8Rows, NF4Blocks) for p in parts if is_projection(p))
-    if not are_known or _blocks(model) != _blocks(outline(c, model.dtype)):
+    are_known = all(
+        type(p) in (Dense, Int8Rows, NF4Blocks) for p in (model.head, *filter(is_projection, parts))
+    )
+    if not are_known or _classes(model) != _classes(outline(c, model.dtype)):
         return "the model has parts of its own"
     plain = [part for part in parts if not isinstance(part, Int8Rows | NF4Blocks)]
     if any(weight.dtype != jnp.bfloat16 for weight in jax.tree.leaves(plain)):
@@ -45,11 +47,13 @@ def fusing_obstacle(model: Model) -> str | None:
     return None
 
 
-def _blocks(model: Model) -> Any:
-    """The classes and settings of everything in the layers but their matrices."""
-    structure = jax.tree.structure(
-        [layer.replace(mesh=None) for layer in model.layers], is_leaf=is_projection
-    )
+def _classes(model: Model) -> Any:
+    """The classes and settings of everything but the matrices.
+
+    The kernels leave the outer norms alone, but fused programs are kept on disk by their classes' names.
+    """
+    layers = tuple(layer.replace(mesh=None) for layer in model.layers)
+    structure = jax.tree.structure(model.replace(layers=layers, mesh=None, start=None), is_leaf=is_projection)
     return structure, hash(structure)  # Equality alone overlooks the classes.
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from rwkv_jax import devices
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model import parallel
-from rwkv_jax.model.forward import check_hidden
+from rwkv_jax.model.forward import check_hidden, head_mesh
 from rwkv_jax.model.ids import device_ids
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.projections import Projection
@@ -44,8 +44,8 @@ def judge_targets(
     vocab_size = model.config.vocab_size
     budget = _LOGITS_ON_CPU if devices.on_cpu() else _LOGITS_ON_ACCELERATOR
     block = max(1, min(_MOST_POSITIONS, budget // vocab_size, ids.size))
-    if model.mesh is not None:
-        return _judge_on_mesh(model.head, hidden, device_ids(ids, vocab_size), block, vocab_size, model.mesh)
+    if (mesh := head_mesh(model)) is not None:
+        return _judge_on_mesh(model.head, hidden, device_ids(ids, vocab_size), block, vocab_size, mesh)
     return _judge(model.head, hidden, device_ids(ids, vocab_size), block)
 
 

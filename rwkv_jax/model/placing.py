@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rwkv_jax.devices import DATA, MODEL
 from rwkv_jax.errors import UsageError
+from rwkv_jax.model.block import is_of_our_parts
 from rwkv_jax.model.model import Model, path_name
 from rwkv_jax.model.projections import Dense, LoRA, Padded, is_projection
 from rwkv_jax.model.quantized import NF4_BLOCK, NF4Blocks, NF4Rows, Quantized
@@ -36,6 +37,11 @@ def shard_model(model: Model, mesh: Mesh | None, *, over_data: bool = False) -> 
     if mesh is None:
         return model
     check_mesh(model.config, mesh)
+    if model.config.vocab_size % mesh.shape[MODEL] and not is_of_our_parts(model.head):
+        raise UsageError(
+            f"The mesh has model={mesh.shape[MODEL]}, which does not divide the {model.config.vocab_size} "
+            f"tokens, and a head of the class {type(model.head).__name__} cannot be padded. Choose another."
+        )
     model = jax.tree.map_with_path(
         lambda path, node: _place(path_name(path), node, mesh, over_data), model, is_leaf=is_projection
     )

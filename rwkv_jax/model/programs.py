@@ -13,8 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from rwkv_jax.model.forward import forward
+from rwkv_jax.errors import UsageError
+from rwkv_jax.model.block import is_of_our_parts
+from rwkv_jax.model.forward import embed, forward
 from rwkv_jax.model.model import Model
+from rwkv_jax.model.patching import Checked, all_hooks
+from rwkv_jax.model.state import init_state
+from rwkv_jax.model.variants import outline_of
+from rwkv_jax.ops.span import Span
 
 # Code may treat one token apart, and a slice of positions shows only in a text that has them.
 _LENGTHS = (1, 4096)
@@ -44,6 +50,48 @@ def program_digest(empty: Model) -> str:
         return _digest(_describe(programs, {}))
     except Exception:  # A user's code may need other shapes, and raise anything.
         return secrets.token_hex(16)
+
+
+def check_code_is_unchanged(model: Model) -> None:
+    """JAX keeps a trace by its class or function, and would not notice a new value in a variable."""
+    has_functions = any(type(f) is Checked for hooks in all_hooks(model) for _, f in hooks.functions)
+    if is_of_our_parts(model) and not has_functions:
+        return
+    empty = outline_of(model, model.dtype)
+    first, now = _first_trace.eval_shape(empty), _trace_afresh(empty)
+    # Two fresh traces differ if the code cannot be seen into.
+    if first != now and now == _trace_afresh(empty):
+        raise UsageError(
+            "A part or patch of this model computes something else than when it was first used: a global, a "
+            "class attribute or an array that it reads has changed, and JAX would go on with the old value. "
+            "Make that value a field of the part, or an argument of a `jax.tree_util.Partial`."
+        )
+
+
+@jax.tree_util.register_static
+class _Digest(str):
+    pass
+
+
+def _trace_afresh(empty: Model) -> _Digest:
+    """The digest of a trace for which JAX has no cache."""
+    block = jax.jit(lambda layer, *arguments: layer(*arguments, Span(None, None), "rnn"))
+
+    def run(model: Model, tokens: Any) -> Any:
+        x, shared, states = embed(model, tokens), model.layers[0].begin(tokens), []
+        for layer, state in zip(model.layers, init_state(model, 1).layers, strict=True):
+            x, shared, state = block(layer, x, shared, state)
+            states.append(state)
+        return model.head(model.last_norm(x), jnp.float32), states
+
+    try:
+        tokens = jax.ShapeDtypeStruct((1, _LENGTHS[-1]), jnp.int32)
+        return _Digest(_describe(jax.make_jaxpr(run)(empty, tokens), {}))
+    except Exception:
+        return _Digest(secrets.token_hex(16))
+
+
+_first_trace = jax.jit(_trace_afresh)  # JAX keeps it for as long as it does the model's other traces.
 
 
 def traced_digest(traced: Any, *, constants: bool = True) -> str:

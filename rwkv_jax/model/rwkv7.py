@@ -72,10 +72,8 @@ class TimeMix(struct.PyTreeNode):
         log_w = hook("log_decay", -math.exp(-0.5) * jax.nn.sigmoid(self.decay(xw, jnp.tanh)))
         rate = hook("rate", jax.nn.sigmoid(self.rate(xa)))
         share = None if self.residual is None else hook("value_gate", jax.nn.sigmoid(self.residual(xv)))
-        if share is None or first_v is None:
-            first_v = v = hook("v", v)
-        else:
-            v = hook("v", blend(v, first_v, share))
+        v = hook("v", v if share is None or first_v is None else blend(v, first_v, share))
+        first_v = v if first_v is None else first_v
 
         erase = _unit(heads(k) * heads(self.erase_scale))
         if hook.reaches("erase"):

@@ -1,7 +1,9 @@
 """How a model differs from the stock one that it is based on: other classes, settings or parts."""
 
 import dataclasses
-from collections.abc import Iterator
+import enum
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -35,7 +37,7 @@ def changes_of(model: Model) -> Changes:
 
 
 def has_own_code(changes: Changes) -> bool:
-    return any(part.startswith((_CLASS, _OBJECT)) for part in changes.values())
+    return any(part.startswith(_CLASS) or _OBJECT in part for part in changes.values())
 
 
 def in_words(changes: Changes) -> str:
@@ -116,6 +118,18 @@ def _parts(node: Any, path: str) -> Iterator[tuple[str, str]]:
 
 def _setting(value: Any) -> str:
     """Never with an address, since another process must say the same."""
-    if all(isinstance(x, bool | int | float | str) for x in jax.tree.leaves(value)):
+    if isinstance(value, enum.Enum):
+        return f"{_OBJECT}{type(value).__name__}.{value.name}"
+    if isinstance(value, np.generic | np.dtype):
+        return repr(value.item() if isinstance(value, np.generic) else value)
+    if isinstance(value, bool | int | float | str | None):
         return repr(value)
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_setting, value))})"
+    if isinstance(value, functools.partial):
+        return f"{_setting(value.func)} with {_setting((*value.args, *sorted(value.keywords.items())))}"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return _setting(sorted(value.items(), key=lambda item: str(item[0])))
     return _OBJECT + getattr(value, "__name__", type(value).__name__)

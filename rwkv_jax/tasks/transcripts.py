@@ -17,6 +17,7 @@ from rwkv_jax.text.messages import checked_messages, checked_tools
 
 # A text that no message holds. It stands in for a reply, to show where the template puts that.
 _MARK = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
+_UNJOINED = "\ufdd0"  # It shares a token with nothing.
 _THOUGHT = "<think"
 _THOUGHT_AND_REST = re.compile(r"\s*(<think>.*?</think>\n*)?(.*)", re.DOTALL)
 # By the last line of a prompt's opening, what a reply with no thought has before its first word.
@@ -40,6 +41,8 @@ class ChatEncoder:
             raise UsageError("A chat is text, so it needs a tokenizer. Name one.")
         self._template, self._tokenizer, self._config = template.bound(tokenizer), tokenizer, config
         self._tools = checked_tools(tools)
+        # Some tokenizers put a space before a text. A reply is encoded after a character that takes it.
+        self._anchor = _UNJOINED if self._width("a") > 1 else ""
         self._end = next(iter(template.stops), self._template.next_turn) or self._up_to_end_token()
 
     def encode(self, messages: Any, *, start_token: bool = True, first: int = 0) -> Transcript:
@@ -83,8 +86,9 @@ class ChatEncoder:
             thought, lead = " " * before[len(label) :].startswith(" ") + thought, ""
         else:
             lead = _LEADS.get(opening.rpartition("\n")[2], "") if opening else before[len(label) :]
-        own = as_ids(thought, self._tokenizer, self._config.vocab_size)
-        return prompt, np.concatenate([own, self._ids(lead + said + self._end)])
+        skipped = len(self._ids(self._anchor))
+        own = as_ids(self._anchor + thought, self._tokenizer, self._config.vocab_size)[skipped:]
+        return prompt, np.concatenate([own, self._ids(self._anchor + lead + said + self._end)[skipped:]])
 
     def _up_to_end_token(self) -> str:
         between = self._parts([_QUESTION, _INVITATION | {"content": "!"}, _QUESTION], 0)[2]
@@ -97,11 +101,13 @@ class ChatEncoder:
     def _replies_in(self, ids: Ids, messages: list[Any], first: int) -> Bool[np.ndarray, " T"]:
         """A token that is partly in a reply counts as the reply's."""
         parts, mask = self._parts(messages, first), np.zeros(len(ids), bool)
-        edges, at = np.cumsum([0, *self._widths(ids)]), 0
+        edges, at = np.cumsum([0, *self._widths(ids)]), self._width(parts[0])
         for before, said, after in zip(parts[:-1:2], parts[1::2], parts[2::2], strict=True):
-            begin = at + self._width(before.rstrip(" "))  # The model writes the space itself.
-            at += self._width(before) + self._width(said)
-            end = at + self._width(os.path.commonprefix([after, self._end]))  # noqa: RUF071
+            # All are measured from the start of `before`, where a tokenizer may put a space of its own.
+            origin = at - self._width(before)
+            begin = origin + self._width(before.rstrip(" "))  # The model writes the space itself.
+            end = origin + self._width(before + said + os.path.commonprefix([after, self._end]))  # noqa: RUF071
+            at = origin + self._width(before + said + after)
             mask[edges.searchsorted(begin, "right") - 1 : edges.searchsorted(end)] = True
         return mask
 

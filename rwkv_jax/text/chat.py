@@ -1,9 +1,10 @@
 """Chat templates: messages to the prompt that a model was trained on, and its output to a message."""
 
 import functools
+import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from rwkv_jax.errors import UsageError
@@ -40,7 +41,11 @@ class Template:
     @property
     def saved(self) -> str:
         """What a model's file holds, and `choose_template` takes."""
-        return self.name
+        if type(self) is not Template:
+            raise UsageError(
+                f"A file cannot hold a template of the class {type(self).__name__}. Use another."
+            )
+        return self.name if self == _TEMPLATES.get(self.name) else json.dumps([*astuple(self)])
 
     @property
     def calls(self) -> CallFormat:
@@ -138,7 +143,17 @@ def choose_template(name: Template | str) -> Template:
         from rwkv_jax.text.jinja import JinjaTemplate
 
         return JinjaTemplate.from_saved(name)
+    if isinstance(name, str) and name.startswith("["):
+        return _from_saved(name)
     return name if isinstance(name, Template) else built_in_template(name)
+
+
+def _from_saved(saved: str) -> Template:
+    try:
+        name, stops, *labels = json.loads(saved)
+        return Template(str(name), tuple(map(str, stops)), *map(str, labels))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"The saved chat template is damaged ({error!r}). Name another.") from None
 
 
 def built_in_template(name: str) -> Template:

@@ -32,13 +32,14 @@ from rwkv_jax.model.init import init_on_mesh
 from rwkv_jax.model.lora import add_lora, lora_projections
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.placing import shard_model, to_host, unshard_model
+from rwkv_jax.model.programs import check_code_is_unchanged
 from rwkv_jax.model.quantizing import quantization
 from rwkv_jax.model.sharding import check_mesh
 from rwkv_jax.model.variants import cast_weights
 from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.snapshots.packing import as_folder
 from rwkv_jax.text import Tokenizer, open_tokenizer
-from rwkv_jax.text.chat import choose_template
+from rwkv_jax.text.chat import choose_template, likely_template
 from rwkv_jax.text.learning import learn_sentencepiece
 from rwkv_jax.training.batches import Batches, Packing
 from rwkv_jax.training.corpus import Corpus, Inputs
@@ -99,7 +100,8 @@ def train(
             named = settings.model.source if model is None else None
             container = None if named is None else open_checkpoint(named)
             model, tokenizer, template, source = _open_model(settings, container or model, grid)
-            identity = _identity(settings, splits, tokenizer, source)
+            chat_format = template or likely_template(model.config.vocab_size)
+            identity = _identity(settings, splits, tokenizer, chat_format, source)
         with together():
             if is_leader():
                 stack.enter_context(folder.held())
@@ -166,6 +168,7 @@ def _open_model(
     tokenizer = None if named == LEARN else fitting_tokenizer(named, config)
     if origin is None:
         model = init_on_mesh(config, key, dtypes, mesh, over_data)
+        check_code_is_unchanged(model)
         return model, tokenizer, template, " ".join(describe_changes(model)[-1:]) or None
     if isinstance(origin, Container):
         # A row needs no more than its own tokens, unless it goes on from the last.
@@ -230,12 +233,17 @@ def _needed(settings: Settings, container: Container | None) -> list[Path]:
 
 
 def _identity(
-    settings: Settings, splits: Mapping[str, Inputs], tokenizer: Tokenizer | None, source: str | None
+    settings: Settings,
+    splits: Mapping[str, Inputs],
+    tokenizer: Tokenizer | None,
+    template: str,
+    source: str | None,
 ) -> dict[str, Any]:
     tables = settings.model_dump(exclude=_FREE)
     return {f"{table}.{key}": value for table, keys in tables.items() for key, value in keys.items()} | {
         "source's weights": source,
         "tokenizer": tokenizer.fingerprint if tokenizer else settings.model.tokenizer,
+        "chat template": template,
         "training data": splits["train"].digests(),
         "validation data": splits["valid"].digests() if "valid" in splits else [],
     }

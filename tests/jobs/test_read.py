@@ -268,3 +268,9 @@ def test_mistakes_are_named_before_the_model_is_looked_for(command, arguments, m
     with pytest.raises(rj.RWKVError, match=message):
         command("read", *arguments, model="absent.pth")
     assert [path.name for path in Path().iterdir()] == ["in.jsonl"]
+
+
+def test_a_store_in_bfloat16_stays_so_when_it_is_overwritten(command, lm):
+    rj.SnapshotStore("store", dtype="bfloat16")["old"] = lm.read("a")
+    command(*JOB, "--overwrite")
+    assert (len(store := rj.SnapshotStore("store")), store.dtype) == (len(TEXTS), "bfloat16")

@@ -7,6 +7,7 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax import devices
+from rwkv_jax.model.init import random_model
 from rwkv_jax.model.placing import place_rows, shard_model
 from tests import hybrid_oracle, own_architecture
 from tests.checks import assert_equal, assert_identical, random_ids
@@ -182,3 +183,20 @@ def test_blocks_with_parts_of_their_own_split_too(architecture, mesh, tmp_path):
     state = used_state(plain)
     assert_equal(everything(split.model, place_rows(state, split.model.mesh)), everything(plain, state))
     assert split.fingerprint == rj.LanguageModel(plain).fingerprint
+
+
+class Centred(rj.blocks.Dense):
+    def __call__(self, x, out=None):
+        return (logits := super().__call__(x, out)) - logits.mean(-1, keepdims=True)
+
+
+def test_a_head_of_ones_own_sees_all_the_logits():
+    def centred(vocab_size):
+        config = rj.Config(layers=1, width=32, head_size=16, vocab_size=vocab_size)
+        model = random_model(config, jax.random.key(0))
+        return model.replace(head=Centred(model.head.weight))
+
+    plain, mesh = centred(256), devices.make_mesh("data=2,model=2")
+    assert_equal(everything(shard_model(plain, mesh), None), everything(plain, None))
+    with pytest.raises(rj.RWKVError, match="Centred cannot be padded"):
+        shard_model(centred(257), mesh)

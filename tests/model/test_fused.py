@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
 
 import rwkv_jax as rj
 from rwkv_jax.engine import runner
@@ -40,8 +41,8 @@ def quantized(kind, dense):
     return quantize_matrix(kind, np.asarray(dense.weight, np.float32), "0" * 32)
 
 
-def adapted(model):
-    model = rj.add_lora(model, jax.random.key(1), rank=8, alpha=16)
+def adapted(model, **choice):
+    model = rj.add_lora(model, jax.random.key(1), rank=8, alpha=16, **choice)
     weights = rj.get_lora(model).items()
     return rj.set_lora(
         model, {name: normal(len(name), *x.shape, dtype=jnp.float32) / 16 for name, x in weights}
@@ -112,7 +113,8 @@ def test_a_step_is_the_plain_one_and_leaves_resting_rows_alone(wide):
 
 def test_segments_with_an_adapter_are_the_plain_block_on_each_alone(wide):
     columns = [(16, 75, 1, 1), (0, 11, 2, 3), (112, 9, 2, -1), (96, 1, 0, 4)]
-    compare_segments(wide, adapted(wide).layers[1], 128, 3, columns)
+    some = adapted(wide, matrices=["att.receptance", "att.value", "att.output", "ffn.*"])
+    compare_segments(wide, some.layers[1], 128, 3, columns)
 
 
 def test_a_lone_segment_in_parts_is_the_plain_one(wide, monkeypatch):
@@ -216,4 +218,11 @@ def test_only_what_the_kernels_implement_is_fused(wide):
     assert "bfloat16" in fusing.fusing_obstacle(wide.replace(dtype=np.dtype("float32")))
     for part in ({"ffn": Gelu(**vars(layer.ffn))}, {"att": layer.att.replace(residual=None)}):
         changed = wide.replace(layers=(wide.layers[0], layer.replace(**part)))
+        assert "parts of its own" in fusing.fusing_obstacle(changed)
+
+    class Own(struct.PyTreeNode):
+        weight: jax.Array
+
+    for name in ("first_norm", "last_norm", "head"):
+        changed = wide.replace(**{name: Own(getattr(wide, name).weight)})
         assert "parts of its own" in fusing.fusing_obstacle(changed)

@@ -1,6 +1,10 @@
 """Models whose parts were changed never pass for the stock one, or for each other."""
 
+import dataclasses
+import enum
+import functools
 import gc
+from typing import Any
 from unittest.mock import Mock
 
 import jax
@@ -13,6 +17,7 @@ import rwkv_jax as rj
 from rwkv_jax.checkpoints.convert import convert
 from rwkv_jax.model import fingerprint as fingerprints
 from rwkv_jax.model.fingerprint import fingerprint
+from rwkv_jax.model.init import random_model
 from rwkv_jax.model.projections import Dense
 from rwkv_jax.model.rwkv7 import ChannelMix
 from tests.checks import assert_equal, assert_identical
@@ -125,6 +130,71 @@ def test_variants_of_one_name_or_config_each_give_their_own_results(lm, tmp_path
         with pytest.raises(rj.RWKVError, match="another job"):
             own.score_files(tmp_path / "in.txt", tmp_path / "out.jsonl")
     assert not np.allclose(seen[0], seen[1], atol=0.01)
+
+
+def test_a_layer_without_a_way_back_hands_on_the_first_ones_values(model):
+    deep = random_model(dataclasses.replace(model.config, layers=3), jax.random.key(0))
+
+    def with_residual(residual):
+        first, middle, last = deep.layers
+        return deep.replace(layers=(first, middle.replace(att=middle.att.replace(residual=residual)), last))
+
+    shut = deep.layers[1].att.residual.replace(bias=jnp.full(32, -1e4))
+    wanted = rj.forward(with_residual(shut), TOKENS)[0]
+    assert_equal(rj.forward(with_residual(None), TOKENS)[0], wanted)
+    assert_equal(rj.LanguageModel(with_residual(None)).read("hi").logits, wanted[0, -1])
+
+
+def test_code_that_reads_a_changed_variable_is_refused(model):
+    class Gained(ChannelMix):
+        gain = 2.0
+
+        def __call__(self, x, *rest):
+            return super().__call__(x * self.gain, *rest)
+
+    mask = np.ones(32, np.float32)
+    variants = (
+        with_ffn(model, lambda ffn: Gained(**vars(ffn))),
+        rj.patch(model, {"*.ffn": lambda x: x * mask}),
+    )
+    earlier = [rj.LanguageModel(variant) for variant in variants * 2]
+    Gained.gain, mask[0] = 3.0, 0
+    for variant, lm in zip(variants, earlier, strict=False):
+        with pytest.raises(rj.RWKVError, match="has changed"):
+            rj.LanguageModel(variant)
+        with pytest.raises(rj.RWKVError, match="has changed"):
+            lm.read("a")
+
+
+class Chosen(ChannelMix):
+    setting: Any = struct.field(pytree_node=False)
+
+
+Options = dataclasses.make_dataclass("Options", ["size"], frozen=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        enum.Enum("Activation", "GELU SILU"),
+        np.arange(2),
+        [Options(1), Options(2)],
+        [(abs,), (min,)],
+        [functools.partial(jax.nn.gelu, approximate=choice) for choice in (False, True)],
+    ],
+)
+def test_a_file_records_settings_of_any_usual_kind(model, tmp_path, settings):
+    saved, other = (with_ffn(model, lambda ffn, x=x: Chosen(**vars(ffn), setting=x)) for x in settings)
+    rj.save_model(saved, tmp_path)
+    rj.load_model(tmp_path, like=saved)
+    with pytest.raises(rj.RWKVError, match=r"at layers\.0\.ffn\.setting, where `like` has"):
+        rj.load_model(tmp_path, like=other)
+
+
+def test_the_arrays_of_a_saved_patch_are_not_rounded(model, tmp_path):
+    vector = np.linspace(0, 1, 32, dtype=np.float32)
+    rj.save_model(steered := rj.patch(model, {"embedding": jax.tree_util.Partial(jnp.add, vector)}), tmp_path)
+    assert_identical(rj.load_model(tmp_path, like=steered, dtype="bfloat16").hooks, vector)
 
 
 def test_another_process_finds_the_same_fingerprint(model, checkpoint):

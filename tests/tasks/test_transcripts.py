@@ -1,5 +1,6 @@
 """`lm.encode_chat`, and training on conversations."""
 
+import dataclasses
 import itertools
 import json
 
@@ -14,6 +15,7 @@ from rwkv_jax.training.corpus import Inputs
 from rwkv_jax.training.settings import DataTable
 from tests import oracle
 from tests.jobs.test_files import jsonl
+from tests.text.conftest import train_sentencepiece  # noqa: F401
 
 
 def chat(*turns):
@@ -81,6 +83,32 @@ def test_the_mask_with_tokens_of_several_bytes(lm):
     wide = rj.LanguageModel(rj.init_model(rj.Config(layers=1, width=64, vocab_size=65536), jax.random.key(0)))
     found = wide.encode_chat(chat("Hello there", "你好, good sir", "Why", "Because"), template="world")
     assert learnt(wide, found) == [" 你好, good sir\n\n", " Because\n\n"]
+
+
+def test_a_tokenizer_that_puts_a_space_before_a_text_shifts_nothing(train_sentencepiece):  # noqa: F811
+    model = rj.init_model(rj.Config(layers=1, width=64, vocab_size=290), jax.random.key(0))
+    file = train_sentencepiece(normalization_rule_name="identity", remove_extra_whitespaces=False)
+    own = rj.LanguageModel(model, file)
+    ids, mask = own.encode_chat(chat(*["the cat", "a state"] * 3))
+    assert b"".join(map(own.tokenizer.token_bytes, ids[mask].tolist())) == b" a state\n\n" * 3
+    assert own.tokenizer.decode(ids) == "User: the cat\n\nAssistant: a state\n\n" * 3
+
+
+def test_a_changed_template_is_saved_and_trained_with(lm, tmp_path):
+    own = rj.LanguageModel(lm.model, template=dataclasses.replace(lm.template, user="Q:", stops=("!",)))
+    own.save(tmp_path / "own")
+    assert rj.load(tmp_path / "own").template == own.template
+    assert own.template.saved == '["world", ["!"], "System:", "Q:", "Assistant:", ""]'  # Files hold this.
+    tables = {
+        "output": tmp_path / "run",
+        "data": {"train": jsonl(tmp_path / "in.jsonl", [{"text": chat("a", "b")}]), "context": 32},
+        "train": {"method": "lora", "steps": 1, "batch_size": 1},
+        "optimizer": {"warmup_steps": 0},
+        "lora": {"rank": 1, "matrices": "ffn.value", "layers": [-1]},
+    }
+    assert rj.train(tables, model=own).tokens == len(" b!")
+    with pytest.raises(rj.RWKVError, match="the chat template"):
+        rj.train(tables, model=lm)
 
 
 def test_a_run_learns_the_replies_and_drops_nothing(lm, tensors, tmp_path):

@@ -91,7 +91,7 @@ class Job:
             is_staged = len(self._store) > 0 if self._overwrite else ReadJournal(stage).record() is not None
             if self._overwrite or not is_staged:
                 self._journal.remove(_STAGE)
-            store = SnapshotStore(stage) if is_staged else self._store
+            store = SnapshotStore(stage, dtype=self._store.dtype) if is_staged else self._store
             journal = ReadJournal(store.path)
             record, progress = self._earlier(record, store, journal, reader.model)
             rows, tokens = (progress.rows, progress.n_tokens) if progress else (0, 0)

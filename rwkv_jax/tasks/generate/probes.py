@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from rwkv_jax.engine.batch import Batch, Orders
 from rwkv_jax.engine.request import Drawn, Start
@@ -21,14 +22,44 @@ from rwkv_jax.tasks.inspect.collecting import Collector
 from rwkv_jax.tasks.prompts import Prompt, Reader
 from rwkv_jax.tasks.score.documents import check_top
 
-Bias = Callable[[Scores, Scores], Scores]
+
+class Bias:
+    """The change that a function makes is added as a bias, so results keep the model's log-probabilities."""
+
+    def __init__(self, function: Any, vocab_size: int) -> None:
+        if not callable(function):
+            raise UsageError(f"`process_logits` must be a function of the logits; found {function!r:.40}.")
+        structure, leaves, arrays = split_arrays(function)
+        checked, row = Checked("logits", structure, leaves), jax.ShapeDtypeStruct((vocab_size,), jnp.float32)
+        try:
+            traced = jax.make_jaxpr(lambda *arguments: checked(*arguments))(row, *arrays)
+        except (IndexError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"{error}\n`process_logits` is traced by JAX, and gets one row's logits, {row.shape}."
+            ) from error
+        program = _biasing(Program(traced_digest(traced, constants=False), traced.jaxpr))
+        self._run = functools.partial(program, traced.consts, arrays)
+        self._spoilt: dict[int, Array] = {}  # For each batch, by its `id`, the rows in its last burst.
+
+    def apply_to(self, batch: Batch) -> None:
+        batch.bias_from = functools.partial(self._bias_from, id(batch))
+
+    def check(self, batch: Batch, row: int) -> None:
+        if np.asarray(self._spoilt[id(batch)])[row]:
+            raise UsageError(
+                "`process_logits` returned NaN, +inf, or -inf for every token, so there is nothing to draw."
+            )
+
+    def _bias_from(self, batch: int, logits: Scores, bias: Scores) -> Scores:
+        bias, self._spoilt[batch] = self._run(logits, bias)
+        return bias
 
 
 class Probes:
     def __init__(self, reader: Reader, options: Mapping[str, Any]) -> None:
         size, function, names = reader.model.config.vocab_size, options["process_logits"], options["record"]
         self._top = check_top(options["top_logprobs"], size)
-        self._bias = None if function is None else _as_bias(function, size)
+        self._bias = None if function is None else Bias(function, size)
         self._collector = Collector(reader, names) if names else None
         if (self._top or self._bias) and (options["beams"] or 1) > 1:
             raise UsageError("Beam search takes neither `top_logprobs` nor `process_logits`.")
@@ -66,10 +97,13 @@ class _Probed(Sample):
         self._bias, self.is_watched = bias, True
 
     def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
-        batch.bias_from = self._bias
+        if self._bias:
+            self._bias.apply_to(batch)
         super().order(batch, rows, orders)
 
     def follow(self, batch: Batch, rows: list[int], drawn: Drawn) -> None:
+        if self._bias and drawn.counts[rows[0]]:
+            self._bias.check(batch, rows[0])
         super().follow(batch, rows, drawn)
         self.is_watched = True
 
@@ -82,27 +116,11 @@ class _Probed(Sample):
             self.results = [dataclasses.replace(result, top_ids=ids, top_logprobs=logprobs)]
 
 
-def _as_bias(function: Any, vocab_size: int) -> Bias:
-    """The change that it makes is added as a bias, so that results keep the model's own log-probabilities."""
-    if not callable(function):
-        raise UsageError(f"`process_logits` must be a function of the logits; found {function!r:.40}.")
-    structure, leaves, arrays = split_arrays(function)
-    checked, row = Checked("logits", structure, leaves), jax.ShapeDtypeStruct((vocab_size,), jnp.float32)
-    try:
-        traced = jax.make_jaxpr(lambda *arguments: checked(*arguments))(row, *arrays)
-    except (IndexError, TypeError, ValueError) as error:
-        raise UsageError(
-            f"{error}\n`process_logits` is traced by JAX, and gets one row's logits, of shape {row.shape}."
-        ) from error
-    program = _biasing(Program(traced_digest(traced, constants=False), traced.jaxpr))
-    return functools.partial(program, traced.consts, arrays)
-
-
 @functools.lru_cache(32)
-def _biasing(program: Program) -> Callable[..., Scores]:
+def _biasing(program: Program) -> Callable[..., tuple[Scores, Array]]:
     @jax.jit
-    def bias_from(constants: Any, arrays: Any, logits: Scores, bias: Scores) -> Scores:
+    def bias_from(constants: Any, arrays: Any, logits: Scores, bias: Scores) -> tuple[Scores, Array]:
         (new,) = jax.vmap(lambda row: jax.core.eval_jaxpr(program.jaxpr, constants, row, *arrays))(logits)
-        return bias + (new - logits)
+        return bias + (new - logits), jnp.isfinite(logits.max(1)) & ~jnp.isfinite(new.max(1))
 
     return bias_from

@@ -58,22 +58,32 @@ class EachToken:
     axes: int  # Those of the batch and of time, or for a state only the first.
     is_by_text: bool
     one: Callable[..., Array] = dataclasses.field(compare=False)
+    origin: tuple[Any, ...] = dataclasses.field(compare=False, repr=False)  # The arguments of `of`.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trace cannot be pickled."""
+        return EachToken.of, self.origin
 
     @classmethod
     def of(cls, checked: Checked, value: Any, arrays: tuple[Any, ...], is_by_text: bool) -> "EachToken":
-        @jax.jit
-        def one(value: Array, *arrays: Array) -> Array:
-            try:
-                return checked(value, *arrays)
-            except (IndexError, TypeError, ValueError) as error:
-                raise UsageError(
-                    f"{error}\nIn `lm.patch`, the function for {checked.point!r} is traced by JAX and gets "
-                    f"one token's value, of shape {value.shape}. To patch by position, use `lm.trace`."
-                ) from error
-
         # Trace now: errors come early, and the function keeps the values that its variables have now.
-        digest = traced_digest(one.trace(value, *arrays).jaxpr)
-        return cls(digest, 1 if checked.point == STATE else 2, is_by_text, one)
+        try:
+            traced = jax.make_jaxpr(lambda *arguments: checked(*arguments))(value, *arrays)
+        except (IndexError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"{error}\nIn `lm.patch`, the function for {checked.point!r} is traced by JAX and gets "
+                f"one token's value, of shape {value.shape}. To patch by position, use `lm.trace`."
+            ) from error
+        # A trace only refers to NumPy's arrays, which their owner may write to again.
+        constants = [x if isinstance(x, jax.Array) else np.array(x) for x in traced.consts]
+
+        @jax.jit
+        def one(given: Array, *arrays: Array) -> Array:
+            (new,) = jax.core.eval_jaxpr(traced.jaxpr, constants, given.astype(value.dtype), *arrays)
+            return jnp.asarray(new, given.dtype)
+
+        axes = 1 if checked.point == STATE else 2
+        return cls(traced_digest(traced), axes, is_by_text, one, (checked, value, arrays, is_by_text))
 
     def __call__(self, value: Array, *arrays: Array) -> Array:
         function = self.one
@@ -101,8 +111,16 @@ def _stacked(texts: list[list[Placed]]) -> list[Placed]:
                 "A patch of a state is the same for all texts. Give one dict, or make several calls."
             )
         columns = zip(*(one.arrays for one in alike), strict=True)
-        stacked.append(alike[0]._replace(arrays=tuple(jnp.asarray(np.stack(column)) for column in columns)))
+        stacked.append(alike[0]._replace(arrays=tuple(map(_stack, columns))))
     return stacked
+
+
+def _stack(rows: tuple[Array, ...]) -> Array:
+    """On the host, since each number of rows would compile."""
+    if jnp.issubdtype(rows[0].dtype, jax.dtypes.prng_key):
+        data = np.stack([jax.random.key_data(row) for row in rows])
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(rows[0]))
+    return jnp.asarray(np.stack(rows))
 
 
 def whole_text_hooks(model: Model, patches: Patches, length: int) -> dict[int | None, Hooks]:

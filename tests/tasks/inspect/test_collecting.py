@@ -128,6 +128,8 @@ def test_a_function_of_the_logits_chooses_and_leaves_the_log_probabilities(lm, t
         (lambda lm: lm.score("a", top_logprobs=21), "0 to 20"),
         (lambda lm: lm.generate("a", process_logits=lambda x: x[:3]), "must keep the shape"),
         (lambda lm: lm.generate("a", process_logits=np.asarray), "traced by JAX"),
+        (lambda lm: lm.generate("a", process_logits=jax.numpy.log), "returned NaN"),
+        (lambda lm: lm.generate("a", process_logits=lambda x: x - np.inf), "nothing to draw"),
         (lambda lm: lm.generate("a", beams=2, top_logprobs=1), "Beam search"),
         (lambda lm: lm.stream("a", record="embedding"), "only text"),
     ],

@@ -1,5 +1,7 @@
 """A patch must equal the change of weights, or of state, that it amounts to."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -112,16 +114,32 @@ def test_new_arrays_compile_nothing_and_share_no_result(lm, tensors):
     assert lm.patch(steering(-2.0, "embedding")).fingerprint == twin.fingerprint
 
 
+def test_a_twin_can_be_pickled(lm):
+    twin = lm.patch({"embedding": abs})
+    assert_equal(pickle.loads(pickle.dumps(twin)).score(IDS).logprob, twin.score(IDS).logprob)
+
+
 def test_one_function_that_reads_a_changed_variable_is_another_patch(lm):
     def scaled(x):
-        return scale * x
+        return scale * x + shift
 
-    twins = []
-    for scale in (2, 3):  # noqa: B007
+    twins, shift = [], np.zeros(32, np.float32)
+    for scale in (2, 3):
+        shift[:] = 10 * scale
         twins.append(lm.patch({"layers.1.output": jax.tree_util.Partial(scaled)}))
     stream = np.ones((1, 3, 32), np.float32)
-    assert [float(twin.model.layers[1].hooks("output", stream).max()) for twin in twins] == [2, 3]
+    assert [float(twin.model.layers[1].hooks("output", stream).max()) for twin in twins] == [22, 33]
     assert twins[0].fingerprint != twins[1].fingerprint
+
+
+def test_each_prompt_may_have_a_key_of_its_own(lm):
+    def noisy(key, x):
+        return x + jax.random.normal(key, x.shape)
+
+    keys = [jax.random.key(seed) for seed in range(2)]
+    found = lm.score([IDS] * 2, patches=[{"embedding": jax.tree_util.Partial(noisy, key)} for key in keys])
+    noises = [{"embedding": jax.tree_util.Partial(shifted, noisy(key, 0 * VECTOR), 1.0)} for key in keys]
+    assert_equal(found.logprob, lm.score([IDS] * 2, patches=noises).logprob)
 
 
 def test_each_prompt_may_have_arrays_of_its_own(lm, tensors):
