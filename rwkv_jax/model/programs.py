@@ -17,7 +17,7 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.model.block import is_of_our_parts
 from rwkv_jax.model.forward import embed, forward
 from rwkv_jax.model.model import Model
-from rwkv_jax.model.patching import Checked, all_hooks
+from rwkv_jax.model.patching import Checked, all_hooks, patched_points
 from rwkv_jax.model.state import init_state
 from rwkv_jax.model.variants import outline_of
 from rwkv_jax.ops.span import Span
@@ -36,12 +36,16 @@ class Program:
     jaxpr: Any = dataclasses.field(compare=False)
 
 
-def program_digest(empty: Model) -> str:
-    """`empty` needs no values. Code that cannot be seen into gets a new digest each time."""
+def program_digest(empty: Model, *, backward: bool = False) -> str:
+    """`empty` needs no values. Code that cannot be seen into gets a new digest each time.
 
-    def run(model: Model, tokens: Any, lengths: Any) -> Any:
+    Only with `backward` does it cover rules for derivatives.
+    """
+
+    def ahead(model: Model, tokens: Any, lengths: Any) -> Any:
         return forward(model, tokens, lengths=lengths, mode="rnn")
 
+    run = jax.grad(lambda *given: ahead(*given)[0].sum(), allow_int=True) if backward else ahead
     try:
         rows = jax.ShapeDtypeStruct((1,), jnp.int32)
         programs = [
@@ -50,6 +54,13 @@ def program_digest(empty: Model) -> str:
         return _digest(_describe(programs, {}))
     except Exception:  # A user's code may need other shapes, and raise anything.
         return secrets.token_hex(16)
+
+
+def gradient_digest(model: Model) -> str | None:
+    """What tells apart code that differs only in how it learns. A stock model needs none."""
+    if is_of_our_parts(model) and not patched_points(model):
+        return None
+    return program_digest(outline_of(model, jnp.float32), backward=True)
 
 
 def check_code_is_unchanged(model: Model) -> None:

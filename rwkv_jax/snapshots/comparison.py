@@ -11,7 +11,7 @@ from rwkv_jax.display import markup, plots
 from rwkv_jax.errors import SnapshotError, UsageError
 from rwkv_jax.model.state import State, alike
 from rwkv_jax.snapshots.snapshot import Snapshot
-from rwkv_jax.snapshots.viewing import head_memory
+from rwkv_jax.snapshots.viewing import head_memories
 from rwkv_jax.text import Tokenizer
 
 
@@ -105,7 +105,7 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
             )
         if a.logits is not None and b.logits is not None:
             kl, rose, fell = _predictions(a.logits, b.logits, a.tokenizer or b.tokenizer, top)
-    distance, relative, cosine = _measure(*(list(map(head_memory, side)) for side in (first, second)))
+    distance, relative, cosine = _measure(head_memories(first), head_memories(second))
     shift_distance, shift_relative, _ = _measure(*(list(map(_shifts, side)) for side in (first, second)))
     return Comparison(
         layers=layers,
@@ -123,9 +123,9 @@ def compare(a: Snapshot | State, b: Snapshot | State, *, top: int = 5, force: bo
 def mean_cosines(one: State, many: State) -> Float[np.ndarray, " N"]:
     """For each row of `many`, its `cosine` with `one`, as the mean over all the heads that it has."""
     kept = [index for index, layer in enumerate(many.layers) if layer is not None]
-    first = [head_memory(one.layers[index]) for index in kept]
+    first = head_memories(one.layers[index] for index in kept)
     rows = (
-        [head_memory(row.layers[index]) for index in kept]
+        head_memories(row.layers[index] for index in kept)
         for row in (jax.tree.map(lambda x, n=n: x[n : n + 1], many) for n in range(many.batch))
     )
     return np.array([_measure(first, row)[2].mean() for row in rows])
@@ -157,13 +157,17 @@ def _shared_layers(a: State, b: State) -> tuple[tuple[int, ...], Any, Any]:
 
 
 def _measure(first: Any, second: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distance, relative distance and cosine, over all axes but the first two."""
+    """The distance, relative distance and cosine, for each row of each layer."""
     if not first:
         return np.zeros((0, 2)), np.zeros((0, 2)), np.zeros((0, 2))
-    a, b = (np.array(side, np.float64).reshape(len(side), len(side[0]), -1) for side in (first, second))
-    distance, size_a, size_b = (np.linalg.norm(x, axis=-1) for x in (a - b, a, b))
+
+    def sums(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
+        return [*(np.linalg.norm(x, axis=-1) for x in (a - b, a, b)), (a * b).sum(-1)]
+
+    layers = (sums(*np.array(pair, np.float64)) for pair in zip(first, second, strict=True))
+    distance, size_a, size_b, product = np.stack(list(layers), 1)
     tiny = np.finfo(np.float64).tiny
-    cosine = np.where(distance == 0, 1, (a * b).sum(-1) / np.maximum(size_a * size_b, tiny))
+    cosine = np.where(distance == 0, 1, product / np.maximum(size_a * size_b, tiny))
     return distance, distance / np.maximum(np.maximum(size_a, size_b), tiny), cosine.clip(-1, 1)
 
 

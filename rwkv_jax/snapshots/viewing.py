@@ -1,6 +1,7 @@
 """A state or a snapshot, summed up for people."""
 
 import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -16,7 +17,14 @@ from rwkv_jax.text.labels import token_labels
 _TAIL, _LIKELIEST = 80, 5
 
 
-def head_memory(layer: Any) -> np.ndarray:
+def head_memories(layers: Iterable[Any]) -> list[Float[np.ndarray, "H size"]]:
+    """What each head of each layer holds. If layers differ in their number of heads, each counts as one."""
+    memories = list(map(_head_memory, layers))
+    are_alike = len({len(memory) for memory in memories}) == 1
+    return [np.reshape(memory, (len(memory) if are_alike else 1, -1)) for memory in memories]
+
+
+def _head_memory(layer: Any) -> np.ndarray:
     """RWKV-4 counts as one head, which holds its weighted mean of values. So does a user's own state."""
     if isinstance(layer, Rwkv4State):
         return np.divide(layer.numerator, np.where(layer.denominator == 0, 1, layer.denominator))
@@ -28,8 +36,8 @@ def head_memory(layer: Any) -> np.ndarray:
 def head_sizes(state: State) -> tuple[Float[np.ndarray, "L H"], list[int]]:
     """The norm of each head's memory, and the layers that have any."""
     layers = [index for index, layer in enumerate(state.layers) if layer and index not in state.caches]
-    memories = (head_memory(jax.device_get(state.layers[index])) for index in layers)
-    return np.array([np.linalg.norm(x.reshape(len(x), -1), axis=1) for x in memories]), layers
+    memories = head_memories(jax.device_get(state.layers[index]) for index in layers)
+    return np.array([np.linalg.norm(x, axis=1) for x in memories]), layers
 
 
 def snapshot_card(snapshot: Any) -> markup.Html:

@@ -32,7 +32,7 @@ from rwkv_jax.model.init import init_on_mesh
 from rwkv_jax.model.lora import add_lora, lora_projections
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.placing import shard_model, to_host, unshard_model
-from rwkv_jax.model.programs import check_code_is_unchanged
+from rwkv_jax.model.programs import check_code_is_unchanged, gradient_digest
 from rwkv_jax.model.quantizing import quantization
 from rwkv_jax.model.sharding import check_mesh
 from rwkv_jax.model.variants import cast_weights
@@ -102,6 +102,7 @@ def train(
             model, tokenizer, template, source = _open_model(settings, container or model, grid)
             chat_format = template or likely_template(model.config.vocab_size)
             identity = _identity(settings, splits, tokenizer, chat_format, source)
+            identity["model's gradients"] = gradient_digest(model)
         with together():
             if is_leader():
                 stack.enter_context(folder.held())

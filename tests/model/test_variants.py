@@ -18,6 +18,7 @@ from rwkv_jax.checkpoints.convert import convert
 from rwkv_jax.model import fingerprint as fingerprints
 from rwkv_jax.model.fingerprint import fingerprint
 from rwkv_jax.model.init import random_model
+from rwkv_jax.model.programs import gradient_digest
 from rwkv_jax.model.projections import Dense
 from rwkv_jax.model.rwkv7 import ChannelMix
 from tests.checks import assert_equal, assert_identical
@@ -118,6 +119,16 @@ def test_code_is_told_apart_by_what_it_computes(model):
     prints = list(map(fingerprint, [*variants, shuffled(model), shuffled(model, 0.5011)]))
     assert len(set(prints)) == len(prints)
     assert fingerprint(scaled(model, nearly.copy())) == prints[3]
+
+
+def test_rules_for_derivatives_are_told_apart(model):
+    def rounding(slope):
+        rounded = jax.custom_jvp(lambda x: jnp.round(x))
+        rounded.defjvps(lambda change, *_: slope * change)
+        return rj.patch(model.replace(layers=model.layers[:1]), {"embedding": rounded})
+
+    first, second, again = (gradient_digest(rounding(slope)) for slope in (1.0, 0.5, 1.0))
+    assert first == again != second and gradient_digest(model) is None
 
 
 def test_variants_of_one_name_or_config_each_give_their_own_results(lm, tmp_path):

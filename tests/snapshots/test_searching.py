@@ -1,5 +1,6 @@
 """Stores in bfloat16, and the nearest states in a store."""
 
+import dataclasses
 import shutil
 
 import jax.numpy as jnp
@@ -55,3 +56,17 @@ def test_the_nearest_states_are_those_that_compare_finds(snapshots, other_lm, tm
     del store["other"]
     with pytest.raises(rj.RWKVError, match="no finite state of the model"):
         store.nearest(other_lm.read("a"))
+
+
+def test_layers_with_unlike_states_are_each_measured_whole(snapshots, tmp_path):
+    def with_one_large_head(snapshot):
+        first, last = snapshot.state.layers
+        state = rj.State((first, last.replace(wkv=np.tile(last.wkv[:, :1], (1, 1, 2, 2)))))
+        return dataclasses.replace(snapshot, state=state)
+
+    a, b = (with_one_large_head(snapshots[key]) for key in "01")
+    pairs = [[np.ravel(x.state.layers[index].wkv) for x in (a, b)] for index in range(2)]
+    cosines = np.array([x @ y / np.linalg.norm(x) / np.linalg.norm(y) for x, y in pairs])
+    assert_equal(rj.compare(a, b).cosine, cosines[:, None])
+    (store := rj.SnapshotStore(tmp_path))["b"] = b
+    assert store.nearest(a) == [("b", pytest.approx(cosines.mean(), abs=1e-5))]
