@@ -119,7 +119,7 @@ def _stack(rows: tuple[Array, ...]) -> Array:
     """On the host, since each number of rows would compile."""
     if jnp.issubdtype(rows[0].dtype, jax.dtypes.prng_key):
         data = np.stack([jax.random.key_data(row) for row in rows])
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(rows[0]))
+        return jax.random.wrap_key_data(jnp.asarray(data), impl=jax.random.key_impl(rows[0]))
     return jnp.asarray(np.stack(rows))
 
 
