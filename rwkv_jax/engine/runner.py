@@ -314,19 +314,27 @@ class Runner:
         return run(lambda _, *arguments, **static: next(executables)(*arguments), model, mode)
 
     def _compile_fused(self, what: str, calls: Callable[..., Any], stream: tuple[int, int]) -> list[Any]:
-        """With the first step to take some kernels, compile a block and compare it with the plain one."""
-        layer, shape = self._plain.layers[-1], fusing_check.trial_shape(*stream)
-        check = repr((jax.tree.structure(layer), [leaf.shape for leaf in jax.tree.leaves(layer)], shape))
-        if interpreting() or has_passed(check, self._sharding):  # An interpreter would take minutes.
+        """With the first step to take some kernels, compare each kind of block with the plain one."""
+        if interpreting():  # A trial would take minutes.
             return compile_all(what, calls, self._sharding, True)
-        trial = self.place(fusing_check.make_trial(layer, *shape))
+        shape = fusing_check.trial_shape(*stream)
+        trials = {
+            check: self.place(fusing_check.make_trial(layer, *shape))
+            for kind, layer in fusing_check.kinds_of_layer(self._plain.layers).items()
+            if not has_passed(check := f"{kind} {shape}", self._sharding)
+        }
 
-        def with_trial(call: Callable[..., Any]) -> Any:
-            return call(fusing_check.plain_trial, trial), calls(call), call(fusing_check.fused_trial, trial)
+        def with_trials(call: Callable[..., Any]) -> None:
+            for trial in trials.values():
+                call(fusing_check.plain_trial, trial)
+                call(fusing_check.fused_trial, trial)
+            calls(call)
 
-        plain, *executables, fused = compile_all(what, with_trial, self._sharding, True)
-        fusing_check.compare(fused(trial), plain(trial))
-        note_pass(check, self._sharding)
+        executables = compile_all(what, with_trials, self._sharding, True)
+        for check, trial in trials.items():
+            plain, fused, *executables = executables
+            fusing_check.compare(fused(trial), plain(trial))
+            note_pass(check, self._sharding)
         return executables
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from rwkv_jax import devices
 from rwkv_jax.model.block import Block, Stream
 from rwkv_jax.model.forward import run_block
 from rwkv_jax.model.fusing import fused_blocks
+from rwkv_jax.model.projections import is_projection
 from rwkv_jax.model.quantized import is_quantized
 from rwkv_jax.ops.segments import BAND, NO_SLOT, Segments
 from rwkv_jax.ops.span import Span
@@ -41,6 +43,19 @@ def trial_shape(rows: int, length: int) -> tuple[int, int]:
     if length > 1:
         return 1, blocks.MANY if length >= blocks.MANY else 2 * CHUNK
     return 1 if rows <= blocks.FEW else blocks.grouped.TOKENS[0], 1
+
+
+def kinds_of_layer(layers: Sequence[Block]) -> dict[str, Block]:
+    """The last layer of each kind, by a description of it. Adapters and quantisation can differ by layer."""
+
+    def described(tree: Any) -> str:
+        return repr((jax.tree.structure(tree), [leaf.shape for leaf in jax.tree.leaves(tree)]))
+
+    by_matrices = {
+        described(list(filter(is_projection, jax.tree.leaves(layer, is_leaf=is_projection)))): layer
+        for layer in layers
+    }
+    return {described(layer): layer for layer in by_matrices.values()}
 
 
 def make_trial(layer: Block, rows: int, length: int) -> Trial:

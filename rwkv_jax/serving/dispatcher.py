@@ -62,7 +62,8 @@ class Dispatcher:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        with self._changed:
+            return len(self._waiting)
 
     @property
     def alive(self) -> bool:

@@ -64,6 +64,14 @@ def test_a_pass_is_remembered_by_the_next_process(stand_in, small):
         stand_in.start_afresh()
 
 
+def test_each_kind_of_layer_is_tried(stand_in):
+    config = rj.Config(layers=3, width=64, vocab_size=256)
+    model = random_model(config, jax.random.key(0), dtype="bfloat16")
+    assert list(fusing_check.kinds_of_layer(model.layers).values()) == [model.layers[2]]
+    rj.LanguageModel(rj.add_lora(model, jax.random.key(1), rank=2, alpha=2, layers=[0])).score(IDS)
+    assert (len(stand_in.tries), runner.faults) == (2, {})
+
+
 @pytest.mark.parametrize("gain", [1.1, jnp.nan])
 def test_wrong_results_warn_and_leave_the_plain_blocks_in_every_process(stand_in, small, gain):
     stand_in.gain = gain
