@@ -54,7 +54,8 @@ class Results(NamedTuple):
     scores: tuple[Array, ...] | None
     vectors: dict[int, Array]  # By number of layers.
     hidden: Array | None
-    tapped: list[Array] | None = None  # For each of the layout's taps.
+    tapped: list[Array] | None  # For each of the layout's taps.
+    stream: Array | None  # The last layer's output, to wait for where there are no scores.
 
 
 class Kind:
@@ -205,7 +206,8 @@ class Runner:
                 scores = call(programs.score, ends, x, layout.wanted, top=layout.top, mode=mode)
             if layout.places is not None:
                 hidden = call(programs.vectors_at, ends.last_norm, x, layout.places, True)
-            return Pool(State(tuple(states)), pool.logits), Results(scores, vectors, hidden, tapped or None)
+            results = Results(scores, vectors, hidden, tapped or None, None if scores else x)
+            return Pool(State(tuple(states)), pool.logits), results
 
         shape = (
             size,
@@ -238,7 +240,7 @@ class Runner:
                     programs.tap, x, shared, *part, points=points, mode=mode
                 )
             tapped += [call(programs.values_at, found[point], layout.tapped) for point in points]
-        return Pool(State(tuple(states)), pool.logits), Results(None, {}, None, tapped)
+        return Pool(State(tuple(states)), pool.logits), Results(None, {}, None, tapped, x)
 
     def _cuts(self, layout: Layout, mode: str) -> list[int]:
         """The layers at which a step passes from one program to the next."""

@@ -28,7 +28,7 @@ class _SentStep(NamedTuple):
     finite: list[Array]  # For the segments that have logits, in groups.
     predicted: list[Read]
     kept: dict[Read, Start]
-    tapped: tuple[list[Array], list[slice]] | None  # The values, and each segment's rows of them.
+    tapped: list[slice]  # Each segment's rows of the tapped values.
 
 
 class Worker:
@@ -117,14 +117,13 @@ class Worker:
         predicted, finite = list(filter(needs_logits, segments)), list[Array]()
         if results.hidden is not None:
             pool, finite = runner.predict(pool, results.hidden, [segment.target for segment in predicted])
-        tapped = (results.tapped, rows) if results.tapped else None
-        self._pool, results = pool, results._replace(hidden=None, tapped=None)
-        for part in jax.tree.leaves((results, finite)):
+        self._pool = pool
+        for part in jax.tree.leaves((results.scores, results.vectors, finite)):
             part.copy_to_host_async()
         slots = {segment.request: segment.target for segment in segments if segment.is_kept}
         kept = dict(zip(slots, runner.take(pool, list(slots.values())), strict=True))
         self._sent.append(
-            _SentStep(segments, scores, results, finite, [s.request for s in predicted], kept, tapped)
+            _SentStep(segments, scores, results, finite, [s.request for s in predicted], kept, rows)
         )
         for request, _, end, _, slot, _ in segments:
             if end == len(request.ids):
@@ -181,10 +180,12 @@ class Worker:
             self._scheduler.leave(request)
 
     def _deliver(self, sent: _SentStep) -> None:
-        scores, vectors, *_ = jax.device_get(sent.results)
-        if sent.tapped and sent.tapped[1][-1].stop:
-            values = copy_to_host(sent.tapped[0])
-            for segment, rows in zip(sent.segments, sent.tapped[1], strict=True):
+        # Steps that keep nothing would otherwise pile up on the device, ahead of any newcomer.
+        jax.block_until_ready(sent.results.stream)
+        scores, vectors = jax.device_get(sent.results[:2])
+        if sent.results.tapped and sent.tapped[-1].stop:
+            values = copy_to_host(sent.results.tapped)
+            for segment, rows in zip(sent.segments, sent.tapped, strict=True):
                 segment.request.on_values([value[rows] for value in values])
         all_finite = scores is None or np.isfinite(scores[0][: sent.scores[-1].stop]).all()
         if sent.predicted:

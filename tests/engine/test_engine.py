@@ -13,6 +13,8 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.bench.timing import compilations
 from rwkv_jax.display import progress
+from rwkv_jax.engine.engine import Engine
+from rwkv_jax.engine.request import Read
 from rwkv_jax.engine.runner import kind_of
 from rwkv_jax.model.init import random_model
 from tests import oracle
@@ -155,3 +157,13 @@ def test_a_long_wait_for_the_compiler_says_so(capsys, monkeypatch):
             time.sleep(0.1)
             said += capsys.readouterr().err
     assert "Compiling a step" in said
+
+
+def test_a_step_that_keeps_nothing_is_awaited_too(lm, monkeypatch):
+    awaited, wait = [], jax.block_until_ready
+    monkeypatch.setattr(jax, "block_until_ready", lambda x: awaited.append(x.shape[1]) or wait(x))
+    engine = Engine(lm._reader.replicas, tuning=lm._reader.replicas.tuning.with_steps(1, 16))
+    engine.submit(Read(np.ones(64, np.int32)))
+    while engine.step():
+        assert engine.tokens_read == sum(awaited)
+    assert engine.tokens_read == 64
