@@ -127,7 +127,7 @@ def _engine(service: Service) -> Iterator[Run]:
         jobs = [Sampling(service.reader, each, settings, None) for each in shared]
         for job in jobs:
             job.listen = listen
-        engine.submit(jobs)
+            engine.submit([job])  # Apart, as from so many clients. One request is never given every slot.
         for _ in jobs:
             over.acquire()
         if errors := [end.error for end in ends if end.error]:
