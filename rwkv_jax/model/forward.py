@@ -18,7 +18,7 @@ from rwkv_jax.model.hooks import EMBEDDING
 from rwkv_jax.model.ids import device_ids, lookup
 from rwkv_jax.model.layers import stored
 from rwkv_jax.model.model import Model, check_model
-from rwkv_jax.model.state import State, check_state, init_state
+from rwkv_jax.model.state import State, check_is_state, check_state, init_state
 from rwkv_jax.ops.segments import Segments
 from rwkv_jax.ops.span import Span, as_array, check_span
 from rwkv_jax.ops.wkv7.modes import choose_mode
@@ -67,7 +67,7 @@ def check_inputs(
         raise UsageError(f"`tokens` must have shape [B, T]; found {ids.shape}. For one text, pass [ids].")
     span = check_span(ids.shape[0], ids.shape[1], lengths, starts)
     if state is not None:
-        check_state(model, state, len(ids))
+        check_is_state(state)
     resolve_mode(model, mode)
     return device_ids(ids, model.config.vocab_size, span.valid), span
 
@@ -110,7 +110,9 @@ def check_hidden(model: Model, hidden: Any) -> Float[Array, "... D"]:
 def _hidden_states(
     model: Model, tokens: Int[Array, "B T"], state: State | None, span: Span, mode: str, remat: bool
 ) -> tuple[Float[Array, "B T D"], State]:
-    state = init_state(model, len(tokens)) if state is None else state
+    if state is None:
+        state = init_state(model, len(tokens))
+    check_state(model, state, len(tokens))  # Outside `jit`, this would take longer than a token does.
     if not tokens.size:
         return embed(model, tokens), state
     x, state = run_layers(model, tokens, state, span, mode, remat=remat)

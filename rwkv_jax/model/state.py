@@ -194,12 +194,16 @@ def _empty(model: Model, batch: int, cache_size: int | None) -> State:
     return state if model.start is None else with_matrices(state, model.start)
 
 
-def check_state(model: Model, state: Any, batch: int) -> None:
+def check_is_state(state: Any) -> None:
     if not isinstance(state, State):
         raise UsageError(
             f"Expected a state, and found a {type(state).__name__}. "
             "Pass one from `forward`, `init_state` or `import_state`."
         )
+
+
+def check_state(model: Model, state: Any, batch: int) -> None:
+    check_is_state(state)
     wanted = state_outline(model, batch, next((cache.capacity for cache in state.caches.values()), None))
     shapes = [leaf.shape for leaf in jax.tree.leaves(wanted)]
     check_shapes(jax.tree.leaves(state), shapes, f"this model with a batch of {batch}")

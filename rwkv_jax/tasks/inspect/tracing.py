@@ -15,7 +15,7 @@ from rwkv_jax.model.forward import check_hidden, check_inputs, embed, head, laye
 from rwkv_jax.model.hooks import EMBEDDING, STATE, Hooks
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.patching import hook_points, matching
-from rwkv_jax.model.state import State, init_state, state_outline
+from rwkv_jax.model.state import State, check_state, init_state, state_outline
 from rwkv_jax.ops.span import Span, as_array, is_traced
 from rwkv_jax.tasks.inspect.attention import DERIVED, implied, inputs_needed
 from rwkv_jax.tasks.inspect.memory_budget import check_room
@@ -47,6 +47,7 @@ def trace(
     if not ids.size:
         raise UsageError(f"`tokens` has shape {ids.shape}, so there is nothing to trace.")
     state = init_state(model, len(ids)) if state is None else state
+    check_state(model, state, len(ids))
     plan = Pass(model, ids, state, span, check_positions(at, ids.shape[1]), find_names(model, names), mode)
     plan.check_room(max_bytes)
     steps = list(plan.run())
