@@ -125,13 +125,12 @@ def _fetch(reference: Reference, wanted: Wanted) -> Path:
 
 
 def _download(reference: Reference, wanted: Wanted) -> Path:
-    from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     repo, revision = reference.repo, reference.revision
     if (filename := reference.filename) is None:
-        # `list_repo_files` would retry for over 20 seconds on a machine with no network.
-        info = HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        filename = wanted.choose((file.rfilename for file in info.siblings or []), repo, _advice(repo))
+        filename = wanted.choose(_listing(repo, revision), repo, _advice(repo))
+    is_new = _downloaded(Reference(repo, filename, revision), wanted) is None
     path, name = Path(hf_hub_download(repo, filename, revision=revision)), PurePosixPath(filename)
     # The cache names the folder for its commit, which keeps the files together if the branch moves.
     commit = path.parents[len(name.parts) - 1].name
@@ -149,12 +148,23 @@ def _download(reference: Reference, wanted: Wanted) -> Path:
                     and cause.response.status_code == 404
                 ):
                     continue
-                warnings.warn(
-                    f"Cannot fetch {other} from {repo}, if it has one. Using what is downloaded.",
-                    stacklevel=1,
-                )
+                is_needed = is_new  # With the hub out of reach, an earlier download still opens.
+                with contextlib.suppress(Exception):
+                    if not (is_needed := other in _listing(repo, commit)):
+                        continue
+                if is_needed:  # Without its vocabulary or its settings, a model would give other results.
+                    raise wanted.error(f"Cannot fetch {other} from {repo} ({error}). Try again.") from error
+                warnings.warn(f"{repo} cannot be reached. Using what is downloaded.", stacklevel=1)
                 break
     return path
+
+
+def _listing(repo: str, revision: str | None) -> list[str]:
+    from huggingface_hub import HfApi, constants
+
+    # `list_repo_files` would retry for over 20 seconds on a machine with no network.
+    info = HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    return [file.rfilename for file in info.siblings or []]
 
 
 def _downloaded(reference: Reference, wanted: Wanted) -> Path | None:

@@ -417,10 +417,11 @@ class LanguageModel:
         """A conversation's `ids`, and a `mask` of the assistant's tokens with those that end each reply.
 
         The ids are the prompt that `chat` sends for the last reply, and then that reply if it is given.
+        A reply with `"weight": 0` is left out of the mask.
         """
         chosen = self._template if template is None else choose_template(template)
-        encoder = ChatEncoder(chosen, self._tokenizer, self._model.config, tools)
-        return encoder.encode(messages, start_token=start_token)
+        encoder = ChatEncoder(chosen, self._tokenizer, self._model.config)
+        return encoder.encode(messages, tools, start_token=start_token)
 
     @_doing("tracing")
     def trace(

@@ -62,7 +62,7 @@ def wkv7(r, log_w, k, v, a, b, state, lengths=None, starts=None):
     return y, state
 
 
-def forward(tensors, tokens, state=None, key_norm_power=1):
+def forward(tensors, tokens, state=None, key_norm_power=1, group_epsilon=64e-5):
     """Logits [T, V] and the `rwkv` package's list of state. `key_norm_power=2` is rwkv-burn's mistake."""
     z = {name: np.array(x, np.float64) for name, x in tensors.items()}
     z = {name: x.ravel() if x.ndim == 3 else x for name, x in z.items()}
@@ -99,7 +99,7 @@ def forward(tensors, tokens, state=None, key_norm_power=1):
             s = state[3 * i + 1]
             for n in range(heads):
                 s[n] = s[n] @ (np.diag(w[n]) - np.outer(u[n], u[n] * a[n])) + np.outer(v[n], k[n])
-            y = norm(np.einsum("hij,hj->hi", s, r), f"blocks.{i}.att.ln_x", 64e-5)
+            y = norm(np.einsum("hij,hj->hi", s, r), f"blocks.{i}.att.ln_x", group_epsilon)
             y += ((r * k * p["r_k"]).sum(1, keepdims=True) * v).ravel()
             x = x + p["output.weight"] @ (y * (sigmoid(xg @ p["g1"]) @ p["g2"]))
             f = norm(x, f"blocks.{i}.ln2")

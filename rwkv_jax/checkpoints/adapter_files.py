@@ -7,13 +7,16 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from rwkv_jax.checkpoints.containers import Container, open_container, write_safetensors
 from rwkv_jax.checkpoints.names import official_name
 from rwkv_jax.errors import CheckpointError, UsageError
 from rwkv_jax.model.lora import get_lora, lora_projections
-from rwkv_jax.model.model import Model
+from rwkv_jax.model.model import Model, path_name
+from rwkv_jax.model.placing import BY_VOCABULARY
+from rwkv_jax.model.quantized import is_quantized
 
 _VERSION_KEY, _VERSION, _ALPHA_KEY = "rwkv_jax.adapter_version", "1", "rwkv_jax.alpha"
 _PEFT_SETTINGS = "adapter_config.json"
@@ -21,7 +24,10 @@ _PARTS = {"down": "lora_A", "up": "lora_B"}
 
 
 def save_lora(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write the model's adapter alone, as a `.safetensors` file for `lora=`."""
+    """Write the model's adapter alone, as a `.safetensors` file for `lora=`.
+
+    Whole tensors that came with the adapter, such as trained norms, are written too.
+    """
     weights = get_lora(model)
     if (target := Path(path).expanduser()).suffix.lower() != ".safetensors":
         raise UsageError(f"An adapter is a .safetensors file, and {path} is not the name of one.")
@@ -31,15 +37,31 @@ def save_lora(model: Model, path: str | os.PathLike[str]) -> None:
         )
     tensors = {_stored_name(*name.rsplit(".", 1)): np.asarray(weight) for name, weight in weights.items()}
     (alpha,) = {lora.alpha for lora in lora_projections(model).values()}
+    tensors |= _whole_tensors(model)
     with contextlib.suppress(OSError):  # Writing then says what is wrong.
         target.parent.mkdir(parents=True, exist_ok=True)
     write_safetensors(target, tensors, {"format": "pt", _VERSION_KEY: _VERSION, _ALPHA_KEY: repr(alpha)})
 
 
+def _whole_tensors(model: Model) -> dict[str, np.ndarray]:
+    changed, tensors = {name for lora in lora_projections(model).values() for name in lora.changed}, {}
+    for path, weight in jax.tree.leaves_with_path(model, is_leaf=is_quantized):
+        name = path_name(path).replace(".base", "") + ".weight" * is_quantized(weight)
+        if official_name(name) in changed:
+            values = np.asarray(weight.matrix() if is_quantized(weight) else weight)
+            is_padded = name.removesuffix(".weight") in BY_VOCABULARY  # By a mesh, perhaps.
+            tensors[official_name(name)] = values[: model.config.vocab_size] if is_padded else values
+    return tensors
+
+
+def is_ours(container: Container) -> bool:
+    return _VERSION_KEY in container.metadata
+
+
 def is_adapter(file: Path) -> bool:
     """Models have the same suffix, and a slip should cost neither."""
     try:
-        return file.is_file() and _VERSION_KEY in open_container(file).metadata
+        return file.is_file() and is_ours(open_container(file))
     except CheckpointError:
         return False
 

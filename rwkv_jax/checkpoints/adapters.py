@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from rwkv_jax.checkpoints.adapter_files import peft_settings, stated_alpha
+from rwkv_jax.checkpoints.adapter_files import is_ours, peft_settings, stated_alpha
 from rwkv_jax.checkpoints.adapter_layouts import Pair, Whole, sort_tensors
 from rwkv_jax.checkpoints.blends import Choice, Lora, Source, read_choices
 from rwkv_jax.checkpoints.containers import Container, Tensor, open_container
@@ -57,6 +57,8 @@ class Adapter:
     paths: list[Path] = dataclasses.field(default_factory=list)
     products: dict[str, list[_Product]] = dataclasses.field(default_factory=dict)
     mixtures: dict[str, list[_Mixture]] = dataclasses.field(default_factory=dict)
+    # The weights that are changed in place by files whose factors stay apart.
+    changed: set[str] = dataclasses.field(default_factory=set)
 
     def merges_into(self, name: str) -> bool:
         return name in self.mixtures or any(product.merge for product in self.products.get(name, ()))
@@ -75,6 +77,9 @@ def open_adapter(source: Lora | None, empty: Model) -> Adapter:
                 raise CheckpointError("it has no LoRA factors, such as blocks.0.att.key.lora_A.")
             alphas = {name: _alpha(choice, stated, name, pair) for name, pair in pairs.items()}
             mixtures = {name: _mixture(choice, name, whole) for name, whole in wholes.items()}
+        for name, mixture in mixtures.items():
+            if is_ours(container) and not mixture.keep:  # It was saved with whatever was merged into it.
+                adapter.products[name] = [x for x in adapter.products.get(name, ()) if not x.merge]
         products = [(name, pair, alphas[name]) for name, pair in pairs.items()]
         if choice.pissa is not None:
             with _opened(choice.pissa, adapter) as container:
@@ -90,6 +95,9 @@ def open_adapter(source: Lora | None, empty: Model) -> Adapter:
         for name, mixture in mixtures.items():
             if mixture.share:
                 adapter.mixtures.setdefault(name, []).append(mixture)
+        if not choice.merge:
+            adapter.changed |= {name for name, _, alpha in products if alpha} - matrices
+            adapter.changed |= {name for name, mixture in mixtures.items() if mixture.share}
     return adapter
 
 
@@ -117,6 +125,7 @@ def attach_adapter(model: Model, adapter: Adapter) -> Model:
     is_plain = len(alphas) == 1 and min(alphas) > 0 and max(map(len, apart.values())) == 1
     ranks = {name: sum(product.rank for product in products) for name, products in apart.items()}
     alpha = float(min(alphas) if is_plain else max(ranks.values(), default=1))
+    changed = tuple(sorted(adapter.changed))
 
     def adapt(projection: str, base: Any) -> Any:
         if not (products := apart.get(name := official_name(f"{projection}.weight"))):
@@ -124,7 +133,7 @@ def attach_adapter(model: Model, adapter: Adapter) -> Model:
         downs, ups = zip(*(product.factors() for product in products), strict=True)
         gains = [(x.alpha / x.rank) / (alpha / ranks[name]) for x in products]
         up = np.concatenate([gain * up for gain, up in zip(gains, ups, strict=True)], 1)
-        return LoRA(base, jnp.asarray(np.concatenate(downs)), jnp.asarray(up), alpha)
+        return LoRA(base, jnp.asarray(np.concatenate(downs)), jnp.asarray(up), alpha, changed)
 
     return map_projections(adapt, model)
 

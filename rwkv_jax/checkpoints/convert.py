@@ -1,6 +1,7 @@
 """Writing a checkpoint again, without building its model."""
 
 import dataclasses
+import math
 import warnings
 from functools import partial
 from pathlib import Path
@@ -22,17 +23,19 @@ from rwkv_jax.checkpoints.files import (
     text_metadata,
     write_model,
 )
+from rwkv_jax.checkpoints.layouts import fla
 from rwkv_jax.checkpoints.layouts.hybrid import hybrid_metadata
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.quantized import TABLE_KEY
 from rwkv_jax.checkpoints.templates import stated_template
 from rwkv_jax.checkpoints.tokenizers import saved_tokenizer
 from rwkv_jax.checkpoints.tuned import open_tuned
-from rwkv_jax.checkpoints.variants import CONFIG_KEY, VARIANT_KEY
+from rwkv_jax.checkpoints.variants import CONFIG_KEY, VARIANT_KEY, stored_epsilon
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.config import title
 from rwkv_jax.model.dtypes import resolve_dtypes
 from rwkv_jax.model.exchange import TUNED_SUFFIX
+from rwkv_jax.model.layers import GROUP_EPSILON
 from rwkv_jax.model.model import outline
 from rwkv_jax.model.variants import is_floating
 from rwkv_jax.text import open_tokenizer
@@ -64,6 +67,11 @@ def convert(
     if config.hybrid and layout != "official":
         raise UsageError(f"The {layout} layout cannot hold a hybrid. Name a .safetensors file.")
     variant = {key: container.metadata[key] for key in (VARIANT_KEY, CONFIG_KEY) if key in container.metadata}
+    gains = {}
+    if layout != "official" or is_pth(target):  # These cannot state an epsilon.
+        own = stored_epsilon(container)
+        wanted = fla.group_epsilon(container.tensors) if layout == "fla" else GROUP_EPSILON
+        gains, variant = _gains(own or GROUP_EPSILON, wanted, config.layers), {} if own else variant
     if (variant and is_pth(target)) or (
         layout != "official" and (variant or config.architecture != config.base)
     ):
@@ -87,11 +95,17 @@ def convert(
             raise UsageError(f"{target} cannot hold a quantised model. Name an official .safetensors file.")
         warnings.warn(f"{target} cannot hold quantised matrices, so they are expanded.", stacklevel=1)
 
+    dtypes = {
+        name: stored or (np.dtype("float32") if name in gains else tensor.dtype)
+        for name, tensor in container.tensors.items()
+    }
+
     def read(name: str) -> np.ndarray:
         values = container.tensors[name].read()
         if not (values.ndim and is_floating(values)):  # A variant's indices and settings.
             return values
-        return np.asarray(merged_tensor(name, values, adapter) if adapter else values, stored or values.dtype)
+        merged = merged_tensor(name, values, adapter) if adapter else values
+        return np.asarray(merged.astype(np.float32) * gains[name] if name in gains else merged, dtypes[name])
 
     if layout == "official":
         return write_model(
@@ -101,7 +115,7 @@ def convert(
             template,
             hybrid_metadata(config.hybrid) | variant,
         )
-    tensors = {n: Tensor(t.shape, stored or t.dtype, partial(read, n)) for n, t in container.tensors.items()}
+    tensors = {n: Tensor(t.shape, dtypes[n], partial(read, n)) for n, t in container.tensors.items()}
     _EXPORTS[layout](target, tensors, text_metadata(chosen, template))
     return target
 
@@ -120,6 +134,17 @@ def _destination(path: Source, layout: str | None) -> tuple[str, Path]:
         place = "a .st file or a folder" if layout == "st" else "a folder"
         raise UsageError(f"The {layout} layout is written to {place}, and {path} is not the name of one.")
     return layout or "official", named / "model.st" if layout == "st" else target
+
+
+def _gains(own: float, wanted: float, layers: int) -> dict[str, float]:
+    """What to multiply tensors by, so that an RWKV-7 gives the same results under another epsilon.
+
+    The group norm of g·y with the epsilon g²·e is that of y with e. A head's y is linear in r, and so is its
+    bonus, which passes the norm by.
+    """
+    gain = math.sqrt(wanted / own)
+    gains = {"receptance.weight": gain, "r_k": 1 / gain} if wanted != own else {}
+    return {f"blocks.{index}.att.{name}": each for index in range(layers) for name, each in gains.items()}
 
 
 def _matrices(after: Source) -> dict[str, Tensor]:

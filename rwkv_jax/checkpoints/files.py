@@ -24,7 +24,7 @@ from rwkv_jax.checkpoints.quantized import TABLE_KEY, Packed, gather_packed, pac
 from rwkv_jax.checkpoints.sources import open_source
 from rwkv_jax.checkpoints.templates import TEMPLATE_KEY
 from rwkv_jax.checkpoints.tokenizers import TOKENIZER_KEY, as_tokenizer
-from rwkv_jax.checkpoints.variants import CONFIG_KEY, VARIANT_KEY, variant_metadata
+from rwkv_jax.checkpoints.variants import CONFIG_KEY, VARIANT_KEY, variant_metadata, with_stored_epsilon
 from rwkv_jax.devices import MeshLike, make_mesh
 from rwkv_jax.display.progress import bytes_bar
 from rwkv_jax.errors import CheckpointError, UsageError
@@ -153,7 +153,9 @@ def read_model(
     config = with_cache(read_config(container, like), *cache)
     if like is not None and config != like.config:
         raise UsageError("The cache is that of `like`. Leave out cache_size and cache_overflow.")
-    empty = outline(config, dtype) if like is None else outline_of(like, dtype)
+    empty = (
+        with_stored_epsilon(outline(config, dtype), container) if like is None else outline_of(like, dtype)
+    )
     check_mesh(empty.config, mesh)
     kinds, adapter = plan_kinds(container, empty, quantize), open_adapter(lora, empty)
     for name, tensor in container.tensors.items():

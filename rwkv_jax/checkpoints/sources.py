@@ -1,12 +1,15 @@
 """From the name of a model to a local file."""
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from rwkv_jax.checkpoints.containers import Container
 from rwkv_jax.checkpoints.folders import companions, open_weights
-from rwkv_jax.checkpoints.layouts import to_official
+from rwkv_jax.checkpoints.layouts import fla, to_official
+from rwkv_jax.checkpoints.layouts.shapes import count_layers
+from rwkv_jax.checkpoints.variants import epsilon_metadata
 from rwkv_jax.errors import CheckpointError
 from rwkv_jax.hub import Wanted, find_file, find_released
 
@@ -76,7 +79,11 @@ def list_models() -> dict[str, str]:
 
 def open_source(source: str | os.PathLike[str]) -> Container:
     """The tensors of a checkpoint, under their official names."""
-    return to_official(open_weights(locate(source)))
+    container = to_official(open_weights(locate(source)))
+    if container.layout != "fla":
+        return container
+    own = epsilon_metadata(fla.group_epsilon(container.tensors), count_layers(container.tensors))
+    return dataclasses.replace(container, metadata=container.metadata | own)
 
 
 def locate(source: str | os.PathLike[str]) -> Path:

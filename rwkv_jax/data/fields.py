@@ -10,6 +10,7 @@ from rwkv_jax.errors import DataError
 
 # Where the default text field is absent, this one stands in for it.
 MESSAGES = "messages"
+TOOLS = "tools"
 _MOVED = "input_"
 
 
@@ -22,7 +23,7 @@ class Fields:
     context: str | None = None
     keep: tuple[str, ...] = ()
     keep_all: bool = False
-    chats: bool = False  # Whether a conversation stays a list of messages.
+    chats: bool = False  # Whether a conversation stays a list of messages, and its row's tools are kept.
 
     @property
     def required(self) -> list[str]:
@@ -38,7 +39,8 @@ class Fields:
         if self.keep_all:
             return list(names)
         text = next((text for text in self.texts if _route(tuple(names), text)), self.text)
-        routes = (_route(tuple(names), wanted) for wanted in (text, self.id or "id", *self.required))
+        fields = text, self.id or "id", *self.required, *[TOOLS] * self.chats
+        routes = (_route(tuple(names), wanted) for wanted in fields)
         return list(dict.fromkeys(route[0] for route in routes if route))
 
     def text_columns(self, names: Sequence[str]) -> list[str]:

@@ -91,7 +91,9 @@ def _members(spelling: str, skip: Callable[[Source], bool]) -> list[Source]:
             reasons[source] = "hidden"
         elif not source.format:
             reasons[source] = "unknown suffix"
-    reasons |= find_strays([source for source in members if source not in reasons], members)
+    reasons |= find_strays(
+        [source for source in members if source not in reasons], members, _is_glob(spelling)
+    )
     named = [f"{s.name} ({reasons[s]})" for s in members if s in reasons and Path(s.name).name not in MARKS]
     if named:
         more = f", and {len(named) - _MOST_NAMED:,} more" * (len(named) > _MOST_NAMED)

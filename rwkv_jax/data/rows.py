@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwkv_jax.data.fields import Fields, pick
+from rwkv_jax.data.fields import TOOLS, Fields, pick
 from rwkv_jax.data.formats import Records, columnar, delimited, json_values, plain, too_large
 from rwkv_jax.data.sources import Source, spool
 from rwkv_jax.errors import UsageError
@@ -65,6 +65,11 @@ def read_rows(source: Source, fields: Fields, first: int = 0) -> Generator[Row, 
                 text = _text(record, fields.texts, fields.chats)
                 if fields.context is not None:
                     context = _text(record, (fields.context,), fields.chats, is_prompt=True)
+                if fields.chats and (is_chat(text) or is_chat(context)):
+                    chat = [text, context, _tools(record)]
+                    text, context, kept[TOOLS] = (
+                        _as_written(chat) if source.format in columnar.FORMATS else chat
+                    )
             except ValueError as fault:
                 error = error or str(fault)
             if not (_is_writable(id) and (not kept or all(map(_is_writable, (*kept, *kept.values()))))):
@@ -131,6 +136,23 @@ def _kept(record: dict[str, Any], fields: Fields) -> dict[str, Any]:
         return kept
     copied = fields.moved_to_id(list(record))
     return {name: value for name, value in record.items() if name not in copied} | kept
+
+
+def _tools(record: dict[str, Any]) -> Any:
+    """Data sets often hold them as JSON text, since schemas have no one type."""
+    if not isinstance(tools := pick(record, TOOLS), str):
+        return tools
+    try:
+        return json.loads(tools.strip() or "null")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"field {TOOLS!r} is not JSON: {error}") from None
+
+
+def _as_written(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _as_written(x) for key, x in value.items() if x is not None}
+    return list(map(_as_written, value)) if isinstance(value, list) else value
 
 
 def _text(record: dict[str, Any], names: tuple[str, ...], chats: bool, is_prompt: bool = False) -> str | list:

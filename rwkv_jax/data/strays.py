@@ -1,11 +1,12 @@
 """The files in a corpus's folder that have a corpus's suffix, and are not part of it."""
 
 import contextlib
-import functools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -18,6 +19,7 @@ from rwkv_jax.data.sources import Source, open_stored
 METADATA_KEY, BESIDE, MANIFEST = "rwkv_jax", ".meta.json", "_job.json"
 COMPLETE = "_SUCCESS"
 MARKS = MANIFEST, COMPLETE
+_FETCHES_AT_ONCE = 32
 
 _NOTES = re.compile(
     r"(licen[cs]e|copying|notice|readme|changelog|citation|authors|checksums?|(md5|sha\d*)sums?)\.txt"
@@ -30,7 +32,7 @@ _OUR_FOLDERS = re.compile(
 )
 
 
-def find_strays(sources: Sequence[Source], everything: Sequence[Source]) -> dict[Source, str]:
+def find_strays(sources: Sequence[Source], everything: Sequence[Source], is_glob: bool) -> dict[Source, str]:
     """Which of `sources` to leave out, each with the reason. `everything` is all that was found with them."""
     by_path = {_path(source): source for source in everything}
     ours = tuple(f"{found[1] or found[2]}/" for found in map(_OUR_FOLDERS.fullmatch, by_path) if found)
@@ -49,30 +51,34 @@ def find_strays(sources: Sequence[Source], everything: Sequence[Source]) -> dict
         elif first.setdefault(real, source) is not source:
             strays[source] = f"the same file as {first[real].name}"
     rest = [source for source in sources if source not in strays]
-    outputs = list(_outputs(rest, by_path)) if len(rest) > 1 else []
+    outputs = _outputs(rest, by_path, is_glob) if len(rest) > 1 else []
     return strays | dict.fromkeys(outputs if len(outputs) < len(rest) else (), "an earlier output")
 
 
-def _outputs(sources: list[Source], by_path: dict[str, Source]) -> Iterator[Source]:
+def _outputs(sources: list[Source], by_path: dict[str, Source], is_glob: bool) -> list[Source]:
     """Scores, and rows that were chosen from these very files. Those chosen from others are a corpus."""
     present = {(PurePosixPath(_path(source)).name, source.size) for source in sources}
 
-    @functools.cache
-    def repeats(holder: Source) -> bool:
-        record = _record_in(holder)
+    def repeats(source: Source) -> bool:
+        holder = source if source.format == "parquet" else by_path.get(_path(source) + BESIDE)
+        if holder is None and is_glob:  # It may have matched an output, and not its record.
+            holder = _beside(source)
+        record = _record_in(holder) if holder and holder.size is not None else {}
         inputs = (
             (PurePosixPath(entry["name"]).name, entry.get("size")) for entry in record.get("inputs", ())
         )
         return "model" in record or not present.isdisjoint(inputs)
 
-    for source in sources:
-        path = _path(source)
-        holder = by_path.get(path + BESIDE)
-        if source.format == "parquet":
-            # Each worker would fetch every footer, so at a URL only a folder's manifest is read.
-            holder = source if source.local_path else by_path.get(f"{path.rpartition('/')[0]}/{MANIFEST}")
-        if holder and repeats(holder):
-            yield source
+    with ThreadPoolExecutor(_FETCHES_AT_ONCE if sources[0].filesystem else 1) as pool:
+        return [
+            source for source, is_ours in zip(sources, pool.map(repeats, sources), strict=True) if is_ours
+        ]
+
+
+def _beside(source: Source) -> Source | None:
+    location = source.location + BESIDE
+    exists = source.filesystem.isfile(location) if source.filesystem else Path(location).is_file()
+    return replace(source, name=source.name + BESIDE, location=location) if exists else None
 
 
 def _record_in(source: Source) -> dict[str, Any]:

@@ -71,6 +71,8 @@ class HarnessModel(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """The harness keeps its cached prompts under this name, so it differs between folders' templates."""
+        # It asks only if it applies the template, and with cached prompts this is the only sign of that.
+        self._is_chat = True
         return f"rwkv-jax-{self._template.name}-{xxhash.xxh3_64_hexdigest(self._template.saved.encode())}"
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
@@ -89,8 +91,11 @@ class HarnessModel(TemplateLM):
         self._is_chat = True
         return self._template.render(chat_history)
 
+    def _ends_turn(self, prompt: str) -> bool:
+        return self._is_chat and prompt.endswith(self._turn)
+
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        if context.endswith(self._turn):  # In a chat, the harness puts nothing before a choice.
+        if self._ends_turn(context):  # In a chat, the harness puts nothing before a choice.
             context, continuation = context + self._template.lead, continuation.lstrip(" ")
         kept = context.rstrip()
         first, both = self.tok_encode(kept), self.tok_encode(context + continuation)
@@ -143,7 +148,7 @@ class HarnessModel(TemplateLM):
         return self._in_parts("generate_until", asked, rows, self._generate)
 
     def _generate(self, rows: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
-        is_chat = [prompt.endswith(self._turn) for prompt, _ in rows]
+        is_chat = [self._ends_turn(prompt) for prompt, _ in rows]
         columns: dict[str, Any] = {name: [settings[name] for _, settings in rows] for name in rows[0][1]}
         # A worked answer has blank lines, so only the user's next turn ends a reply.
         next_turn = [self._template.next_turn] if self._template.next_turn else []

@@ -47,6 +47,8 @@ class LoRA(struct.PyTreeNode):
     down: Float[Array, "R In"]
     up: Float[Array, "Out R"]
     alpha: float = struct.field(pytree_node=False)
+    # The model's own weights that its adapter changed as it loaded, such as norms. They are saved with it.
+    changed: tuple[str, ...] = struct.field(pytree_node=False, default=())
 
     @property
     def gain(self) -> float:

@@ -1,6 +1,7 @@
 """The server's settings: web-rwkv-axum's config.toml, and a `[server]` table of our own."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.serving.refusals import explain
 
 MB = 2**20
+_API_KEY = re.compile(r"api[-_ ]?key", re.IGNORECASE)
 Count = Annotated[int, Field(ge=1)]
 Size = Annotated[float, Field(ge=0)]
 
@@ -112,7 +114,12 @@ def read_config(path: str | os.PathLike[str] | None, **overrides: dict[str, Any]
         config = ServeConfig.model_validate(tables)
     except ValidationError as error:
         raise UsageError(f"{path or 'The options'}: {explain(error.errors())}") from None
-    if unknown := list(_unknown_keys(config, "")):
+    unknown = list(_unknown_keys(config, ""))
+    # Ignoring a misspelt or misplaced key could leave the server open.
+    if strays := [key for key in unknown if key.startswith("server.") or _API_KEY.search(key)]:
+        keys = ", ".join(ServerTable.model_fields)
+        raise UsageError(f"{path} has the unknown key {strays[0]}. The keys of [server] are {keys}.")
+    if unknown:
         warnings.warn(f"These keys are unknown, and are ignored: {', '.join(unknown)}.", stacklevel=2)
     return config
 
@@ -122,6 +129,8 @@ def _unknown_keys(value: Any, prefix: str) -> Iterator[str]:
         for item in value:
             yield from _unknown_keys(item, prefix)
     elif isinstance(value, Table):
-        yield from (prefix + key for key in value.model_extra or {})
+        for key, extra in (value.model_extra or {}).items():
+            inner = list(filter(_API_KEY.search, extra)) if isinstance(extra, dict) else []
+            yield ".".join([prefix + key, *inner[:1]])
         for name in type(value).model_fields:
             yield from _unknown_keys(getattr(value, name), f"{prefix}{name}.")

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int
 
 from rwkv_jax.data.binidx import binidx_files, read_binidx
 from rwkv_jax.data.durable import replacing
+from rwkv_jax.data.fields import TOOLS
 from rwkv_jax.data.finding import find_sources
 from rwkv_jax.data.rows import Fields, Row, check_fields, is_chat
 from rwkv_jax.data.sources import Source, digest
@@ -182,9 +183,11 @@ class _RowEncoder:
         if not is_chat(text):
             ids = as_ids(text, self.tokenizer, self.config.vocab_size)
             return np.concatenate([prompt, ids]), len(prompt), None
-        ids, mask = self._chats.encode([*earlier, *text], start_token=False, first=len(earlier))
+        ids, mask = self._chats.encode(
+            [*earlier, *text], row.kept[TOOLS], start_token=False, first=len(earlier)
+        )
         if not mask.any():
-            raise UsageError("the conversation has no reply from the assistant")
+            raise UsageError("the conversation has no reply from the assistant to learn")
         flags = np.pad(mask, (len(prompt), 0)).astype(np.uint8) * _LEARNT
         return np.concatenate([prompt, ids]), int(flags.argmax()), flags
 

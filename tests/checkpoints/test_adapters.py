@@ -109,6 +109,24 @@ def test_a_peft_adapter_has_the_names_of_its_folder(tensors, write, check, hub, 
     check([{"path": "a/b"}], wanted)
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_saved_adapter_keeps_what_it_changed_in_place(tensors, checkpoint, write, tmp_path, quantize):
+    def adapter(seed, *whole):
+        small = {
+            f"model.layers.0.attn.a_lora.lora.2.lora_{q}.weight": np.full(shape, seed / 10, "f")
+            for q, shape in (("A", (3, 6)), ("B", (32, 3)))
+        }
+        return {"path": write(f"{seed}.pth", trained(tensors, seed, whole=whole) | small), "alpha": 6}
+
+    whole = VECTOR, NORM, SMALL, "head.weight", "blocks.0.att.key.weight"
+    base = adapter(1, "ln_out.bias") | {"merge": True}
+    model = rj.load_model(checkpoint, lora=[base, adapter(2, *whole)], quantize=quantize)
+    rj.save_lora(rj.set_lora(model, rj.get_lora(model)), file := tmp_path / "mine.safetensors")
+    assert {name for name in load_file(file) if ".lora_" not in name} == {*whole, "blocks.0.att.a2"}
+    again = rj.load_model(checkpoint, lora=[base, file], quantize=quantize)
+    assert_equal(*([x for x in jax.tree.leaves(m) if x.dtype != "uint8"] for m in (again, model)))
+
+
 def test_web_rwkvs_names_for_rwkv_6(write):
     config = rj.Config(architecture="rwkv6", layers=1, width=32, head_size=16, vocab_size=256)
     empty, random = outline(config, np.dtype("f")), np.random.default_rng(0)

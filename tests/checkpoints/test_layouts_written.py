@@ -13,8 +13,10 @@ from rwkv_jax.checkpoints.containers import open_container
 from rwkv_jax.checkpoints.convert import convert
 from rwkv_jax.checkpoints.layouts import fla, web_rwkv
 from rwkv_jax.checkpoints.sources import open_source
+from tests import oracle
 from tests.checkpoints import layout_writers as writers
 from tests.checkpoints.layout_writers import assert_same, read_all, save, stored, write_folder
+from tests.checks import assert_equal
 
 
 @pytest.fixture
@@ -88,11 +90,28 @@ def test_what_float16_loses_is_told_and_what_it_cannot_hold_is_refused(small, tm
     assert not (tmp_path / "huge.st").exists()
 
 
-def test_flas_other_epsilon_for_other_head_sizes_is_told(checkpoint, tensors, tmp_path):
-    with pytest.warns(UserWarning, match="heads of 16"):
-        convert(checkpoint, tmp_path, layout="fla")
-    with pytest.warns(UserWarning, match="heads of 16"):
-        assert_same(read_all(open_source(tmp_path)), tensors)
+@pytest.mark.filterwarnings("error")
+def test_flas_epsilon_follows_its_heads_in_and_out_of_that_layout(tensors, lm, tmp_path):
+    tokens = [1, 2, 3]
+    theirs, official = (oracle.forward(tensors, tokens, group_epsilon=e)[0] for e in (16e-5, 64e-5))
+    assert abs(theirs - official).max() > 1e-3
+    arrays = fla.from_official(open_source(source := save(tensors, tmp_path / "m.safetensors")).tensors)
+    folder = write_folder(tmp_path / "fla", {name: x.read() for name, x in arrays.items()})
+    loaded = rj.load(folder, dtype="float32")
+    assert_equal(rj.forward(loaded.model, [tokens], mode="rnn")[0][0], theirs)
+    loaded.save(tmp_path / "saved")
+    copies = (
+        tmp_path / "saved",
+        convert(folder, tmp_path / "copy"),
+        convert(folder, tmp_path / "again", layout="fla"),
+    )
+    assert {rj.load(copy).fingerprint for copy in copies} == {loaded.fingerprint} != {lm.fingerprint}
+    # Each layout's own program, with its own epsilon, gives the results of the source.
+    assert_equal(
+        oracle.forward(read_all(open_source(convert(folder, tmp_path / "m.pth"))), tokens)[0], theirs
+    )
+    written = read_all(open_source(convert(source, tmp_path / "out", layout="fla")))
+    assert_equal(oracle.forward(written, tokens, group_epsilon=16e-5)[0], official)
 
 
 @pytest.mark.parametrize(

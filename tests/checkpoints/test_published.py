@@ -181,6 +181,19 @@ def test_a_mirrors_bare_404_for_one_file_does_not_lose_the_template(tensors, hub
     assert rj.load("some/model").template.name == "own"
 
 
+def test_a_model_does_not_open_without_a_file_that_failed_to_come(tensors, hub, tmp_path, monkeypatch):
+    folder = write_folder(tmp_path / "m", in_folder(tensors), {"model_type": "rwkv7"})
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    hub.add("some/model", {file.name: file.read_bytes() for file in folder.iterdir()})
+    answer = hub.answer
+    monkeypatch.setattr(hub, "answer", lambda path: (403, {}, b"") if "jinja" in path else answer(path))
+    for _ in range(2):  # The weights are downloaded by the second time.
+        with pytest.raises(rj.RWKVError, match=r"Cannot fetch chat_template\.jinja"):
+            rj.load("some/model")
+    monkeypatch.setattr(hub, "answer", answer)
+    assert rj.load("some/model").template.name == "own"
+
+
 def test_converting_and_saving_keep_the_template_and_the_tokenizer(wider, tmp_path):
     write_pth(source := tmp_path / "rwkv7-g1d-0.1b.pth", wider)
     (tokenizer := tmp_path / "own.json").write_text(json.dumps(wordpiece(TOKENS, 262)))
@@ -188,8 +201,9 @@ def test_converting_and_saving_keep_the_template_and_the_tokenizer(wider, tmp_pa
     copies = [tmp_path / "saved"]
     for name, options in {"plain": {}, "small": {"quantize": "int8"}, "fla": {"layout": "fla"}}.items():
         copies.append(convert(source, tmp_path / name, tokenizer=tokenizer, **options))
-    for copy in map(rj.load, copies):
-        assert (copy.template.name, copy.fingerprint) == ("g1", lm.fingerprint)
+    for path, copy in zip(copies, map(rj.load, copies), strict=True):
+        # With heads of 16, fla's layout holds rescaled weights.
+        assert (copy.template.name, copy.fingerprint == lm.fingerprint) == ("g1", path.parent.name != "fla")
         assert_is_own(copy.tokenizer)
     with pytest.raises(rj.RWKVError, match=r"cannot hold the tokenizer own\.json or the chat template g1"):
         lm.save(tmp_path / "m.pth")

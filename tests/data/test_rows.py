@@ -368,3 +368,10 @@ def test_lambada(data):
     path = data / "text" / "lambada_test.jsonl"
     expected = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
     assert [row.text for row in read(find_sources([path])[0])] == expected
+
+
+@pytest.mark.parametrize("text", ["BZh", "BZh9 is how bzip2 begins"])
+def test_text_that_begins_as_bzip2_does_is_text(save, text):
+    assert [row.text for row in read(save("a.txt", text))] == [text]
+    for each in (text, ""):
+        assert [row.text for row in read(save("b.txt", COMPRESS["bz2"](each.encode())))] == [each]

@@ -231,6 +231,12 @@ def test_tasks_run_as_chats(evaluate, checkpoint, tensors, template, ending, bef
     ]
 
 
+def test_a_prompt_that_only_looks_like_a_chat_is_scored_as_it_is(harness, lm):
+    plain, context = harness(lm), "Human: Two and two?\n\nAssistant:"
+    assert plain._encode_pair(context, "4")[1] == [*b"4"]
+    assert plain.tokenizer_name and plain._encode_pair(context, "4")[1] == [*b" 4"]
+
+
 def test_models_with_templates_of_their_own_share_no_cached_prompts(harness, lm):
     def name(opening):
         source = "{% for m in messages %}" + opening + "{{ m.content }}\n{% endfor %}A:"

@@ -5,6 +5,7 @@ import http.server
 import threading
 import traceback
 
+import fsspec
 import pytest
 
 import rwkv_jax as rj
@@ -67,6 +68,13 @@ def test_earlier_outputs_beside_the_shards_are_not_read_but_a_curated_corpus_is(
         rj.filter_files(corpus / "s.parquet", tmp_path / name, best=0.5)
     with pytest.warns(UserWarning, match=r"best\.jsonl\.gz \(an earlier output\)"):
         assert lm.score_files(corpus, tmp_path / "again.csv", **LANES).rows == 12
+    rj.filter_files(corpus / "s.parquet", corpus / "best.parquet", best=0.5)
+    rj.filter_files(corpus / "s.parquet", corpus / "best.jsonl", best=0.5)
+    url = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").put(str(corpus), url, recursive=True)
+    for spelling in (url, f"{url}/*.jsonl", corpus / "*.jsonl"):  # A glob does not match the records.
+        with pytest.warns(UserWarning, match="an earlier output"):
+            assert [source.name.rpartition("/")[2] for source in find_sources([spelling])] == ["a.jsonl"]
     jsonl(tmp_path / "mix" / "more.jsonl", ROWS[:1])
     with pytest.warns(UserWarning, match="meta.json"):
         assert lm.score_files([corpus / "best", tmp_path / "mix"], tmp_path / "last.csv", **LANES).rows == 13

@@ -174,6 +174,9 @@ def test_the_example_config_has_only_known_keys_and_options_override_it():
     [
         ("[model", "Cannot read"),
         ("model = 3", "`model`"),
+        ("[server]\nkey = 'k'", r"server\.key\. The keys of \[server\] are .*api_key"),
+        ("[model]\napi_key = 'k'", r"unknown key model\.api_key"),
+        ("[sever]\nAPI-key = 'k'", r"unknown key sever\.API-key"),
         ("[model]\nmax_concurrency = 0", "model.max_concurrency"),
         ("[model]\nlora_config = []\nlora_configs = []", "keep one"),
         ("[model]\nlora_configs = [{ blends = [] }]", "lora_configs.0.path"),

@@ -15,6 +15,7 @@ from rwkv_jax.training.corpus import Inputs
 from rwkv_jax.training.settings import DataTable
 from tests import oracle
 from tests.jobs.test_files import jsonl
+from tests.snapshots.samples import FROZEN
 from tests.text.conftest import train_sentencepiece  # noqa: F401
 
 
@@ -50,6 +51,35 @@ def test_the_ids_are_those_that_chat_sends(lm, template):
 )
 def test_the_mask_has_each_reply_and_its_end(lm, template, turns, replies):
     assert learnt(lm, lm.encode_chat(chat(*turns), template=template)) == replies
+
+
+def test_a_reply_with_a_weight_of_zero_is_read_and_not_learnt(lm):
+    turns = chat("a", "b", "c", "d", "e", "f")
+    for weights, replies in (((0, 1, None), "df"), ((1, 0, 0), "b")):
+        weighed = [m | {"weight": weights[n // 2]} if n % 2 else m for n, m in enumerate(turns)]
+        found = lm.encode_chat(weighed)
+        assert found.ids.tolist() == lm.encode_chat(turns).ids.tolist()
+        assert learnt(lm, found) == [f" {reply}\n\n" for reply in replies]
+    with pytest.raises(rj.RWKVError, match=r"Message 1 has the weight 0\.5"):
+        lm.encode_chat([turns[0], turns[1] | {"weight": 0.5}])
+
+
+@pytest.mark.parametrize(("suffix", "spell"), [("jsonl", list), ("parquet", list), ("parquet", json.dumps)])
+def test_a_run_reads_the_tools_of_each_row(lm, tmp_path, suffix, spell):
+    def tool(name):
+        return {"name": name, "parameters": {"type": "object", "properties": {name: {"type": "string"}}}}
+
+    def calling(name):
+        return [*chat("a"), {"role": "assistant", "tool_calls": [{"name": name, "arguments": {name: "x"}}]}]
+
+    cases = [(calling(name), [tool(name)]) for name in ("now", "where")] + [(chat("a", "b"), [])]
+    rows, file = [{"messages": m, "Tools": spell(tools)} for m, tools in cases], tmp_path / f"in.{suffix}"
+    jsonl(file, rows) if suffix == "jsonl" else pandas.DataFrame(rows).to_parquet(file)
+    inputs = Inputs([str(file)], DataTable(train="x"), tmp_path / "run")
+    corpus = inputs.corpus(tmp_path / "ids", lm.tokenizer, lm.model.config)
+    for n, (messages, tools) in enumerate(cases):
+        sent = lm.encode_chat(messages, tools=tools).ids.tolist()
+        assert corpus.ids(n, 0, corpus.lengths[n] + 1).tolist() == sent
 
 
 def test_thoughts_and_calls_are_part_of_a_reply(lm):
@@ -98,7 +128,7 @@ def test_a_changed_template_is_saved_and_trained_with(lm, tmp_path):
     own = rj.LanguageModel(lm.model, template=dataclasses.replace(lm.template, user="Q:", stops=("!",)))
     own.save(tmp_path / "own")
     assert rj.load(tmp_path / "own").template == own.template
-    assert own.template.saved == '["world", ["!"], "System:", "Q:", "Assistant:", ""]'  # Files hold this.
+    assert rj.load(FROZEN / "changed-template-v1.safetensors").template == own.template
     tables = {
         "output": tmp_path / "run",
         "data": {"train": jsonl(tmp_path / "in.jsonl", [{"text": chat("a", "b")}]), "context": 32},

@@ -1,7 +1,6 @@
 """flash-linear-attention's RWKV-7, as in the `fla-hub` repos."""
 
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from rwkv_jax.checkpoints.layouts.shapes import (
     unstacked,
 )
 from rwkv_jax.errors import CheckpointError, UsageError
+from rwkv_jax.model.layers import GROUP_EPSILON
 
 _PARTS = ("weight", "bias")
 _NORMS = {"ln0": "pre_norm", "ln1": "attn_norm", "ln2": "ffn_norm", "att.ln_x": "attn.g_norm"}
@@ -57,7 +57,6 @@ def to_official(container: Container) -> Tensors:
             "it has fla's embedding but no model.layers.0.attn.r_k, and of fla's models only RWKV-7 is read. "
             "Use the model's .pth file."
         )
-    _note_head_size(tensors)
     return configured(tensors, container.settings)
 
 
@@ -95,7 +94,6 @@ def from_official(tensors: Tensors) -> Tensors:
             raise UsageError(f"The fla layout has no place for {name}. Choose the official layout.")
         elif not re.fullmatch(r"blocks\.0\.att\.v[012]", name):  # Nothing reads these, and fla has none.
             written[f"model.layers.{match[1]}.{_INNER[match[2]]}"] = _stored(name, tensor)
-    _note_head_size(tensors)
     return written
 
 
@@ -135,11 +133,7 @@ def settings_for(tensors: Tensors) -> dict[str, Any]:
     }
 
 
-def _note_head_size(tensors: Tensors) -> None:
+def group_epsilon(tensors: Tensors) -> float:
+    """fla's is `norm_eps` times the size of a head, which is the official one only with heads of 64."""
     shape = tensors["blocks.0.att.r_k"].shape if "blocks.0.att.r_k" in tensors else ()
-    if len(shape) == 2 and shape[1] != 64:
-        warnings.warn(
-            f"With heads of {shape[1]}, fla's group norm has an epsilon of {shape[1]}e-5 where RWKV-7's is "
-            "64e-5, so fla's results will differ a little from these.",
-            stacklevel=1,
-        )
+    return float(f"{shape[1]}e-5") if len(shape) == 2 else GROUP_EPSILON

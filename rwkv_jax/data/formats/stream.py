@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, cast
@@ -17,6 +18,8 @@ from rwkv_jax.errors import DataError
 HEAD_BYTES = 1 << 18
 # Stands for a line past the limit. Decoding never yields it.
 TOO_LONG = "\ud801\n"
+# xopen goes by "BZh" alone, which is also text. In bzip2 a level follows, and a block's mark or the end's.
+_NOT_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
 
 
 class _Counted(io.RawIOBase):
@@ -52,8 +55,12 @@ class TextStream:
         if source.compression and source.size == 0:
             raise self._broken("it is empty")
         # With no suffix to go by, xopen peeks at the first bytes, which needs a buffer.
-        self._input = cast(BinaryIO, self._stored if source.compression else io.BufferedReader(self._stored))
-        self._plain = xopen(self._input, "rb", threads=0, format=source.compression)
+        peeked = None if source.compression else io.BufferedReader(self._stored)
+        self._input = cast(BinaryIO, peeked or self._stored)
+        is_text = peeked and _NOT_BZIP2.match(peeked.peek())
+        self._plain = (
+            self._input if is_text else xopen(self._input, "rb", threads=0, format=source.compression)
+        )
         head = self._inflate(HEAD_BYTES)
         if not json.detect_encoding(head).startswith("utf-8"):
             raise DataError(f"{source.name} looks like UTF-16 or UTF-32 text. Save it as UTF-8.")
