@@ -20,7 +20,14 @@ from rwkv_jax.checkpoints.layouts.hybrid import HYBRID_KEY, hybrid_metadata
 from rwkv_jax.checkpoints.names import official_name
 from rwkv_jax.checkpoints.official import read_config
 from rwkv_jax.checkpoints.pth_writer import write_pth
-from rwkv_jax.checkpoints.quantized import TABLE_KEY, Packed, gather_packed, packed_tensors, plan_kinds
+from rwkv_jax.checkpoints.quantized import (
+    FP8_KEY,
+    TABLE_KEY,
+    Packed,
+    gather_packed,
+    packed_tensors,
+    plan_kinds,
+)
 from rwkv_jax.checkpoints.sources import open_source
 from rwkv_jax.checkpoints.templates import TEMPLATE_KEY
 from rwkv_jax.checkpoints.tokenizers import TOKENIZER_KEY, as_tokenizer
@@ -45,7 +52,7 @@ Source = str | os.PathLike[str]
 
 _VERSION_KEY = "rwkv_jax.version"
 # A file has the lowest version that its metadata allows, so that older releases read all that they can.
-_VERSIONS = {TABLE_KEY: "2", HYBRID_KEY: "2", VARIANT_KEY: "3", CONFIG_KEY: "3"}
+_VERSIONS = {TABLE_KEY: "2", HYBRID_KEY: "2", VARIANT_KEY: "3", CONFIG_KEY: "3", FP8_KEY: "4"}
 _OTHER_SUFFIXES = (".pt", ".st", ".bin", ".gguf", ".onnx", ".npz")
 
 
@@ -66,7 +73,7 @@ def load_model(
     `like` is for a saved model whose parts were changed: one with the same parts, whose weights are unused.
     `dtype` is that of the arithmetic: by default bfloat16 on an accelerator and float32 on a CPU.
     `param_dtype` is that of the weights, and by default the same.
-    `quantize` is "int8", "int8-activations", "nf4", or a digit a layer: 0 as it is, 1 int8, 2 NF4.
+    `quantize` is "int8", "int8-activations", "fp8", "nf4", or a digit a layer: 0 as it is, 1 int8, 2 NF4.
     `lora` is an adapter's path, a dict of `path` and any of `alpha`, `blends`, `pissa` and `merge`, or a list
     of those. Adapters stay apart from the weights, unless `merge` is true.
     A hybrid's key/value cache holds `cache_size` tokens, by default 2,048. Past that, `cache_overflow` is

@@ -19,6 +19,7 @@ from rwkv_jax.model.quantized import NF4_BLOCK, is_quantized
 from rwkv_jax.model.quantizing import KINDS, assemble, choose_kinds, quantized_weights, source_digest
 
 TABLE_KEY = "rwkv_jax.quantized"
+FP8_KEY = "rwkv_jax.fp8"  # It names the kind of float8.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,8 @@ def packed_tensors(model: Model) -> tuple[dict[str, np.ndarray], dict[str, str]]
         name = official_name(ours)
         tensors |= {f"{name}.codes": tensors.pop(name), f"{name}.scale": np.asarray(matrix.scale, np.float32)}
         table[name] = {"kind": matrix.kind, "shape": matrix.shape, "source": source_digest(matrix)}
-    return tensors, {TABLE_KEY: json.dumps(table)} if table else {}
+    fp8 = {FP8_KEY: "e4m3fn"} if any(entry["kind"] == "fp8" for entry in table.values()) else {}
+    return tensors, {TABLE_KEY: json.dumps(table), **fp8} if table else {}
 
 
 def gather_packed(container: Container) -> Container:
@@ -67,7 +69,7 @@ def plan_kinds(container: Container, empty: Model, quantize: str | None) -> dict
         raise CheckpointError(f"{container.path} is damaged: {official_name(min(odd))} cannot be quantised.")
     kinds = stored | choose_kinds(quantize, empty)
     for name, kind in stored.items():
-        if (kind == "nf4") != (kinds[name] == "nf4"):
+        if kind.removesuffix("-activations") != kinds[name].removesuffix("-activations"):
             raise UsageError(
                 f"{container.path} already holds {official_name(name)} as {kind}, and rounding it again to "
                 f"{kinds[name]} would add the losses. Leave out quantize, or load the original model."

@@ -53,7 +53,9 @@ Dtype = Annotated[
 ]
 Quantize = Annotated[
     str | None,
-    Option("--quantize", help="int8, int8-activations, nf4, or a digit a layer: 0 as it is, 1 int8, 2 NF4."),
+    Option(
+        "--quantize", help="int8, int8-activations, fp8, nf4, or a digit a layer: 0 as it is, 1 int8, 2 NF4."
+    ),
 ]
 Lora = Annotated[
     list[AdapterOption] | None,

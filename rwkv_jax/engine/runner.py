@@ -335,7 +335,7 @@ class Runner:
         executables = compile_all(what, with_trials, self._sharding, True)
         for check, trial in trials.items():
             plain, fused, *executables = executables
-            fusing_check.compare(fused(trial), plain(trial))
+            fusing_check.compare(trial.layer, fused(trial), plain(trial))
             note_pass(check, self._sharding)
         return executables
 

@@ -11,7 +11,7 @@ from rwkv_jax.model.config import kernel_head_size
 from rwkv_jax.model.model import Model, outline
 from rwkv_jax.model.patching import patched_points
 from rwkv_jax.model.projections import Dense, LoRA, is_projection
-from rwkv_jax.model.quantized import Int8Rows, NF4Blocks
+from rwkv_jax.model.quantized import Fp8Rows, Int8Rows, NF4Blocks
 from rwkv_jax.ops.wkv7.modes import kernel_obstacle, kernels_here
 
 FUSED = "fused"  # A mode of the engine's steps. Users ask for "auto" or "pallas".
@@ -37,7 +37,7 @@ def fusing_obstacle(model: Model) -> str | None:
     parts = jax.tree.leaves(model.replace(start=None), is_leaf=is_projection)
     parts = [part.base if type(part) is LoRA else part for part in parts]
     are_known = all(
-        type(p) in (Dense, Int8Rows, NF4Blocks) for p in (model.head, *filter(is_projection, parts))
+        type(p) in (Dense, Int8Rows, Fp8Rows, NF4Blocks) for p in (model.head, *filter(is_projection, parts))
     )
     if not are_known or _classes(model) != _classes(outline(c, model.dtype)):
         return "the model has parts of its own"

@@ -15,14 +15,14 @@ from rwkv_jax.model.block import Block, Stream
 from rwkv_jax.model.forward import run_block
 from rwkv_jax.model.fusing import fused_blocks
 from rwkv_jax.model.projections import is_projection
-from rwkv_jax.model.quantized import is_quantized
+from rwkv_jax.model.quantized import Fp8Rows, is_quantized
 from rwkv_jax.ops.segments import BAND, NO_SLOT, Segments
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7.check import relative_error
 from rwkv_jax.ops.wkv7.inputs import CHUNK
 
-# Above what rounding gives with int8 activations, the coarsest case, and far below what any mistake does.
-TOLERANCE = 0.06
+# Rounding gives 0.024 with int8 activations, and 0.054 with float8. Any mistake gives far more.
+TOLERANCE, _FP8_TOLERANCE = 0.06, 0.15
 _RANDOM_VALUES = 100_003  # A prime, so that repeating them makes no two rows of a matrix alike.
 
 
@@ -118,9 +118,11 @@ def _by_name(trial: Trial, x: Stream, _: Any, state: Any) -> dict[str, Array]:
     return {"output": jnp.where(trial.counted[..., None], x, 0)} | vars(state)
 
 
-def compare(fused: dict[str, Array], plain: dict[str, Array]) -> None:
+def compare(layer: Block, fused: dict[str, Array], plain: dict[str, Array]) -> None:
+    has_fp8 = any(isinstance(part, Fp8Rows) for part in jax.tree.leaves(layer, is_leaf=is_quantized))
     for name, wanted in plain.items():
-        if not (off := relative_error(fused[name], wanted)) <= TOLERANCE:
+        allowed = _FP8_TOLERANCE if has_fp8 and name == "output" else TOLERANCE
+        if not (off := relative_error(fused[name], wanted)) <= allowed:
             raise ArithmeticError(
-                f"a block's {name} differs from the plain one's by {off}, and {TOLERANCE} is allowed"
+                f"a block's {name} differs from the plain one's by {off}, and {allowed} is allowed"
             )

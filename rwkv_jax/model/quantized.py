@@ -24,6 +24,7 @@ NF4_LEVELS = np.array([
 ], np.float32)  # fmt: skip
 # Each byte's two levels. The earlier weight is in the low half.
 _NF4_PAIRS = np.stack([np.tile(NF4_LEVELS, 16), np.repeat(NF4_LEVELS, 16)], -1)
+FP8, FP8_MAX = jnp.float8_e4m3fn, 448
 _CPU_TILE = 2**20
 _TIE_HOLDS = (0, 12, 2)
 
@@ -132,6 +133,30 @@ def _derivative_by_expanding(primals: tuple[Int8Rows, Array], tangents: tuple) -
     return jax.jvp(lambda rows, x: Quantized.__call__(rows, x, jnp.float32), primals, tangents)
 
 
+class Fp8Rows(Int8Rows):
+    """The bytes of `codes` are float8 E4M3, and each token is rounded to that too.
+
+    With `is_native`, the device multiplies in float8. Only the fused blocks ask for it, as they are checked.
+    """
+
+    activations: bool = struct.field(pytree_node=False, default=True)
+    is_native: bool = struct.field(pytree_node=False, default=False)
+
+    @property
+    def kind(self) -> str:
+        return "fp8"
+
+    def matrix(self) -> Float[Array, "Out In"]:
+        return self.codes.view(FP8).astype(jnp.float32) * self.scale[:, None]
+
+    def __call__(self, x: Float[Array, "... In"], out: DTypeLike | None = None) -> Float[Array, "... Out"]:
+        # With nothing to expand, the rounding is free to share a kernel with whatever made `x`.
+        return self._product(x, out or x.dtype) if self.is_native else super().__call__(x, out)
+
+    def _product(self, x: Array, out: DTypeLike) -> Array:
+        return (_fp8_product(x, self.codes, self.across, self.is_native) * self.scale).astype(out)
+
+
 class NF4Blocks(Quantized):
     """`codes` is [blocks, 32]. Blocks run on across the ends of rows, so any width will do."""
 
@@ -158,14 +183,39 @@ def is_quantized(node: Any) -> bool:
     return isinstance(node, Quantized)
 
 
+def _scaled(x: Float[Array, "... In"], largest: int, across: str | None) -> tuple[Array, Array]:
+    """Each token over the scale that brings its largest value to `largest`, and that scale."""
+    x = x.astype(jnp.float32)
+    scale = jnp.abs(x).max(-1, keepdims=True) / largest
+    scale = scale if across is None else lax.pmax(scale, across)
+    return (x / jnp.where(scale > 0, scale, 1)).clip(-largest, largest), scale
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _fp8_product(
+    x: Float[Array, "... In"], codes: Int8[Array, "Out In"], across: str | None, is_native: bool
+) -> Float[Array, "... Out"]:
+    steps, scale = _scaled(x, FP8_MAX, across)
+    rounded, weights = stored(steps.astype(FP8)), codes.view(FP8)  # XLA may drop a rounding that is undone.
+    if is_native:
+        return jnp.einsum("...i,oi->...o", rounded, weights, preferred_element_type=x.dtype) * scale
+    return einsum("...i,oi->...o", rounded.astype(x.dtype), weights) * scale
+
+
+@_fp8_product.defjvp
+def _as_if_not_fp8(
+    across: str | None, is_native: bool, primals: tuple[Array, Array], tangents: tuple[Array, Any]
+) -> tuple[Array, Array]:
+    change = einsum("...i,oi->...o", tangents[0], primals[1].view(FP8))
+    return _fp8_product(*primals, across, is_native), change
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _integer_product(
     x: Float[Array, "... In"], codes: Int8[Array, "Out In"], across: str | None
 ) -> Float[Array, "... Out"]:
-    x = x.astype(jnp.float32)
-    scale = jnp.abs(x).max(-1, keepdims=True) / 127
-    scale = scale if across is None else lax.pmax(scale, across)
-    rounded = lax.round(x / jnp.where(scale > 0, scale, 1)).clip(-127, 127).astype(jnp.int8)
+    steps, scale = _scaled(x, 127, across)
+    rounded = lax.round(steps).astype(jnp.int8)
     if not devices.on_cpu():
         # XLA's int8 product gave twice the right sums for some shapes on an H100. Bfloat16 holds any int8.
         return einsum("...i,oi->...o", rounded.astype(jnp.bfloat16), codes) * scale

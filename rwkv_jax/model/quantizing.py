@@ -10,9 +10,19 @@ import numpy as np
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.model import Model, named_weights, path_name, split_name
 from rwkv_jax.model.projections import Dense
-from rwkv_jax.model.quantized import NF4_BLOCK, NF4_LEVELS, Int8Rows, NF4Blocks, Quantized, is_quantized
+from rwkv_jax.model.quantized import (
+    FP8,
+    FP8_MAX,
+    NF4_BLOCK,
+    NF4_LEVELS,
+    Fp8Rows,
+    Int8Rows,
+    NF4Blocks,
+    Quantized,
+    is_quantized,
+)
 
-KINDS = ("int8", "int8-activations", "nf4")
+KINDS = ("int8", "int8-activations", "fp8", "nf4")
 _DIGITS = {"1": "int8", "2": "nf4"}
 _SLAB = 2**17  # Weights rounded at once: few enough to stay in the cache, and to cost no memory.
 
@@ -26,8 +36,9 @@ def choose_kinds(quantize: str | None, empty: Model) -> dict[str, str]:
     if quantize is None:
         return {}
     check_spelling(quantize)
-    if quantize.lower() in KINDS:
-        return dict.fromkeys(layers, quantize.lower())
+    if (kind := quantize.lower()) in KINDS:
+        # Float8's errors would go straight from the head into the scores, and it is a small part of the work.
+        return {name: kind for name, layer in layers.items() if layer is not None or kind != "fp8"}
     if len(quantize) > len(empty.layers):
         raise UsageError(
             f"quantize has a digit for each of {len(quantize)} layers, but the model has "
@@ -50,7 +61,7 @@ def spell_kinds(kinds: Mapping[str, str], layers: int) -> str | None:
     by_layer = {split_name(name)[0]: kind for name, kind in kinds.items()}
     if not by_layer:
         return None
-    if None in by_layer or "int8-activations" in by_layer.values():
+    if None in by_layer or not set(by_layer.values()) <= set(_DIGITS.values()):
         return " and ".join(sorted(set(by_layer.values())))
     digits = {kind: digit for digit, kind in _DIGITS.items()}
     return "".join(digits[by_layer[at]] if at in by_layer else "0" for at in range(layers))
@@ -87,7 +98,7 @@ def unwrap_quantized(model: Model) -> Model:
 
 def quantize_matrix(kind: str, values: np.ndarray, digest: str) -> Quantized:
     if kind != "nf4":
-        return assemble(kind, *_by_slabs(_int8, values), digest, values.shape)
+        return assemble(kind, *_by_slabs(_fp8 if kind == "fp8" else _int8, values), digest, values.shape)
     flat = values.ravel()
     if extra := -flat.size % NF4_BLOCK:
         flat = np.concatenate([flat, np.zeros(extra, flat.dtype)])
@@ -98,7 +109,9 @@ def assemble(
     kind: str, codes: np.ndarray, scale: np.ndarray, digest: str, shape: tuple[int, ...]
 ) -> Quantized:
     fields: tuple[Any, ...] = codes, scale, np.frombuffer(bytes.fromhex(digest), np.uint8), tuple(shape)
-    return NF4Blocks(*fields) if kind == "nf4" else Int8Rows(*fields).replace(activations=kind != "int8")
+    if kind in ("fp8", "nf4"):
+        return (Fp8Rows if kind == "fp8" else NF4Blocks)(*fields)
+    return Int8Rows(*fields).replace(activations=kind != "int8")
 
 
 def source_digest(matrix: Quantized) -> str:
@@ -119,6 +132,11 @@ def _int8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     steps = rows / np.where(scale > 0, scale, 1)[:, None]
     # The cast drops the fraction, so halves go away from zero.
     return (steps + np.copysign(np.float32(0.5), steps)).clip(-127, 127).astype(np.int8), scale
+
+
+def _fp8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scale = np.abs(rows).max(1) / np.float32(FP8_MAX)
+    return (rows / np.where(scale > 0, scale, 1)[:, None]).astype(FP8).view(np.int8), scale
 
 
 def _nf4(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

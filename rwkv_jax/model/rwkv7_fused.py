@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from rwkv_jax import devices
 from rwkv_jax.model.block import Block, Stream
 from rwkv_jax.model.layers import NORM_EPSILON, Norm
 from rwkv_jax.model.projections import Dense, LoRA, LowRank, Projection, is_projection
-from rwkv_jax.model.quantized import NF4_LEVELS, Int8Rows, NF4Blocks
+from rwkv_jax.model.quantized import NF4_LEVELS, Fp8Rows, Int8Rows, NF4Blocks, is_quantized
 from rwkv_jax.model.rwkv7 import BlockState
 from rwkv_jax.ops.fused import grouped, matmul, matrices
 from rwkv_jax.ops.fused.head_sequence import head_sequence
@@ -44,7 +45,12 @@ def prepare(layers: tuple[Block, ...]) -> tuple[Block, ...]:
         elif isinstance(node, LowRank):
             down, up = _turned(node.down, node.up)
             nodes[index] = LowRank(down, up, node.bias)
-    return jax.tree.unflatten(structure, nodes)
+    return jax.tree.map(_native, jax.tree.unflatten(structure, nodes), is_leaf=is_quantized)
+
+
+def _native(node: Any) -> Any:
+    has_fp8 = devices.cuda_capability(devices.default_device()) >= (8, 9)  # From Ada on.
+    return node.replace(is_native=has_fp8) if isinstance(node, Fp8Rows) else node
 
 
 @jax.jit

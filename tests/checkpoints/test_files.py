@@ -100,8 +100,8 @@ def test_a_model_saved_in_format_1_opens():
 
 
 def test_a_later_format_is_refused(tmp_path, tensors):
-    save_file(tensors, tmp_path / "m.safetensors", {"rwkv_jax.version": "4"})
-    with pytest.raises(rj.RWKVError, match="format version 4"):
+    save_file(tensors, tmp_path / "m.safetensors", {"rwkv_jax.version": "5"})
+    with pytest.raises(rj.RWKVError, match="format version 5"):
         rj.load_model(tmp_path / "m.safetensors")
 
 

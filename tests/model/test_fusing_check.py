@@ -33,9 +33,9 @@ def stand_in(monkeypatch):
     )
     compare, stored = fusing_check.compare, {}
 
-    def spoilt(fused, plain):
+    def spoilt(layer, fused, plain):
         blocks.tries.append(fused)
-        compare(fused | {"wkv": fused["wkv"] * blocks.gain}, plain)
+        compare(layer, fused | {"wkv": fused["wkv"] * blocks.gain}, plain)
 
     def start_afresh():
         monkeypatch.setattr(compiling, "_passed", set())

@@ -45,6 +45,14 @@ def as_nf4(matrix):
     return flat.reshape(matrix.shape)
 
 
+def as_fp8(matrix):
+    """Three bits after the leading one, down to 2^-6, with each row's largest value at 448."""
+    scale = np.abs(matrix).max(-1, keepdims=True) / np.float32(448)
+    values = np.float64(matrix / np.where(scale > 0, scale, 1))
+    unit = 2 ** (np.floor(np.log2(np.maximum(np.abs(values), 2**-6))) - 3)
+    return np.round(values / unit) * unit * scale
+
+
 def rounded(tensors, by_prefix):
     """The tensors, with the large matrices under each prefix as they are after that rounding."""
     large = [name for name, x in tensors.items() if name.endswith(".weight") and x.ndim == 2]
@@ -109,14 +117,17 @@ def test_a_single_token_and_its_gradient_get_the_rounded_matrix_too(kind, rule, 
     assert_equal((y, *pull(y)), (wanted, wanted @ rule(matrix)))
 
 
-def test_int8_activations_are_rounded_by_token_and_pass_gradients_through():
+@pytest.mark.parametrize(("kind", "rule"), [("int8-activations", as_int8), ("fp8", as_fp8)])
+def test_activations_are_rounded_by_token_and_pass_gradients_through(kind, rule):
     matrix, x = awkward_matrix((203, 37)), awkward_matrix((6, 37))
-    layer = projection("int8-activations", matrix)
+    layer = projection(kind, matrix)
     y, pull = jax.vjp(jax.jit(layer.__call__), x)
-    assert_equal(y, as_int8(x) @ as_int8(matrix).T)
+    assert_equal(y, rule(x) @ rule(matrix).T)
     assert_equal(layer(x[3]), y[3])
-    assert_equal(pull(y)[0], y @ as_int8(matrix))
+    assert_equal(pull(y)[0], y @ rule(matrix))
     assert np.isnan(layer(np.where(x == 127, np.nan, x))[3, 3:]).all()
+    if kind == "fp8":
+        assert_equal(layer.replace(is_native=True)(x), y)
 
 
 @pytest.mark.parametrize(("kind", "share"), [("int8", 0.52), ("nf4", 0.29)])
@@ -168,7 +179,7 @@ def test_gradients_by_adapter_and_state_match_finite_differences(mixed, tensors)
         assert rise > 0 and rise == pytest.approx((high - low) / 2, rel=1e-3)
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int8-activations", "nf4", "02"])
+@pytest.mark.parametrize("quantize", ["int8", "int8-activations", "fp8", "nf4", "02"])
 def test_it_saves_as_it_is_and_keeps_its_sources_fingerprint(checkpoint, lm, tmp_path, quantize):
     small = rj.load(checkpoint, dtype="float32", quantize=quantize)
     rj.save_model(small.model, tmp_path / "saved")
@@ -208,6 +219,16 @@ def test_a_model_saved_in_format_2_opens():
     assert (lm.tokenizer.name, lm.fingerprint) == ("bytes", "c3879aa17b944a520342fa51b43c4aa6")
     tensors = rounded(load_file(FROZEN / "model-v1.safetensors"), {"blocks.0": as_nf4, "blocks.1": as_int8})
     assert_equal(rj.forward(lm.model, TOKENS)[0][0], oracle.forward(tensors, TOKENS[0])[0])
+
+
+def test_a_model_saved_in_format_4_opens_and_is_not_rounded_again():
+    path, tensors = FROZEN / "model-v4.safetensors", load_file(FROZEN / "model-v1.safetensors")
+    lm = rj.load(path, dtype="float32")
+    assert (quantization(lm.model), lm.fingerprint) == ("fp8", "c3879aa17b944a520342fa51b43c4aa6")
+    assert_equal(lm.model.layers[1].ffn.key.matrix(), as_fp8(np.float32(tensors["blocks.1.ffn.key.weight"])))
+    assert_equal(lm.model.head.weight, tensors["head.weight"])
+    with pytest.raises(rj.RWKVError, match=r"already holds .* as fp8"):
+        rj.load(path, quantize="int8")
 
 
 def test_mistakes_are_named(checkpoint, mixed, tmp_path):
@@ -259,7 +280,7 @@ def test_an_i8_strategy_is_int8(checkpoint):
     assert quantization(RWKV(checkpoint, "cpu fp32i8")._model) == "int8"
 
 
-@pytest.mark.parametrize("kind", ["int8", "int8-activations", "nf4"])
+@pytest.mark.parametrize("kind", ["int8", "int8-activations", "fp8", "nf4"])
 def test_bfloat16_changes_only_the_rounding(kind):
     layer, x = projection(kind, awkward_matrix((203, 37))), awkward_matrix((6, 37)).astype("bfloat16")
     run = jax.jit(lambda layer, x: (layer(x), layer(x, "float32"), layer(x.astype("float32"))))

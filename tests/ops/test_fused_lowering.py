@@ -6,9 +6,11 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax import devices
 from rwkv_jax.model import fusing
 from rwkv_jax.model.model import map_weights, outline
 from rwkv_jax.model.quantizing import quantize_matrix
@@ -30,9 +32,12 @@ def abstract(width):
     return map_weights(lambda _, weight: like(*weight.shape), model)
 
 
+def lowered(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
 def kernels(function, *arguments):
-    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-    return len(re.findall(r"custom_call @mosaic_gpu", text))
+    return len(re.findall(r"custom_call @mosaic_gpu", lowered(function, *arguments)))
 
 
 def block_kernels(model, rows, length, span, layer=1):
@@ -78,6 +83,17 @@ def test_a_lone_segment_an_adapter_and_the_head():
 def test_quantised_products(kind):
     matrix = quantize_matrix(kind, jax.device_get(jnp.ones((64, 2048))), "0" * 32)
     assert kernels(fusing.fused_blocks().logits, matrix, like(2, 2048)) == 1
+
+
+@pytest.mark.parametrize(("capability", "is_native"), [((8, 6), False), ((8, 9), True)])
+def test_only_cards_that_have_float8_multiply_in_it(monkeypatch, capability, is_native):
+    monkeypatch.setattr(devices, "cuda_capability", lambda device: capability)
+    layer = abstract(768).layers[1]
+    layer = layer.replace(ffn=layer.ffn.replace(key=quantize_matrix("fp8", np.ones((64, 768)), "0" * 32)))
+    text = lowered(
+        lambda layer, x: fusing.fused_blocks().prepare((layer,))[0].ffn.key(x), layer, like(16, 768)
+    )
+    assert bool(re.search(r"dot_general.*f8E4M3FN", text)) == is_native
 
 
 @pytest.mark.parametrize("width", BY_WIDTH)

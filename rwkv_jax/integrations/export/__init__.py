@@ -81,8 +81,8 @@ def _expanded(model: Model, dtype: Any) -> Model:
     def plain(node: Any) -> Any:
         if getattr(node, "activations", False):
             raise UsageError(
-                "Cannot export int8-activations: the graph would not round them, and so would give other "
-                "results. Export the original model, and quantise that with the runtime's own tools."
+                f"Cannot export {node.kind}: the graph would not round the activations, and so would give "
+                "other results. Export the original model, and quantise that with the runtime's own tools."
             )
         return Dense(node.matrix().astype(dtype)) if is_quantized(node) else node
 
