@@ -125,9 +125,10 @@ def _engine(service: Service) -> Iterator[Run]:
         (settings,) = row_settings(options, 1, service.vocab_size, service.tokenizer)
         shared = [SharedPrompt(service.prompt(prompt, None)) for prompt in prompts]
         jobs = [Sampling(service.reader, each, settings, None) for each in shared]
-        for job in jobs:
-            job.listen = listen
-            engine.submit([job])  # Apart, as from so many clients. One request is never given every slot.
+        with engine._changed:  # They come at one moment, but apart: one request is never given every slot.
+            for job in jobs:
+                job.listen = listen
+                engine.submit([job])
         for _ in jobs:
             over.acquire()
         if errors := [end.error for end in ends if end.error]:

@@ -327,14 +327,14 @@ class Runner:
         }
 
         def with_trials(call: Callable[..., Any]) -> None:
+            calls(call)
             for trial in trials.values():
                 call(fusing_check.plain_trial, trial)
                 call(fusing_check.fused_trial, trial)
-            calls(call)
 
         executables = compile_all(what, with_trials, self._sharding, True)
-        for check, trial in trials.items():
-            plain, fused, *executables = executables
+        for check, trial in reversed(trials.items()):
+            *executables, plain, fused = executables
             fusing_check.compare(trial.layer, fused(trial), plain(trial))
             note_pass(check, self._sharding)
         return executables

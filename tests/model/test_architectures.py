@@ -148,7 +148,9 @@ def test_a_patch_sees_every_point_and_the_identity_changes_nothing(lm):
     model = rj.patch(
         lm.model, {name: lambda x, name=name: seen.append(name) or x for name in rj.hook_points(lm.model)}
     )
-    assert_equal(read(rj.LanguageModel(model), used(lm)), read(lm, used(lm)))
+    patched = rj.LanguageModel(model)
+    seen.clear()
+    assert_equal(read(patched, used(lm)), read(lm, used(lm)))
     assert seen == rj.hook_points(lm.model)
 
 
