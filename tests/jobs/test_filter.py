@@ -130,6 +130,23 @@ def test_views_of_text_are_copied_and_times_of_two_units_stay_times(tmp_path, lm
     assert chosen["time"].to_numpy().astype(int).tolist() == [0, 2000, 0, 2_000_000]
 
 
+def test_categories_keep_nothing_of_a_dropped_row(tmp_path, lm):
+    names = pa.array(["kept", "dropped"]).dictionary_encode()
+    grades = pa.DictionaryArray.from_arrays([1, 0], ["low", "high"], ordered=True)
+    nested = pa.ListArray.from_arrays([0, 1, 2], pa.StructArray.from_arrays([names], ["name"]))
+    table = pa.table({"text": ["a", "a b c d"], "user": names, "tags": nested, "grade": grades})
+    pq.write_table(table, tmp_path / "a.parquet")
+    lm.score_files(tmp_path / "a.parquet", tmp_path / "s.parquet", **LANES)
+    rj.filter_files(tmp_path / "s.parquet", tmp_path / "o.parquet", by="n_bytes", max=3)
+    chosen = pq.read_table(tmp_path / "o.parquet")
+    assert (chosen.schema.types, chosen.to_pylist()) == (
+        pq.read_schema(tmp_path / "a.parquet").types,
+        table.to_pylist()[:1],
+    )
+    assert "dropped" not in str(chosen)
+    assert chosen["grade"].chunk(0).dictionary.to_pylist() == ["low", "high"]
+
+
 @pytest.mark.parametrize("name", ["s.parquet", "s.csv", "s.jsonl"])
 def test_a_dotted_name_leads_into_a_kept_object_whose_keys_differ(tmp_path, lm, name):
     metas = [{"stars": 1}, {"stars": 5, "license": "mit"}, {}, None, {"stars": 2.5}]

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, BinaryIO
 
@@ -17,6 +17,7 @@ from rwkv_jax.data.urls import explained
 from rwkv_jax.errors import DataError
 
 FORMATS = "parquet", "arrow"
+_TEXT_TYPES = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
 _BATCH_BYTES = 8 << 20
 # Few, because the metadata understates long values that repeat or that lie together.
 _BATCH_ROWS = 64
@@ -123,25 +124,51 @@ def _without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch.cast(_plain_schema(batch.schema)) if "_view" in str(batch.schema.types) else batch
 
 
+def without_unused_categories(table: pa.Table) -> pa.Table:
+    """A column of categories keeps the text of rows that were dropped. Ordered ones are a scale, and stay."""
+    decoded = _with_types(table.schema, _decoded)
+    return table if decoded == table.schema else table.cast(decoded).cast(table.schema)
+
+
+def _decoded(kind: pa.DataType) -> pa.DataType:
+    is_text = pa.types.is_dictionary(kind) and kind.value_type in _TEXT_TYPES
+    return kind.value_type if is_text and not kind.ordered else kind
+
+
 def _plain_schema(schema: pa.Schema) -> pa.Schema:
-    return pa.schema(map(_plain_field, schema), schema.metadata)
+    return _with_types(schema, _plain)
 
 
-def _plain_field(field: pa.Field) -> pa.Field:
-    kind = field.type
-    if pa.types.is_struct(kind):
-        kind = pa.struct(map(_plain_field, kind))
-    elif pa.types.is_map(kind):
-        kind = pa.map_(_plain_field(kind.key_field), _plain_field(kind.item_field), kind.keys_sorted)
-    elif pa.types.is_large_list(kind):
-        kind = pa.large_list(_plain_field(kind.value_field))
-    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
-        kind = pa.list_(_plain_field(kind.value_field), getattr(kind, "list_size", -1))
-    elif pa.types.is_dictionary(kind):
-        kind = pa.dictionary(kind.index_type, _plain_field(pa.field("", kind.value_type)).type, kind.ordered)
-    elif kind in (pa.string_view(), pa.binary_view()):
-        kind = pa.large_string() if kind == pa.string_view() else pa.large_binary()
-    return field.with_type(kind)
+def _plain(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _plain(kind.value_type), kind.ordered)
+    return (
+        pa.large_string()
+        if kind == pa.string_view()
+        else pa.large_binary()
+        if kind == pa.binary_view()
+        else kind
+    )
+
+
+def _with_types(schema: pa.Schema, change: Callable[[pa.DataType], pa.DataType]) -> pa.Schema:
+    """With `change` applied to every type that holds no fields, however deep it lies."""
+
+    def changed(field: pa.Field) -> pa.Field:
+        kind = field.type
+        if pa.types.is_struct(kind):
+            kind = pa.struct(map(changed, kind))
+        elif pa.types.is_map(kind):
+            kind = pa.map_(changed(kind.key_field), changed(kind.item_field), kind.keys_sorted)
+        elif pa.types.is_large_list(kind):
+            kind = pa.large_list(changed(kind.value_field))
+        elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+            kind = pa.list_(changed(kind.value_field), getattr(kind, "list_size", -1))
+        else:
+            kind = change(kind)
+        return field.with_type(kind)
+
+    return pa.schema(map(changed, schema), schema.metadata)
 
 
 def _arrow(file: BinaryIO) -> tuple[pa.Schema, Iterator[tuple[pa.RecordBatch, int]]]:

@@ -109,7 +109,7 @@ class Copier:
             if name not in table.column_names:
                 table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(table)))
         if isinstance(self.job.output, ParquetFile):
-            return table_block(table)
+            return table_block(columnar.without_unused_categories(table))
         names, errors = table.column_names, list[str | None]([None] * len(table))
         texts = self.scored.fields.text_columns(names)
         columns = [columnar.to_python(table[n].combine_chunks(), errors, is_text=n in texts) for n in names]
