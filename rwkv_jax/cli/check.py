@@ -59,6 +59,8 @@ def check(
     max_tokens: Annotated[int, Option(min=2 * _DECODED, help="The most tokens of it to read.")] = 1024,
 ) -> None:
     """Test a model on this machine against the float32 scan, and print a report. A failure exits with 1."""
+    from rwkv_jax.model.quantizing import quantized_weights
+
     try:
         passage = _TEXT if text is None else text.expanduser().read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -70,7 +72,8 @@ def check(
         raise UsageError(f"{text} has {len(ids)} tokens, and the check needs at least {2 * _DECODED}.")
     modes = _MODES if loading.mode == "auto" else [loading.mode]
     # Activations in 8 bits turn the smallest difference into a whole step.
-    is_coarse = lm.model.dtype != "float32" or "activations" in (loading.quantize or "")
+    rounds = any(getattr(matrix, "activations", False) for matrix in quantized_weights(lm.model).values())
+    is_coarse = lm.model.dtype != "float32" or rounds
     failed = []
     for rows in (_setting(lm, loading), _tests(lm, ids, modes, _COARSE if is_coarse else _FINE)):
         for row in rows:
