@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _MODES = ("rnn", "parallel", "pallas")
 _DECODED = 32
 # The mean and the largest difference in a token's log-probability that count as rounding, in nats.
-_FINE, _COARSE = (1e-4, 2e-3), (0.05, 1.0)
+_FINE, _COARSE, _FP8 = (1e-4, 2e-3), (0.05, 1.0), (0.15, 3.0)
 _TEXT = """\
 The ferry left the harbour at seven, an hour before the sun came over the hills, and by then most of the \
 passengers had found a seat indoors. Margaret stayed on deck. She had made the crossing every summer as a \
@@ -72,10 +72,11 @@ def check(
         raise UsageError(f"{text} has {len(ids)} tokens, and the check needs at least {2 * _DECODED}.")
     modes = _MODES if loading.mode == "auto" else [loading.mode]
     # Activations in 8 bits turn the smallest difference into a whole step.
-    rounds = any(getattr(matrix, "activations", False) for matrix in quantized_weights(lm.model).values())
-    is_coarse = lm.model.dtype != "float32" or rounds
+    kinds = {matrix.kind for matrix in quantized_weights(lm.model).values()}
+    is_coarse = lm.model.dtype != "float32" or "int8-activations" in kinds
+    limits = _FP8 if "fp8" in kinds else _COARSE if is_coarse else _FINE
     failed = []
-    for rows in (_setting(lm, loading), _tests(lm, ids, modes, _COARSE if is_coarse else _FINE)):
+    for rows in (_setting(lm, loading), _tests(lm, ids, modes, limits)):
         for row in rows:
             print(f"{row.name:14} {row.result}", flush=True)
             failed += [row.name] * (not row.held)

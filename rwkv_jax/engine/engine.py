@@ -110,7 +110,7 @@ class Engine:
         Each device is sent its next step before its last is awaited, so that it never waits for the host.
         """
         with jax.set_mesh(None):
-            due = []
+            due, share = [], self._share()
             for index, place in enumerate(self._places):
                 if index == len(self._workers):
                     if not self._has_waiting():
@@ -119,7 +119,7 @@ class Engine:
                     self._workers.append(
                         Worker(runner, self.tuning, self._batch_sizes, self._is_interactive, is_alone)
                     )
-                due.append(self._send(self._workers[index]))
+                due.append(self._send(self._workers[index], share))
             was_busy = any(due) or bool(self._waiting) or not all(w.is_idle for w in self._workers)
             for worker, count in zip(self._workers, due, strict=True):
                 worker.receive(count)
@@ -133,17 +133,21 @@ class Engine:
             found = ((request, worker.state_of(request)) for worker in self._workers for request in requests)
             return {request: start for request, start in found if start}
 
-    def _send(self, worker: Worker) -> int:
-        share, rows = self._batch_sizes[-1], worker.rows
-        if self._is_interactive:
-            total = sum(each.rows for each in self._workers) + sum(each.rows for each in self._waiting)
-            share = total if len(self._places) == 1 else -(-total // len(self._places))
+    def _share(self) -> int:
+        """The most rows for a worker. If interactive, what is only read counts as one, and is spread too."""
+        if not self._is_interactive:
+            return self._batch_sizes[-1]
+        loads = [each.rows(1) for each in self._workers] + [each.rows or 1 for each in self._waiting]
+        return -(-sum(loads) // len(self._places))
+
+    def _send(self, worker: Worker, share: int) -> int:
+        load = worker.rows(least := int(self._is_interactive))
 
         def take() -> Request | None:
-            nonlocal rows
-            if not self._has_waiting() or (self._waiting[0].rows and rows >= share):
+            nonlocal load
+            if not self._has_waiting() or ((rows := self._waiting[0].rows or least) and load >= share):
                 return None
-            rows += self._waiting[0].rows
+            load += rows
             return self._waiting.popleft()
 
         while self._is_interactive and (request := take()):

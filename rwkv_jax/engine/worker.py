@@ -51,10 +51,9 @@ class Worker:
     def is_idle(self) -> bool:
         return not (self._sent or self._scheduler.running or self._unseated or self._seated)
 
-    @property
-    def rows(self) -> int:
-        """The rows of the batch that it has given out or promised."""
-        return self._seated + sum(request.rows for request in (*self._unseated, *self._scheduler.running))
+    def rows(self, least: int = 0) -> int:
+        """The rows of the batch that it has given out or promised, with at least `least` for each request."""
+        return self._seated + sum(each.rows or least for each in (*self._unseated, *self._scheduler.running))
 
     @property
     def _seated(self) -> int:
@@ -158,7 +157,7 @@ class Worker:
             return
         # Rows for a prompt that is far from its end would slow the others until then.
         far = (each for each in self._scheduler.running if len(each.ids) - each.sent > self._tuning.sizes[-1])
-        sizes, rows = self._batch_sizes, self.rows - sum(each.rows for each in far)
+        sizes, rows = self._batch_sizes, self.rows() - sum(each.rows for each in far)
         size = next((size for size in sizes if size >= rows), sizes[-1])
         self._batch = batch = self._batch or Batch(self._runner, size)
         while batch.size != size:

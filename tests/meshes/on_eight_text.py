@@ -11,7 +11,7 @@ from flax import serialization
 import rwkv_jax as rj
 from rwkv_jax.engine import runner
 from rwkv_jax.engine.engine import Engine
-from rwkv_jax.engine.request import Read, Start
+from rwkv_jax.engine.request import Pooling, Read, Start
 from rwkv_jax.serving import warming
 from tests.checks import assert_equal, numbers, random_ids
 from tests.meshes.samples import collectives, compiled_programs, make_model
@@ -81,6 +81,18 @@ def test_every_gpu_gets_the_fused_kernels_and_its_own_bursts(mesh, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         Engine(replicas, iter([request]), places=replicas.places()[7:]).step()
     assert texts == ["begin" if mesh else "decode"] and replicas.tuning.burst > 1
+
+
+def test_a_servers_engine_spreads_what_is_only_read(alone, usual):
+    replicas, texts = usual._reader.replicas, random_ids([9] * 4)
+    engine = Engine(replicas, places=replicas.places()[:2], is_interactive=True)
+    reads = [Read(np.array([0, *text]), pooling=Pooling(1, len(text))) for text in texts]
+    for read in reads:
+        engine.submit(read)
+    while engine.step():
+        pass
+    assert [worker.tokens_read for worker in engine._workers] == [20, 20]
+    assert_equal(np.stack([read.vector for read in reads]), alone.embed(texts))
 
 
 def test_texts_follow_a_snapshot_from_any_mesh(alone, usual, split, monkeypatch, tmp_path):
