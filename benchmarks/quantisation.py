@@ -10,12 +10,15 @@ import json
 
 import numpy as np
 import pyarrow.parquet as pq
-from scipy.stats import spearmanr
 
 import rwkv_jax as rj
 from rwkv_jax.model.quantizing import KINDS
 
 SHORTEST = 100  # Characters. Below this, a paragraph is mostly a heading or a word of dialogue.
+
+
+def ranks(bits: np.ndarray) -> np.ndarray:
+    return np.argsort(np.argsort(bits))
 
 
 def best_tenth(bits: np.ndarray) -> set[int]:
@@ -36,7 +39,7 @@ def main() -> None:
         figures = {
             "documents": len(documents),
             "bits_per_byte": round(float(np.average(bits, weights=sizes)), 4),
-            "rank_correlation": round(float(spearmanr(bits, plain).statistic), 5),
+            "rank_correlation": round(float(np.corrcoef(ranks(bits), ranks(plain))[0, 1]), 5),
             "best_tenth_kept": round(len(best_tenth(bits) & best_tenth(plain)) / len(best_tenth(plain)), 3),
         }
         print(kind, json.dumps(figures), flush=True)
