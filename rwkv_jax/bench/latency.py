@@ -80,7 +80,7 @@ def _serving(lm: LanguageModel, slots: int | None = None) -> Iterator[tuple[Serv
     with tempfile.TemporaryDirectory() as folder:
         tables: Any = {"axum": {"state_dump": folder}, "model": {"max_concurrency": slots}}
         service = Service(lm, read_config(None, server={"port": 0}, **tables))
-        with in_background(service) as url:
+        with in_background(service, owns_process=True) as url:
             yield service, int(url.rpartition(":")[2])
 
 

@@ -77,7 +77,7 @@ def soak(lm: LanguageModel, clients: int, count: int) -> dict[str, Any]:
 
     service = _service(lm, max(clients // 2, 1), prefix_cache_mb=64 * lm._reader.replicas.state_bytes / 2**20)
     chance, engine, ends, memory = random.Random(0), service.dispatcher, collections.Counter[str](), []
-    with in_background(service) as url, compilations() as compiled:
+    with in_background(service, owns_process=True) as url, compilations() as compiled:
         for part in np.array_split(np.arange(count), min(_SOAK_PARTS, 1 + count // 100)):
             requests = [client_module.mixed_request(chance, service.vocab_size) for _ in part]
             ends.update(_send(url, clients, requests)["ends"])
@@ -149,7 +149,7 @@ def _http(service: Service) -> Iterator[Run]:
         report = _send(url, len(prompts), requests)
         return report["tokens"], report["seconds"]
 
-    with in_background(service) as url:
+    with in_background(service, owns_process=True) as url:
         yield run
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import json
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -29,8 +30,11 @@ class Error(BaseModel):
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
+        # Not `dumps`, which lets no other thread run until it ends.
+        text = io.StringIO()
         # ASCII, since an error may quote a lone surrogate, which UTF-8 cannot hold.
-        return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
+        json.dump(content, text, allow_nan=False, separators=(",", ":"))
+        return text.getvalue().encode()
 
 
 def error_body(refusal: Refusal, param: str | None = None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import signal
 import socket
 import sys
@@ -23,10 +24,17 @@ from rwkv_jax.serving.service import Service
 from rwkv_jax.serving.warming import warm_up
 
 _GRACE_SECONDS = 10
+# The engine needs the interpreter back hundreds of times for a short request, and each time it waits this
+# long for a thread that is writing a large reply. Python's default is 5 ms.
+_SWITCH_SECONDS = 1e-4
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, listener: socket.socket, say: Callable[[str], None]) -> None:
+    """If it `owns_process`, it sets the interpreter's threads and garbage collector for short waits."""
+
+    def __init__(
+        self, service: Service, listener: socket.socket, say: Callable[[str], None], owns_process: bool
+    ) -> None:
         settings = uvicorn.Config(
             make_app(service),
             lifespan="off",
@@ -38,16 +46,21 @@ class Server(uvicorn.Server):
             ws_max_size=int(max(4 * service.limits.max_body_mb, 16) * MB),
         )
         super().__init__(settings)
-        self._service, self._listener = service, listener
+        self._service, self._listener, self._owns_process = service, listener, owns_process
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._say, self._warming = say, list[asyncio.Task[None]]()
         self.settled = threading.Event()  # The warm-up has ended, well or not.
 
     def run_to_end(self) -> None:
+        usual = sys.getswitchinterval()
         try:
+            if self._owns_process:
+                sys.setswitchinterval(_SWITCH_SECONDS)
             self.run([self._listener])
         finally:
+            if self._owns_process:
+                sys.setswitchinterval(usual)
             self.settled.set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -61,6 +74,10 @@ class Server(uvicorn.Server):
         self._say("Compiling. Until that is done, a request may wait for it.")
         try:
             await warm_up(service)
+            if self._owns_process:
+                # Each full collection would stop every request while it walks all that JAX has traced.
+                gc.collect()
+                gc.freeze()
             self._say(
                 f"Ready for {service.dispatcher.slots} texts at once, and {service.states.limit:,} states."
             )
@@ -98,10 +115,10 @@ def bind(settings: ServerTable) -> socket.socket:
 
 
 @contextlib.contextmanager
-def in_background(service: Service) -> Iterator[str]:
+def in_background(service: Service, *, owns_process: bool = False) -> Iterator[str]:
     """Serve from another thread, and give the address once it is warm."""
     with bind(service.limits) as listener, ThreadPoolExecutor(1) as thread:
-        server = Server(service, listener, say=lambda news: None)
+        server = Server(service, listener, lambda news: None, owns_process)
         run = thread.submit(server.run_to_end)
         try:
             server.settled.wait()
@@ -122,4 +139,4 @@ def serve(config: ServeConfig) -> None:
         if config.server.api_key is None and not is_loopback(listener.getsockname()[0]):
             warnings.warn("There is no API key, so anyone who can reach this port can use it.", stacklevel=1)
         say = functools.partial(print, file=sys.stderr, flush=True)
-        Server(Service(load_served(config), config), listener, say).run_to_end()
+        Server(Service(load_served(config), config), listener, say, owns_process=True).run_to_end()

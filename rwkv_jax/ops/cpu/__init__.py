@@ -34,7 +34,7 @@ def int8_product(
     """In float32, for a matrix that `fits`, once `kernel_obstacle` has found nothing."""
     tokens = x.astype(jnp.float32).reshape(-1, codes.shape[1])
     call = jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct((len(tokens), len(codes)), jnp.float32))
-    return call(tokens, codes, scale).reshape(*x.shape[:-1], len(codes))
+    return call(tokens, codes, scale.astype(jnp.float32)).reshape(*x.shape[:-1], len(codes))
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def kernel_obstacle() -> str | None:
     digest = xxhash.xxh3_64_hexdigest(_SOURCE.read_bytes() + repr((_FLAGS, jaxlib.__version__)).encode())
     path = platformdirs.user_cache_path("rwkv-jax") / "kernels" / f"int8_product-{digest}.so"
     try:
-        if not path.exists():
+        if not _is_whole(path):
             if (compiler := shutil.which("c++")) is None:
                 return "there is no C++ compiler, `c++`, to build it"
             _build(compiler, path)
@@ -60,6 +60,12 @@ def kernel_obstacle() -> str | None:
     return None
 
 
+def _is_whole(path: Path) -> bool:
+    """It ends with its own digest, since loading a library that was cut short kills the process."""
+    data = path.read_bytes() if path.exists() else b""
+    return data[-8:] == xxhash.xxh3_64_digest(data[:-8])
+
+
 def _build(compiler: str, path: Path) -> None:
     """Other processes may build it too, so it appears whole."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -67,4 +73,5 @@ def _build(compiler: str, path: Path) -> None:
         draft = Path(scratch, path.name)
         command = [compiler, *_FLAGS, "-I", jax.ffi.include_dir(), str(_SOURCE), "-o", str(draft)]
         subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+        draft.write_bytes((data := draft.read_bytes()) + xxhash.xxh3_64_digest(data))
         draft.replace(path)

@@ -171,7 +171,8 @@ class Plan:
             texts = [Text(prompt.ids, 0) for prompt in self.prompts]
             documents = await off_loop(encoder.documents, texts, NO_IDS, origin)
             await service.results([Reads(documents, own_tokens(self.prompts))])
-            scored = [_tokens(*pair, self._top) for pair in zip(self.prompts, documents, strict=True)]
+            pairs = zip(self.prompts, documents, strict=True)
+            scored = await off_loop(lambda: [_tokens(*pair, self._top) for pair in pairs])
         for choice in self.choices:
             choice.add(Progress(self._echoes[choice.index // body.n], scored[choice.index // body.n]))
 

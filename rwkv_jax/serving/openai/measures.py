@@ -35,14 +35,16 @@ async def embeddings(service: Service, body: Embeddings) -> dict[str, Any]:
         )
     prompts = await off_loop(prompts_of, service, texts, None, True)
     job = Reads([embedding(service.reader, p, depth, body.pool) for p in prompts], own_tokens(prompts))
-    data = []
-    for index, request in enumerate((await service.results([job]))[0]):
-        vector = request.vector
+
+    def row(index: int, vector: np.ndarray) -> dict[str, Any]:
         if body.normalize:
             vector = vector / (np.linalg.norm(vector) or 1)
         packed = base64.b64encode(vector.astype("<f4").tobytes()).decode()
         shown = packed if body.encoding_format == "base64" else vector.tolist()
-        data.append({"object": "embedding", "index": index, "embedding": shown})
+        return {"object": "embedding", "index": index, "embedding": shown}
+
+    (requests,) = await service.results([job])
+    data = await off_loop(lambda: [row(index, request.vector) for index, request in enumerate(requests)])
     return _listing(service, data, job)
 
 
