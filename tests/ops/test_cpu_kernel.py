@@ -83,3 +83,28 @@ def test_a_later_process_needs_no_compiler():
     command = [sys.executable, "-c", "from rwkv_jax.ops import cpu; print(cpu.kernel_obstacle())"]
     for changes in {}, {"PATH": ""}:
         assert subprocess.check_output(command, env=os.environ | changes, text=True) == "None\n"
+
+
+def test_a_damaged_library_is_built_again_and_a_whole_one_is_not(tmp_path, monkeypatch):
+    built = tmp_path / "built.so"
+    command = ["c++", "-shared", "-fPIC", "-x", "c++", "-", "-o", built]
+    subprocess.run(command, input=b'extern "C" int is_supported() { return 0; }', check=True)
+    (tmp_path / "c++").write_text(f'#!/bin/sh\nfor last; do :; done; cp {built} "$last"; echo >> {built}.log')
+    (tmp_path / "c++").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert "AVX2" in cpu.kernel_obstacle.__wrapped__()  # So it was loaded.
+    (path,) = (tmp_path / "cache").glob("*/kernels/*")
+    whole = path.read_bytes()
+    for data in b"", whole[:1000], whole:
+        path.unlink()  # This process has it mapped.
+        path.write_bytes(data)
+        assert "AVX2" in cpu.kernel_obstacle.__wrapped__() and path.read_bytes() == whole
+    assert (tmp_path / "built.so.log").read_text() == "\n" * 3
+
+
+def test_scales_may_have_been_cast_with_the_other_weights():
+    scale = np.arange(4).astype("bfloat16")
+    assert_identical(
+        cpu.int8_product(np.ones(8), np.ones((4, 8), np.int8), scale), np.float32([0, 8, 16, 24])
+    )

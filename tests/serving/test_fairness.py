@@ -2,12 +2,17 @@
 
 import json
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 from rwkv_jax.serving import dispatcher, pacing, service
+from rwkv_jax.serving.config import read_config
+from rwkv_jax.serving.server import in_background
+from rwkv_jax.serving.service import Service
 from rwkv_jax.text import grammar, grammar_trial
 from rwkv_jax.text.grammar import Grammar
 from tests.checks import as_on_a_gpu
@@ -127,3 +132,19 @@ def test_a_client_that_stops_reading_pauses_its_text_and_may_lose_its_slot(serve
         monkeypatch.setattr(server.dispatcher, "slots", 1)
         assert short(server) == 5
         assert server.dispatcher.slots_used == 0
+
+
+def test_a_server_that_owns_its_process_shortens_the_interpreters_waits(lm, tmp_path, monkeypatch):
+    async def warm_up(service):
+        service.warm = True
+
+    monkeypatch.setattr("rwkv_jax.serving.server.warm_up", warm_up)
+    monkeypatch.setattr("rwkv_jax.serving.server.gc", collector := mock.Mock())
+    usual, config = (
+        sys.getswitchinterval(),
+        read_config(None, axum={"state_dump": str(tmp_path)}, server={"port": 0}),
+    )
+    for owns_process in False, True:
+        with in_background(Service(lm, config), owns_process=owns_process):
+            assert (sys.getswitchinterval() < usual) is collector.freeze.called is owns_process
+        assert sys.getswitchinterval() == usual
