@@ -1,19 +1,32 @@
-"""Work for a row's next token, such as a grammar's mask, kept off the engine's thread when it is slow."""
+"""Keeping slow work, such as a grammar's mask or a large reply, from holding up the engine's thread."""
 
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from rwkv_jax.serving.refusals import Refusal
 from rwkv_jax.text.grammar import QUICK_SECONDS, SIMPLIFY
 
+T = TypeVar("T")
+
+_WORK_SECONDS = 1e-3
 MOST_SECONDS = 1.0  # Of processor time, for one token.
 # Slow work leaves cores for the model, and never delays work that may yet prove quick.
 _UNTRIED = ThreadPoolExecutor(4, "rwkv-jax first mask")
 _SLOW = ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1), "rwkv-jax slow mask")
+
+
+def with_rests(items: Iterable[T]) -> Iterator[T]:
+    """For a long loop off the event loop. It leaves the interpreter to other threads half of the time."""
+    began = time.thread_time()
+    for item in items:
+        yield item
+        if (worked := time.thread_time() - began) > _WORK_SECONDS:
+            time.sleep(worked)
+            began = time.thread_time()
 
 
 class Pacer:

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
-import io
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from pydantic import BaseModel
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from rwkv_jax.serving.pacing import with_rests
 from rwkv_jax.serving.refusals import Refusal, as_refusal
 
+# ASCII, since an error may quote a lone surrogate, which UTF-8 cannot hold.
+_dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+_PIECE = 2**13  # Characters.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -30,11 +33,36 @@ class Error(BaseModel):
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        # Not `dumps`, which lets no other thread run until it ends.
-        text = io.StringIO()
-        # ASCII, since an error may quote a lone surrogate, which UTF-8 cannot hold.
-        json.dump(content, text, allow_nan=False, separators=(",", ":"))
-        return text.getvalue().encode()
+        return _dumps(content).encode()
+
+
+class LargeJson(JSONResponse):
+    """To make off the event loop, since it rests as it writes."""
+
+    def render(self, content: Any) -> bytes:
+        return b"".join(piece.encode() for piece in with_rests(_pieces(content)))
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    """JSON in short pieces. A list's items are taken to be about as long as its first."""
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{_dumps(str(key))}:"
+            yield from _pieces(item)
+        yield "}"
+    elif isinstance(value, list) and value:
+        yield "["
+        size = 0
+        for piece in _pieces(value[0]):
+            size += len(piece)
+            yield piece
+        step = _PIECE // size
+        for index in range(1, len(value), step or 1):
+            yield ","
+            yield from [_dumps(value[index : index + step])[1:-1]] if step else _pieces(value[index])
+        yield "]"
+    else:
+        yield _dumps(value)
 
 
 def error_body(refusal: Refusal, param: str | None = None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from rwkv_jax.serving.names import keys
 from rwkv_jax.serving.openai.choices import ChatChoice, Choice, TextChoice
 from rwkv_jax.serving.openai.schemas import MOST_CHOICES, Chat, Completion, Generating
 from rwkv_jax.serving.openai.texts import listed, prompts_of
+from rwkv_jax.serving.pacing import with_rests
 from rwkv_jax.serving.refusals import Refusal, TooLarge
 from rwkv_jax.serving.service import Service, off_loop
 from rwkv_jax.snapshots.snapshot import Snapshot
@@ -111,7 +112,7 @@ class Plan:
         # Clients that score a prompt ask for one more token, and drop the last entry whatever it is.
         keeping: Any = {"top": self._top, "keep_state": keep_state, "shows_end": getattr(body, "echo", False)}
         each = row_seeds(body.seed, len(texts)), shared_openings(self.prompts, service.dispatcher.cache)
-        for text, prompt, seed, opening in zip(texts, self.prompts, *each, strict=True):
+        for text, prompt, seed, opening in with_rests(zip(texts, self.prompts, *each, strict=True)):
             shared = SharedPrompt(prompt, body.n, opening)
             if not isinstance(text, str):  # Not `decode`, which may add or drop what offsets do not count.
                 text = b"".join(map(tokenizer.token_bytes, text)).decode(errors="replace")

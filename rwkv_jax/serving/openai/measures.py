@@ -10,6 +10,7 @@ from rwkv_jax.serving.jobs import Job, Reads, own_tokens
 from rwkv_jax.serving.names import keys
 from rwkv_jax.serving.openai.schemas import MOST_TEXTS, Embeddings, Score
 from rwkv_jax.serving.openai.texts import listed, piece_reader, prompts_of
+from rwkv_jax.serving.pacing import with_rests
 from rwkv_jax.serving.refusals import Refusal
 from rwkv_jax.serving.service import Service, off_loop
 from rwkv_jax.tasks.embed import check_embedding, embedding
@@ -34,7 +35,10 @@ async def embeddings(service: Service, body: Embeddings) -> dict[str, Any]:
             'send "own_token_ids": true.'
         )
     prompts = await off_loop(prompts_of, service, texts, None, True)
-    job = Reads([embedding(service.reader, p, depth, body.pool) for p in prompts], own_tokens(prompts))
+    reads = await off_loop(
+        lambda: [embedding(service.reader, p, depth, body.pool) for p in with_rests(prompts)]
+    )
+    job = Reads(reads, own_tokens(prompts))
 
     def row(index: int, vector: np.ndarray) -> dict[str, Any]:
         if body.normalize:
@@ -43,8 +47,8 @@ async def embeddings(service: Service, body: Embeddings) -> dict[str, Any]:
         shown = packed if body.encoding_format == "base64" else vector.tolist()
         return {"object": "embedding", "index": index, "embedding": shown}
 
-    (requests,) = await service.results([job])
-    data = await off_loop(lambda: [row(index, request.vector) for index, request in enumerate(requests)])
+    await service.results([job])
+    data = await off_loop(lambda: [row(i, read.vector) for i, read in with_rests(enumerate(reads))])
     return _listing(service, data, job)
 
 
@@ -57,7 +61,7 @@ async def score(service: Service, body: Score) -> dict[str, Any]:
         encoder = Encoder(service.tokenizer, service.lm.model.config, body.start_token)
         given = listed("input", body.input, MOST_TEXTS)
         service.check_size([body.context, *given])
-        context, texts = encoder.ids(body.context), list(map(encoder.text, given))
+        context, texts = encoder.ids(body.context), list(map(encoder.text, with_rests(given)))
         service.check_length([ids for text in texts for ids in (context, text.ids)])
         origin = Origin.of(after or service.reader.snapshots.origin(None))
         tokens = sum(len(context) + len(text.ids) for text in texts)
@@ -65,7 +69,7 @@ async def score(service: Service, body: Score) -> dict[str, Any]:
 
     texts, documents, tokens = await off_loop(prepare)
     await service.results([job := Reads(documents, tokens)])
-    rows = enumerate(zip(texts, documents, strict=True))
+    rows = with_rests(enumerate(zip(texts, documents, strict=True)))
     data = await off_loop(lambda: [{"index": i} | _scores(service.tokenizer, *row) for i, row in rows])
     return _listing(service, data, job)
 
@@ -85,7 +89,7 @@ def _scores(tokenizer: Tokenizer, text: Text, document: Document) -> dict[str, A
         "n_bytes": text.n_bytes,
         **{name: rate if math.isfinite(rate) else None for name, rate in rates.items()},
         "greedy": document.tally.greedy,
-        "tokens": [{"id": id_, "text": piece(id_), "logprob": logprob} for id_, logprob in each],
+        "tokens": [{"id": id_, "text": piece(id_), "logprob": logprob} for id_, logprob in with_rests(each)],
     }
 
 

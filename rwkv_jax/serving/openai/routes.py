@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from rwkv_jax.serving.openai import completions, conversations, measures, named, schemas, tokens
 from rwkv_jax.serving.refusals import Missing
-from rwkv_jax.serving.responses import Error, EventStream, Json
+from rwkv_jax.serving.responses import Error, EventStream, Json, LargeJson
 from rwkv_jax.serving.service import Service, off_loop
 
 
@@ -140,4 +140,4 @@ def tokenizer_routes(service: Service) -> APIRouter:
 
 
 async def _json(content: Any) -> Response:
-    return await off_loop(Json, content)  # It can be many megabytes.
+    return await off_loop(LargeJson, content)

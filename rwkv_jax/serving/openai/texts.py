@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rwkv_jax.model.texts import naming, one_or_many
+from rwkv_jax.serving.pacing import with_rests
 from rwkv_jax.serving.refusals import Refusal, TooLarge
 from rwkv_jax.serving.service import Service
 from rwkv_jax.snapshots.snapshot import Snapshot
@@ -26,7 +27,7 @@ def prompts_of(
     """A `start_token` of None adds one unless the text is ids that begin with it."""
     service.check_size(texts)
     prompts = []
-    for index, text in enumerate(texts):
+    for index, text in with_rests(enumerate(texts)):
         with naming("Text", index):
             is_wanted = text[:1] != [service.tokenizer.start_id] if start_token is None else start_token
             prompts.append(service.prompt(text, after, start_token=is_wanted))
