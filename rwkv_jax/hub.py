@@ -153,6 +153,8 @@ def _download(reference: Reference, wanted: Wanted) -> Path:
                     if not (is_needed := other in _listing(repo, commit)):
                         continue
                 if is_needed:  # Without its vocabulary or its settings, a model would give other results.
+                    if is_new and path.is_symlink():
+                        path.unlink()  # It must not pass for a whole download later. Its bytes stay cached.
                     raise wanted.error(f"Cannot fetch {other} from {repo} ({error}). Try again.") from error
                 warnings.warn(f"{repo} cannot be reached. Using what is downloaded.", stacklevel=1)
                 break

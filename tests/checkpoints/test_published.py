@@ -190,6 +190,9 @@ def test_a_model_does_not_open_without_a_file_that_failed_to_come(tensors, hub, 
     for _ in range(2):  # The weights are downloaded by the second time.
         with pytest.raises(rj.RWKVError, match=r"Cannot fetch chat_template\.jinja"):
             rj.load("some/model")
+    with monkeypatch.context() as offline, pytest.raises(rj.RWKVError):
+        offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        rj.load("some/model")
     monkeypatch.setattr(hub, "answer", answer)
     assert rj.load("some/model").template.name == "own"
 
