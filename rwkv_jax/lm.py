@@ -1,7 +1,6 @@
 """A model and its tokenizer: text in, results out."""
 
 import copy
-import dataclasses
 import functools
 import inspect
 import os
@@ -20,12 +19,12 @@ from rwkv_jax.data.rows import Fields
 from rwkv_jax.devices import MeshLike, check_mesh_context, make_mesh
 from rwkv_jax.display.words import byte_size
 from rwkv_jax.engine.compiling import keep_compiled_programs
-from rwkv_jax.engine.prefix_cache import PrefixCache, check_cache
+from rwkv_jax.engine.prefix_cache import PrefixCache
 from rwkv_jax.errors import UsageError
+from rwkv_jax.jobs.scoring.corpus import Scorer
 from rwkv_jax.jobs.scoring.job import Job, PathLike, Shard
-from rwkv_jax.jobs.scoring.record import Options, identity
+from rwkv_jax.jobs.scoring.record import Options
 from rwkv_jax.jobs.scoring.summary import Summary
-from rwkv_jax.jobs.scoring.worker import ScoreWorker
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.config import kernel_heads
 from rwkv_jax.model.dtypes import resolve_dtypes
@@ -38,7 +37,7 @@ from rwkv_jax.model.state import State
 from rwkv_jax.model.texts import check_count, is_iterable, one_or_many
 from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.ops.wkv7.modes import choose_mode
-from rwkv_jax.snapshots.factory import Saved, SnapshotFactory, own_metadata
+from rwkv_jax.snapshots.factory import Saved, SnapshotFactory
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.embed import embed_texts
 from rwkv_jax.tasks.generate.call import Call
@@ -50,11 +49,10 @@ from rwkv_jax.tasks.inspect.patches import Patches, patched_reader
 from rwkv_jax.tasks.inspect.results import Trace
 from rwkv_jax.tasks.inspect.texts import lens_of_text, one_prompt, trace_text
 from rwkv_jax.tasks.positions import with_positions
-from rwkv_jax.tasks.prompts import Reader, check_untraced, warn_of_failures
-from rwkv_jax.tasks.read import read_all, read_snapshots
-from rwkv_jax.tasks.score.documents import Encoder, Origin, check_top
+from rwkv_jax.tasks.prompts import Reader, check_untraced
+from rwkv_jax.tasks.read import read_snapshots, read_texts
+from rwkv_jax.tasks.score.documents import Encoder, check_top
 from rwkv_jax.tasks.score.in_memory import score_choices, score_texts
-from rwkv_jax.tasks.score.scorer import Scorer
 from rwkv_jax.tasks.score.scores import Scores
 from rwkv_jax.tasks.transcripts import ChatEncoder, Transcript
 from rwkv_jax.text import Tokenizer
@@ -206,14 +204,11 @@ class LanguageModel:
         `patches` are those of `patch`, for all texts, or in a list with the arrays of each.
         """
         top = check_top(top_logprobs, self._model.config.vocab_size)
-        lm = self
-        if patches is not None:
-            texts = one_or_many("texts", texts)[0]
-            lm = self._twin(patched_reader(self._reader, patches, len(texts)))
-        encoder = dataclasses.replace(self._encoder(start_token), alternatives=top)
-        return score_texts(
-            lm._scorer(batch_size, step_tokens), encoder, lm._snapshots, texts, contexts, after
-        )
+        texts = one_or_many("texts", texts)[0]
+        reader = self._reader if patches is None else patched_reader(self._reader, patches, len(texts))
+        encoder = Encoder(self._tokenizer, self._model.config, start_token, alternatives=top)
+        tuning = reader.replicas.tuning_for(batch_size, step_tokens)
+        return score_texts(reader, encoder, texts, contexts, after, tuning)
 
     @_doing("reading")
     def score_choices(
@@ -223,10 +218,10 @@ class LanguageModel:
 
         One context gives a `Scores` with an entry a choice, and a list of contexts gives a list of those.
         """
-        return score_choices(
-            self._scorer(), self._encoder(start_token), self._snapshots, contexts, choices, after
-        )
+        encoder = Encoder(self._tokenizer, self._model.config, start_token)
+        return score_choices(self._reader, encoder, contexts, choices, after)
 
+    @_doing("scoring")
     def score_files(
         self,
         inputs: PathLike | Iterable[PathLike],
@@ -259,7 +254,7 @@ class LanguageModel:
         fields = Fields(text_field, id_field, context_field, keep, keep_all)
         options = Options(fields, start_token, token_logprobs, max_tokens, top_logprobs)
         job = Job(inputs, out, options, format=format, lines=lines, overwrite=overwrite, shard=shard)
-        return self._run_job(job, after, batch_size, step_tokens)
+        return job.run(Scorer(self._reader, options, after, batch_size, step_tokens))
 
     @_doing("reading")
     def embed(self, texts: Any, *, layer: int | Iterable[int] = -1, pool: str = "last") -> np.ndarray:
@@ -283,14 +278,7 @@ class LanguageModel:
     ) -> Any:
         """Read one text into a `Snapshot`, or many into a list of them. Each gets a copy of `metadata`."""
         texts, is_one = one_or_many("text", text)
-        check_cache(cache)
-        metadata = own_metadata(metadata)
-        ends = read_all(self._reader, self._reader.prompts(texts, after, start_token), cache)
-        warn_of_failures([end.is_finite for end in ends])
-        snapshots = [
-            self._reader.snapshot(end.prompt, end.read, end.start, metadata=own_metadata(metadata))
-            for end in ends
-        ]
+        snapshots = read_texts(self._reader, texts, after, start_token, metadata, cache)
         return snapshots[0] if is_one else snapshots
 
     def read_iter(
@@ -479,47 +467,9 @@ class LanguageModel:
         Each function gets one token's value, without batch or time axes. To patch by position, see `trace`.
         The arrays and numbers of a `jax.tree_util.Partial` are data, so new values compile nothing.
         """
-        return self._twin(patched_reader(self._reader, patches))
-
-    def _twin(self, reader: Reader) -> "LanguageModel":
-        twin = copy.copy(self)
+        twin, reader = copy.copy(self), patched_reader(self._reader, patches)
         twin._model, twin._snapshots, twin._reader = reader.model, reader.snapshots, reader
         return twin
-
-    @_doing("scoring")
-    def _run_job(
-        self, job: Job, after: Saved | None, batch_size: int | None, step_tokens: int | None
-    ) -> Summary:
-        return job.run(self._worker(job.options, after, batch_size, step_tokens))
-
-    def _worker(
-        self, options: Options, after: Saved | None, batch_size: int | None, step_tokens: int | None
-    ) -> ScoreWorker:
-        origin = self._snapshots.origin(after)
-        encoder = self._encoder(options.start_token, options.max_tokens, origin, options.token_logprobs)
-        return ScoreWorker(
-            options,
-            dataclasses.replace(encoder, alternatives=options.top_logprobs or 0),
-            lambda: self._scorer(batch_size, step_tokens),
-            lambda: identity(self._snapshots, origin),
-        )
-
-    def _encoder(
-        self,
-        start_token: bool,
-        max_tokens: int | None = None,
-        origin: Snapshot | None = None,
-        token_logprobs: bool = True,
-    ) -> Encoder:
-        config = self._model.config
-        return Encoder(
-            self._tokenizer, config, bool(start_token), max_tokens, Origin.of(origin), token_logprobs
-        )
-
-    def _scorer(self, batch_size: int | None = None, step_tokens: int | None = None) -> Scorer:
-        check_count("batch_size", batch_size)
-        check_count("step_tokens", step_tokens)
-        return Scorer(self._reader.replicas, batch_size, step_tokens)
 
 
 def _explaining(work: str, results: Iterator[Any]) -> Iterator[Any]:

@@ -17,8 +17,8 @@ def too_much(*_, **__):
 @pytest.mark.parametrize(
     ("place", "work", "setting"),
     [
-        ("tasks.score.scorer.Scorer.run", lambda lm: lm.score("a"), "`step_tokens`"),
-        ("tasks.score.scorer.Scorer.run", lambda lm: rj.BatchScorer()(["a"]), "`step_tokens`"),
+        ("engine.engine.Engine.step", lambda lm: lm.score("a"), "`step_tokens`"),
+        ("engine.engine.Engine.step", lambda lm: rj.BatchScorer()(["a"]), "`step_tokens`"),
         ("tasks.prompts.Reader.snapshot", lambda lm: lm.read("a"), "fewer texts"),
         ("tasks.prompts.Reader.snapshot", lambda lm: list(lm.read_iter(["a"])), "fewer texts"),
         ("engine.batch.Batch.send", lambda lm: lm.generate("a"), "`batch_size`"),
@@ -38,7 +38,7 @@ def test_in_python(lm, monkeypatch, place, work, setting):
 @pytest.mark.parametrize(
     ("place", "words", "flag"),
     [
-        ("tasks.score.scorer.Scorer.run", ["score", "a.txt", "-o", "a.csv"], "--step-tokens"),
+        ("engine.engine.Engine.step", ["score", "a.txt", "-o", "a.csv"], "--step-tokens"),
         ("tasks.prompts.Reader.snapshot", ["read", "a.txt", "--store", "store"], "--quantize"),
     ],
 )

@@ -53,6 +53,7 @@ def score(
     """Score each document of a corpus. Run the same command again to resume."""
     from rwkv_jax import hosts
     from rwkv_jax.data.rows import Fields
+    from rwkv_jax.jobs.scoring.corpus import Scorer
     from rwkv_jax.jobs.scoring.job import Job, can_be_shared
     from rwkv_jax.jobs.scoring.record import Options
     from rwkv_jax.jobs.shards import HOSTS
@@ -77,12 +78,10 @@ def score(
     # The default dtype depends on the device, and a job may move to another.
     dtype = loading.dtype or job.earlier_dtype()
 
-    if ray is None:
-        summary = loading.load(dtype=dtype)._run_job(job, after, batch_size, step_tokens)
-    else:
-        summary = job.run_on_ray(
-            ray, lambda: loading.load(dtype=dtype)._worker(options, after, batch_size, step_tokens)
-        )
+    def scorer() -> Scorer:
+        return Scorer(loading.load(dtype=dtype)._reader, options, after, batch_size, step_tokens)
+
+    summary = job.run(scorer()) if ray is None else job.run_on_ray(ray, scorer)
     print(summary, file=sys.stderr)
     if summary.failed:
         raise Exit(3)

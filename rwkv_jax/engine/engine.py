@@ -15,6 +15,7 @@ from rwkv_jax.engine.worker import Worker
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.patching import patched_points
 from rwkv_jax.model.state import state_outline
+from rwkv_jax.model.texts import check_count
 from rwkv_jax.text import Tokenizer
 
 
@@ -53,6 +54,12 @@ class Replicas:
     @property
     def tuning(self) -> Tuning:
         return self.runner(self.places(spread=False)[0]).tuning
+
+    def tuning_for(self, batch_size: int | None, step_tokens: int | None) -> Tuning:
+        """A step on all the devices together has `batch_size` segments of `step_tokens`, where given."""
+        check_count("batch_size", batch_size)
+        check_count("step_tokens", step_tokens)
+        return self.tuning.with_steps(batch_size and -(-batch_size // len(self.places())), step_tokens)
 
     @functools.cached_property
     def _must_stay(self) -> bool:

@@ -99,7 +99,7 @@ class Read(Request):
         top: bool = False,
         pooling: Pooling | None = None,
         taps: Taps | None = None,
-        keep_at: Sequence[int] | np.ndarray = (),
+        keep_at: Sequence[int] = (),
         keep_each_step: bool = False,
     ) -> None:
         self.ids, self.targets, self.top, self.pooling = ids, targets, top, pooling

@@ -131,14 +131,14 @@ class Scheduler:
         self.hold(request, 0)
 
     def _needs_slot(self, request: Read, count: int) -> bool:
-        keeps = request.followers or request.pooling or request.keep_each_step or len(request.keep_at)
+        keeps = request.followers or request.pooling or request.keep_each_step or request.keep_at
         return bool(keeps) or request.sent + count < len(request.ids)
 
     def _next_keep(self, request: Read) -> int | None:
-        if not len(request.keep_at):
+        if not request.keep_at:
             return None
         index = bisect.bisect_right(request.keep_at, request.sent)
-        return int(request.keep_at[index]) if index < len(request.keep_at) else None
+        return request.keep_at[index] if index < len(request.keep_at) else None
 
     def _stretch(self, request: Read) -> int:
         """The most tokens that its next segment may have."""

@@ -17,12 +17,13 @@ from rwkv_jax import __version__
 from rwkv_jax.checkpoints.sources import list_models, locate
 from rwkv_jax.data.fields import Fields, apart_from, dotted_names, pick
 from rwkv_jax.data.rows import chat_as_text
+from rwkv_jax.engine.engine import Engine
 from rwkv_jax.errors import RWKVError, UsageError
 from rwkv_jax.jobs.scoring.corpus import encode_row
 from rwkv_jax.lm import LanguageModel, load
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.texts import check_count, is_iterable
-from rwkv_jax.tasks.score.documents import Document, Encoder
+from rwkv_jax.tasks.score.documents import Document, Encoder, Origin
 from rwkv_jax.tasks.score.scores import bits_per_byte, perplexity
 
 # Frameworks unpickle a scorer again for each task, so models belong to the process, with their versions.
@@ -76,10 +77,14 @@ class BatchScorer:
         ]
         nested = (name for row in rows[:_CHECKED_ROWS] for name in dotted_names(row))
         self._fields.require(list(dict.fromkeys([*map(str, columns), *nested])), "The batch")
-        lm = self._model()
-        encoder = lm._encoder(self._start_token, self._max_tokens, lm._snapshots.origin(None), False)
+        reader = self._model()._reader
+        start = Origin.of(reader.snapshots.origin(None))
+        encoder = Encoder(
+            reader.tokenizer, reader.model.config, self._start_token, self._max_tokens, start, False
+        )
         documents = [self._document(encoder, row) for row in rows]
-        for _ in lm._scorer().run(documents):
+        engine = Engine(reader.replicas, iter(documents))
+        while engine.step():
             pass
         scores = _scores(documents)
         if any(name in scores for name in columns):

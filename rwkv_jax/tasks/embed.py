@@ -11,7 +11,8 @@ from rwkv_jax.engine.request import Pooling, Read
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.texts import is_iterable
-from rwkv_jax.tasks.prompts import Prompt, Reader, finish, warn_of_failures
+from rwkv_jax.tasks.prompts import Prompt, Reader
+from rwkv_jax.tasks.running import finish, warn_of_failures
 
 POOLS = ("last", "mean")
 

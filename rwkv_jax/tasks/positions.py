@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from rwkv_jax.errors import UsageError
-from rwkv_jax.model.texts import Ids, is_iterable, naming
-from rwkv_jax.tasks.prompts import Prompt
-
-_MISSING: Any = object()
+from rwkv_jax.model.texts import Ids, is_iterable
+from rwkv_jax.tasks.prompts import Prompt, each_named, paired
 
 
 def with_positions(prompts: Iterable[Prompt], at: Any, *, in_tokens: bool) -> Iterator[tuple[Prompt, Ids]]:
@@ -18,31 +16,25 @@ def with_positions(prompts: Iterable[Prompt], at: Any, *, in_tokens: bool) -> It
 
     With `in_tokens` they count a text's own tokens from 1, and otherwise the prompt's ids from 0.
     """
-    is_one = True
+    each: Iterable[Any] | None = None
     if is_iterable(at) and not isinstance(at, str):
         first = list(itertools.islice(rest := iter(at), 1))
-        is_one = not (first and is_iterable(first[0]))
-        at = [*first, *rest] if is_one else itertools.chain(first, rest)
-    for row, (prompt, own) in enumerate(paired(prompts, at, "at", is_one)):
-        with naming("Text", row):
-            positions = _positions(own, len(prompt.ids), 1 - prompt.opening if in_tokens else 0)
-        yield prompt, positions
+        if first and is_iterable(first[0]):
+            each = itertools.chain(first, rest)
+        else:
+            at = [*first, *rest]
+
+    def placed(pair: tuple[Prompt, Any]) -> tuple[Prompt, Ids]:
+        prompt, own = pair
+        return prompt, _positions(own, len(prompt.ids), 1 - prompt.opening if in_tokens else 0)
+
+    return each_named("Text", placed, paired(prompts, each, "at") if each else ((p, at) for p in prompts))
 
 
 def with_metadata(prompts: Iterable[Prompt], metadata: Any) -> Iterator[tuple[Prompt, Any]]:
-    is_one = isinstance(metadata, Mapping | str) or not is_iterable(metadata)
-    return paired(prompts, metadata, "metadata", is_one)
-
-
-def paired(prompts: Iterable[Prompt], values: Any, name: str, is_one: bool) -> Iterator[tuple[Prompt, Any]]:
-    if is_one:
-        yield from zip(prompts, itertools.repeat(values))
-        return
-    for prompt, value in itertools.zip_longest(prompts, values, fillvalue=_MISSING):
-        if prompt is _MISSING or value is _MISSING:
-            amount = "more" if prompt is _MISSING else "fewer"
-            raise UsageError(f"`{name}` has {amount} entries than there are texts; give one, or one a text.")
-        yield prompt, value
+    if isinstance(metadata, Mapping | str) or not is_iterable(metadata):
+        return zip(prompts, itertools.repeat(metadata))
+    return paired(prompts, metadata, "metadata")
 
 
 def _positions(at: Any, length: int, first: int) -> Ids:

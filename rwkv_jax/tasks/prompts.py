@@ -2,18 +2,16 @@
 
 import functools
 import itertools
-import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from rwkv_jax.display.progress import TokenBar
-from rwkv_jax.engine.engine import Engine, Replicas
+from rwkv_jax.engine.engine import Replicas
 from rwkv_jax.engine.prefix_cache import Entry, Prefixes
 from rwkv_jax.engine.request import Start
 from rwkv_jax.engine.runner import Kind, kind_of
@@ -24,6 +22,8 @@ from rwkv_jax.model.state import init_state
 from rwkv_jax.model.texts import Ids, as_ids, is_iterable, naming, one_or_many
 from rwkv_jax.snapshots.factory import SnapshotFactory, check_origin_count, is_one_origin
 from rwkv_jax.snapshots.snapshot import Snapshot
+
+T = TypeVar("T")
 
 _TAIL_BYTES = 256
 _MISSING: Any = object()
@@ -65,7 +65,8 @@ class Reader:
 
     def prompts(self, texts: Sequence[Any], after: Any, start_token: bool) -> list[Prompt]:
         """`after` is one for all, or one a text."""
-        return list(self._prompts(texts, self.snapshots.origins(after, len(texts)), start_token))
+        pairs = zip(texts, self.snapshots.origins(after, len(texts)), strict=True)
+        return list(self._prompts(pairs, start_token))
 
     def lazy_prompts(self, texts: Any, after: Any, start_token: bool) -> Iterator[Prompt]:
         """The same for texts that may have no end. What can be checked at once, is."""
@@ -76,23 +77,14 @@ class Reader:
         elif not isinstance(texts, Iterable) or isinstance(texts, Sized):
             texts = one_or_many("texts", texts)[0]
         if is_one_origin(after):
-            return self._prompts(texts, itertools.repeat(self.snapshots.origin(after)), start_token)
+            return self._prompts(zip(texts, itertools.repeat(self.snapshots.origin(after))), start_token)
         if isinstance(texts, Sized) and isinstance(after, Sized):
             check_origin_count(len(after), len(texts))
-        return self._prompts(texts, map(self.snapshots.origin, after), start_token, exact=True)
+        origins = each_named("Text", self.snapshots.origin, after)
+        return self._prompts(paired(texts, origins, "after"), start_token)
 
-    def _prompts(
-        self, texts: Iterable[Any], origins: Iterable[Snapshot | None], start_token: bool, exact: bool = False
-    ) -> Iterator[Prompt]:
-        origins = iter(origins)
-        for index, text in enumerate(texts):
-            with naming("Text", index):
-                if (origin := next(origins, _MISSING)) is _MISSING:
-                    raise UsageError("`after` has run out of snapshots; give one, or one a text.")
-                prompt = self.prompt(text, origin, start_token)
-            yield prompt
-        if exact and next(origins, _MISSING) is not _MISSING:
-            raise UsageError("`after` has more snapshots than there are texts; give one, or one a text.")
+    def _prompts(self, pairs: Iterable[tuple[Any, Snapshot | None]], start_token: bool) -> Iterator[Prompt]:
+        return each_named("Text", lambda pair: self.prompt(pair[0], pair[1], start_token), pairs)
 
     def start(self, after: Snapshot | None) -> Start | None:
         """The same for the same snapshot, so that a step loads it once for all its texts."""
@@ -140,21 +132,24 @@ def check_untraced(name: str, arguments: Any) -> None:
             return
     if any(isinstance(x, jax.core.Tracer) for x in (jnp.add(0, 0), *jax.tree.leaves(arguments))):
         raise UsageError(
-            f"`{name.lstrip('_')}` runs a loop on the host, so JAX cannot trace it. Call it outside `jit`, "
+            f"`{name}` runs a loop on the host, so JAX cannot trace it. Call it outside `jit`, "
             "`grad` and `vmap`; inside them, use the pure functions `rj.forward`, `rj.hidden_states`, "
             "`rj.token_logprobs` and `rj.trace`."
         )
 
 
-def finish(engine: Engine, label: str, tokens: int) -> None:
-    """Run an engine that has `tokens` to read until it has no more to do, with a progress bar."""
-    with TokenBar(label) as bar:
-        while engine.step():
-            bar.show(engine.tokens_read / max(tokens, 1), engine.tokens_read)
+def each_named(noun: str, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """Like `map`, with errors that say which item they are about."""
+    for index, item in enumerate(items):
+        with naming(noun, index):
+            result = function(item)
+        yield result
 
 
-def warn_of_failures(are_finite: Sequence[bool], first_row: int = 0) -> None:
-    """Every call in Python says so of the rows that failed, and returns them with the rest."""
-    if failed := [row for row, is_finite in enumerate(are_finite, first_row) if not is_finite]:
-        message = f"The model's result is not finite for {len(failed)} texts, first {failed[0]}."
-        warnings.warn(message, stacklevel=2)
+def paired(texts: Iterable[T], values: Iterable[Any], name: str) -> Iterator[tuple[T, Any]]:
+    """Each text with its own value of the option `name`. Neither need know its length."""
+    for text, value in itertools.zip_longest(texts, values, fillvalue=_MISSING):
+        if text is _MISSING or value is _MISSING:
+            amount = "more" if text is _MISSING else "fewer"
+            raise UsageError(f"`{name}` has {amount} entries than there are texts; give one, or one a text.")
+        yield text, value

@@ -10,12 +10,13 @@ import numpy as np
 
 from rwkv_jax import devices
 from rwkv_jax.engine.engine import Engine
-from rwkv_jax.engine.prefix_cache import Entry, PrefixCache
+from rwkv_jax.engine.prefix_cache import Entry, PrefixCache, check_cache
 from rwkv_jax.engine.request import Read, Start
 from rwkv_jax.snapshots.factory import own_metadata
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.positions import with_metadata, with_positions
-from rwkv_jax.tasks.prompts import Prompt, Reader, finish, warn_of_failures
+from rwkv_jax.tasks.prompts import Prompt, Reader
+from rwkv_jax.tasks.running import InOrder, finish, warn_of_failures
 
 # Texts are begun ahead of the oldest so as to fill steps, up to this much state and this many tokens.
 _BYTES_AHEAD, _TOKENS_AHEAD = 2**30, 2**22
@@ -63,46 +64,40 @@ class Reading(Read):
         opens: Opening | None = None,
     ) -> None:
         """It may begin with `opening`, or be the reading of `opens`."""
-        self.prompt, self.row, self._keep, self._every, self._cache = prompt, row, keep, every, cache
+        self.prompt, self.row, self.owner = prompt, row, prompt.owner
         self.reached: deque[Reached] = deque()
-        self._opens = opens
-        begun, ids = prompt.begun, prompt.ids
-        if cache is not None and len(ids):
+        ids, begun, self._keep, self._opens = prompt.ids, prompt.begun, keep, opens
+        self._cache = cache = cache if len(ids) else None
+        self._due = {*_stops(prompt, every), *prompt.stops} if keep else set()
+        self._cached = set() if cache is None else {*_stops(prompt, cache.every)}
+        if cache is not None:
             self._prefixes = reader.prefixes(prompt.after, ids)
             begun = cache._find(self._prefixes)
-        self._skipped = begun.length if begun else 0
+        self._skipped = reused = begun.length if begun else 0
         after: Any = Start(*begun[1:]) if begun else reader.start(prompt.after)
-        if cache is not None and len(ids):
-            fresh = 0
-            if opening and not opening.is_read and opening.length > self._skipped:
-                fresh = _begin_openings(reader, prompt, cache, opening, self._skipped)
-                self._skipped, after = opening.length, opening.reading
-            if opens is None:
-                cache._count(self._skipped - fresh)
-        periods = ([every] if keep else []) + ([] if cache is None else [cache.every])
-        stops = [np.arange(prompt.opening + n, len(ids), n) for n in periods if n] + [[len(ids)]] * bool(
-            periods
-        )
-        stops += [list(prompt.stops)] * bool(prompt.stops)
-        self._stops, self.owner = frozenset(prompt.stops), prompt.owner
-        keep_at = np.unique(np.concatenate(stops)) - self._skipped if stops else ()
+        if cache is not None and opening and not opening.is_read and opening.length > self._skipped:
+            reused = opening.length - _begin_openings(reader, prompt, cache, opening, self._skipped)
+            self._skipped, after = opening.length, opening.reading
+        if cache is not None and opens is None:
+            cache._count(reused)
+        keep_at = sorted(stop - self._skipped for stop in self._due | self._cached)
         super().__init__(ids[self._skipped :], after, keep_at=keep_at)
         if keep and self.finished:
             self.reached.append(Reached(row, prompt, len(ids), after or reader.empty(), due=True))
 
     def on_state(self, start: Start) -> None:
         read = self._skipped + self.read
-        if self._cache is not None and self.is_finite and self._is_stop(read, self._cache.every):
+        if self._cache is not None and self.is_finite and read in self._cached:
             self._cache._keep(self._prefixes, Entry(read, start.state, start.logits))
-        if self._keep and ((due := self._is_stop(read, self._every)) or self.keep_each_step):
+        if (due := read in self._due) or (self._keep and self.keep_each_step):
             self.reached.append(Reached(self.row, self.prompt, read, start, due, self.is_finite))
         if self._opens and self.finished:
             self._opens.reading, self._opens.is_read = None, True
 
-    def _is_stop(self, read: int, every: int | None) -> bool:
-        own = read - self.prompt.opening
-        is_named = read == len(self.prompt.ids) or read in self._stops
-        return is_named or bool(every and own > 0 and own % every == 0)
+
+def _stops(prompt: Prompt, every: int | None) -> list[int]:
+    """The numbers of its ids at its end, and after every `every` of its text's tokens."""
+    return [len(prompt.ids), *(range(prompt.opening + every, len(prompt.ids), every) if every else ())]
 
 
 def _begin_openings(reader: Reader, prompt: Prompt, cache: PrefixCache, opening: Opening, known: int) -> int:
@@ -160,6 +155,17 @@ def read_all(reader: Reader, prompts: Sequence[Prompt], cache: PrefixCache | Non
     return [reading.reached[-1] for reading in readings]
 
 
+def read_texts(
+    reader: Reader, texts: list[Any], after: Any, start_token: bool, metadata: Any, cache: PrefixCache | None
+) -> list[Snapshot]:
+    """What `LanguageModel.read` returns."""
+    check_cache(cache)
+    metadata = own_metadata(metadata)
+    ends = read_all(reader, reader.prompts(texts, after, start_token), cache)
+    warn_of_failures([end.is_finite for end in ends])
+    return [reader.snapshot(end.prompt, end.read, end.start, metadata=own_metadata(metadata)) for end in ends]
+
+
 def read_snapshots(
     reader: Reader, prompts: Iterable[Prompt], every: int | None, at: Any, metadata: Any
 ) -> Iterator[tuple[int, Snapshot]]:
@@ -189,29 +195,13 @@ def read_lazily(
     """Every state that is due, in order; and with `each_step`, the oldest prompt's wherever a step ends."""
     window = min(max(_BYTES_AHEAD // reader.replicas.state_bytes, 2), 64 if devices.on_cpu() else 256)
     window *= len(reader.replicas.places())
-    queue: deque[Reading] = deque()
-    tokens, is_full, is_exhausted = 0, False, False
-
-    def begin() -> Iterator[Reading | None]:
-        nonlocal tokens, is_exhausted
-        for row, prompt in enumerate(prompts):
-            queue.append(reading := Reading(reader, prompt, row, keep=True, every=every))
-            tokens, reading.keep_each_step = tokens + len(prompt.ids), each_step and len(queue) == 1
-            yield reading
-            while is_full or len(queue) >= window or tokens >= _TOKENS_AHEAD:
-                yield None
-        is_exhausted = True
-
-    engine = Engine(reader.replicas, begin())
-    while queue or not is_exhausted:
-        engine.step()
-        while queue:
-            while queue[0].reached:
-                yield queue[0].reached.popleft()
-            if not queue[0].finished:
-                break
-            tokens -= len(queue.popleft().prompt.ids)
+    readings = (Reading(reader, prompt, row, keep=True, every=every) for row, prompt in enumerate(prompts))
+    run = InOrder(reader.replicas, readings, lambda r: max(1 / window, len(r.ids) / _TOKENS_AHEAD))
+    for ended in run:
+        for reading in (*ended, *itertools.islice(run.pending, 1)):
+            while reading.reached:
+                yield reading.reached.popleft()
         # The states of later prompts wait for the oldest. When too many do, it goes on alone.
-        is_full = sum(len(reading.reached) for reading in queue) >= window
-        for index, reading in enumerate(queue):
-            reading.paused, reading.keep_each_step = is_full and index > 0, each_step and index == 0
+        run.is_full = sum(len(reading.reached) for reading in run.pending) >= window
+        for index, reading in enumerate(run.pending):
+            reading.paused, reading.keep_each_step = run.is_full and index > 0, each_step and index == 0

@@ -160,7 +160,7 @@ def test_the_same_weights_in_another_dtype_are_the_same_model(lm, checkpoint):
     [
         (lambda lm, s: lm.read(["a", "b"], after=[s]), "1 snapshots for 2 texts"),
         (lambda lm, s: lm.read_iter(["a"], after=[s, s]), "2 snapshots for 1 texts"),
-        (lambda lm, s: list(lm.read_iter(iter("ab"), after=[s])), "run out"),
+        (lambda lm, s: list(lm.read_iter(iter("ab"), after=[s])), "`after` has fewer entries"),
         (lambda lm, s: lm.read("a", after=s.state), "lm.snapshot"),
         (lambda lm, s: lm.read(["a", [256]]), "Text 1.*256"),
         (lambda lm, s: lm.read_iter("a", every=0), "every is 0"),

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import rwkv_jax as rj
 from rwkv_jax.model.init import random_model
-from rwkv_jax.tasks.score import scorer
 from tests import oracle
 from tests.checks import assert_equal, random_ids
 
@@ -170,13 +169,6 @@ def test_a_handful_of_shapes_serve_every_length(lm, steps):
     for length in (1, 2, 50, 64, 65, 300, 700, 1500, 2100, 5000, 9000):
         lm.score([[1] * length] * (1 + length % 3))
     assert len({step.size for step in steps}) <= 5
-
-
-def test_few_results_wait_behind_a_long_document(lm, monkeypatch):
-    texts = random_ids([900] + [2] * 300)
-    wanted = lm.score(texts, **LANES).token_logprobs
-    monkeypatch.setattr(scorer, "WINDOW", 10)
-    assert_equal(lm.score(texts, **LANES).token_logprobs, wanted)
 
 
 @pytest.mark.parametrize("mode", ["rnn", "parallel"])

@@ -18,14 +18,15 @@ from rwkv_jax.jobs.outputs import SCORES, PartsFolder, choose_output
 from rwkv_jax.jobs.ray_pool import RayPool
 from rwkv_jax.jobs.record import describe, unchanged
 from rwkv_jax.jobs.scoring import migration
-from rwkv_jax.jobs.scoring.corpus import Corpus
+from rwkv_jax.jobs.scoring.corpus import Scorer
 from rwkv_jax.jobs.scoring.printing import print_scores
 from rwkv_jax.jobs.scoring.record import Options
 from rwkv_jax.jobs.scoring.sharing import on_first_host, run_host, run_shard, score_ranges
 from rwkv_jax.jobs.scoring.summary import Summary
-from rwkv_jax.jobs.scoring.worker import ScoreWorker
+from rwkv_jax.jobs.scoring.worker import score_gap
 from rwkv_jax.jobs.shards import HOSTS, Share, read_shard
 from rwkv_jax.jobs.table_job import TableJob
+from rwkv_jax.memory import explaining_memory
 
 PathLike = str | os.PathLike[str]
 Shard = str | tuple[int, int]
@@ -75,31 +76,30 @@ class Job:
         record = table.unfinished() or migration.earlier_record(table) or table.output.record(SCORES)
         return record["dtype"] if record else None
 
-    def run(self, worker: ScoreWorker) -> Summary:
+    @explaining_memory("scoring")
+    def run(self, scorer: Scorer) -> Summary:
         began, table = time.perf_counter(), self._table
         if table is None:
-            before, record = 0, self._print(worker)
+            before, record = 0, self._print(scorer)
         elif self._shard and self._is_shared:
-            before, record = self._run_shared(table, worker, self._shard)
+            before, record = self._run_shared(table, scorer, self._shard)
         else:
-            work = functools.partial(worker.score, table, saves_states=bool(table.output.root.local))
-            before, record = self._run_alone(table, worker.identify, lambda: table.fill(table.span, work))
-        return _summary(record, before, worker.tokens_read, began)
+            work = functools.partial(score_gap, scorer, table, saves_states=bool(table.output.root.local))
+            before, record = self._run_alone(table, scorer.identify, lambda: table.fill(table.span, work))
+        return _summary(record, before, scorer.tokens_read, began)
 
-    def run_on_ray(self, address: str, make_worker: Callable[[], ScoreWorker]) -> Summary:
-        """`make_worker` is called once in each of Ray's processes, and never in this one."""
+    def run_on_ray(self, address: str, make_scorer: Callable[[], Scorer]) -> Summary:
+        """`make_scorer` is called once in each of Ray's processes, and never in this one."""
         table = self._table
         assert table is not None
         began, ranges, read = time.perf_counter(), cut(self._sources), []
-        with RayPool(address, make_worker, accelerators=True) as pool:
+        with RayPool(address, make_scorer, accelerators=True) as pool:
 
             def fill() -> None:
                 shares = table.shares(ranges, pool.tasks)
                 read.append(pool.map(functools.partial(score_ranges, table), shares, "Scoring"))
 
-            before, record = self._run_alone(
-                table, lambda: pool.call(lambda worker: worker.identify()), fill, True
-            )
+            before, record = self._run_alone(table, lambda: pool.call(Scorer.identify), fill, True)
         return _summary(record, before, sum(read), began)
 
     def _own_span(self) -> Span:
@@ -108,14 +108,13 @@ class Job:
         own = share_of(self._ranges, self._shard.number, self._shard.of)
         return span_of(own, self._sources, self.options.fields)
 
-    def _print(self, worker: ScoreWorker) -> Record:
-        span, scorer = self._own_span(), worker.make_scorer()
+    def _print(self, scorer: Scorer) -> Record:
+        span = self._own_span()
         stamps = {s: stamp(s) for s in map(self._sources.__getitem__, files_in(span)) if s.size is not None}
-        totals = print_scores(Corpus(self._sources, self.options, worker.encoder, scorer, span))
+        totals = print_scores(scorer, self._sources, span)
         for source, before in stamps.items():
             if stamp(source) != before:
                 raise changed(source)
-        worker.tokens_read += scorer.read
         return {"totals": totals, "mode": scorer.mode, "dtype": scorer.model.dtype.name}
 
     def _claim(self, table: TableJob, is_alone: bool = True) -> Record | None:
@@ -146,17 +145,17 @@ class Job:
                 return record["totals"]["rows"], record
             return table.rows_done(table.span), table.complete(fill)
 
-    def _run_shared(self, table: TableJob, worker: ScoreWorker, share: Share) -> tuple[int, Record]:
+    def _run_shared(self, table: TableJob, scorer: Scorer, share: Share) -> tuple[int, Record]:
         everything = (0, 0), (len(self._sources), 0)
-        table.prepare(self._settings(worker.identify()), Inputs(self._sources), everything)
+        table.prepare(self._settings(scorer.identify()), Inputs(self._sources), everything)
         own, claim = self._own_span(), functools.partial(self._claim, table, is_alone=share.joined)
         if record := on_first_host(share, claim) if share.joined else claim():
             check = functools.partial(table.check_finished, record, own)
             hosts.together(check) if share.joined else check()
             return record["totals"]["rows"], record
         if share.joined:
-            return run_host(table, worker, share, own, self._ranges)
-        return run_shard(table, worker, own, self._overwrite)
+            return run_host(table, scorer, share, own, self._ranges)
+        return run_shard(table, scorer, own, self._overwrite)
 
 
 def _summary(record: Record, resumed: int, read: int, began: float) -> Summary:

@@ -1,33 +1,24 @@
-"""How far a worker has come, and the documents that it is in the middle of, as arrays that can be saved."""
+"""The documents that a worker is in the middle of, as arrays that can be saved."""
 
-import dataclasses
 import itertools
 
 import jax
 import numpy as np
 
+from rwkv_jax.data.ranges import Position
 from rwkv_jax.engine.request import Alternatives
 from rwkv_jax.jobs.journal import Arrays
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import state_from_leaves
 from rwkv_jax.tasks.score.documents import Tally
 
-# An input file's position in the job, and a row's in the file.
-RowKey = tuple[int, int]
+Tallies = dict[Position, Tally]
 
 
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """The rows up to `last` are written. `tallies` are of rows after it."""
-
-    last: RowKey = (0, -1)
-    tallies: dict[RowKey, Tally] = dataclasses.field(default_factory=dict)
-
-
-def progress_arrays(progress: Progress) -> Arrays:
-    tallies = list(progress.tallies.values())
+def tally_arrays(by_row: Tallies) -> Arrays:
+    tallies = list(by_row.values())
     tensors = {
-        "rows": np.array(list(progress.tallies), np.int64).reshape(-1, 2),
+        "rows": np.array(list(by_row), np.int64).reshape(-1, 2),
         "read": np.array([tally.read for tally in tallies], np.int64),
         "logprob": np.array([tally.logprob for tally in tallies], np.float64),
         "greedy": np.array([tally.greedy for tally in tallies], bool),
@@ -45,7 +36,7 @@ def progress_arrays(progress: Progress) -> Arrays:
     return tensors
 
 
-def load_tallies(tensors: Arrays, model: Model) -> dict[RowKey, Tally]:
+def load_tallies(tensors: Arrays, model: Model) -> Tallies:
     pieces = np.split(tensors["token_logprobs"], np.cumsum(tensors["counts"]))
     tallies = {}
     for index, (file, row) in enumerate(tensors["rows"].tolist()):

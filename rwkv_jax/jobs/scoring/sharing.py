@@ -10,21 +10,22 @@ from rwkv_jax.data.ranges import FileSlice, Range, Span, span_of
 from rwkv_jax.errors import JobError
 from rwkv_jax.jobs.fragments import Stale
 from rwkv_jax.jobs.journal import Record
-from rwkv_jax.jobs.scoring.worker import ScoreWorker
+from rwkv_jax.jobs.scoring.corpus import Scorer
+from rwkv_jax.jobs.scoring.worker import score_gap
 from rwkv_jax.jobs.shards import Share
 from rwkv_jax.jobs.table_job import TableJob, summed
 from rwkv_jax.memory import explaining_memory
 
 
 @explaining_memory("scoring")
-def score_ranges(job: TableJob, worker: ScoreWorker, ranges: Sequence[Range]) -> int:
+def score_ranges(job: TableJob, scorer: Scorer, ranges: Sequence[Range]) -> int:
     """Score what these ranges lack, and return the number of tokens read."""
-    before, span = worker.tokens_read, span_of(ranges, job.fragments.inputs.sources, worker.options.fields)
-    job.fill(span, functools.partial(worker.score, job), by_stamp=True)
-    return worker.tokens_read - before
+    before, span = scorer.tokens_read, span_of(ranges, job.fragments.inputs.sources, scorer.options.fields)
+    job.fill(span, functools.partial(score_gap, scorer, job), by_stamp=True)
+    return scorer.tokens_read - before
 
 
-def run_shard(job: TableJob, worker: ScoreWorker, own: Span, overwrite: bool) -> tuple[int, Record]:
+def run_shard(job: TableJob, scorer: Scorer, own: Span, overwrite: bool) -> tuple[int, Record]:
     """The rows of `own` that were found done, and a record with its totals. The last shard publishes."""
     if overwrite:
         job.fragments.discard(own)
@@ -32,7 +33,7 @@ def run_shard(job: TableJob, worker: ScoreWorker, own: Span, overwrite: bool) ->
         job.fragments.check_neighbours(own)
     before = job.rows_done(own)
     try:
-        job.fill(own, functools.partial(worker.score, job))
+        job.fill(own, functools.partial(score_gap, scorer, job))
         record = job.plan | summed(job.fragments.headers(own))
         job.publish()
     except JobError as error:
@@ -46,7 +47,7 @@ def run_shard(job: TableJob, worker: ScoreWorker, own: Span, overwrite: bool) ->
 
 
 def run_host(
-    job: TableJob, worker: ScoreWorker, host: Share, own: Span, ranges: Sequence[Range]
+    job: TableJob, scorer: Scorer, host: Share, own: Span, ranges: Sequence[Range]
 ) -> tuple[int, Record]:
     """The rows that were found done, and the whole job's totals. Every host makes the same calls."""
 
@@ -56,14 +57,14 @@ def run_host(
         return job.rows_done(own)
 
     def publish() -> Record:
-        record = job.complete(lambda: job.fill(job.span, functools.partial(worker.score, job)))
+        record = job.complete(lambda: job.fill(job.span, functools.partial(score_gap, scorer, job)))
         return {key: record[key] for key in ("totals", "mode", "dtype")}
 
     before = sum(hosts.together(survey))
     # They agree on what is left, so they can share it evenly.
     shares = on_first_host(host, lambda: job.shares(ranges, host.of)) + [[]] * host.of
     mine = [[FileSlice(*piece) for piece in slices] for slices in shares[host.number]]
-    worker.tokens_read = sum(hosts.together(lambda: score_ranges(job, worker, mine)))
+    scorer.tokens_read = sum(hosts.together(lambda: score_ranges(job, scorer, mine)))
     return before, on_first_host(host, publish)
 
 

@@ -18,8 +18,9 @@ from rwkv_jax.tasks.generate.seeds import row_seeds
 from rwkv_jax.tasks.generate.settings import STEPS_CHECKED, row_settings
 from rwkv_jax.tasks.generate.streams import Stream
 from rwkv_jax.tasks.inspect.patches import patched_reader
-from rwkv_jax.tasks.prompts import Reader, warn_of_failures
+from rwkv_jax.tasks.prompts import Reader
 from rwkv_jax.tasks.read import Reading, shared_openings
+from rwkv_jax.tasks.running import warn_of_failures
 
 _MOST_BEAMS = 4096
 _SCORES_A_ROW = 12  # About as many arrays of the logits' size as a row has while it is sampled.

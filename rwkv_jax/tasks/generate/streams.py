@@ -10,8 +10,8 @@ from rwkv_jax.engine.request import Start
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.tasks.generate.results import Draft, Generation
 from rwkv_jax.tasks.generate.samples import Keeping, Sample
-from rwkv_jax.tasks.prompts import warn_of_failures
 from rwkv_jax.tasks.read import Reading, read_all
+from rwkv_jax.tasks.running import warn_of_failures
 
 
 class Stream(Iterator[str]):

@@ -1,13 +1,11 @@
 """Named values of many texts, read in batches by the engine."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.request import Read, Taps
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.hooks import STATE
@@ -16,7 +14,8 @@ from rwkv_jax.model.texts import Ids
 from rwkv_jax.tasks.inspect.attention import DERIVED
 from rwkv_jax.tasks.inspect.memory_budget import check_room
 from rwkv_jax.tasks.inspect.tracing import find_names, token_outline
-from rwkv_jax.tasks.prompts import Prompt, Reader, warn_of_failures
+from rwkv_jax.tasks.prompts import Prompt, Reader
+from rwkv_jax.tasks.running import InOrder, warn_of_failures
 
 Values = dict[str, np.ndarray]
 
@@ -35,7 +34,8 @@ class _Tapped(Read):
         super().__init__(ids, reader.start(prompt.after), taps=Taps(points, positions))
         self._is_in_order, self._filled = np.array_equal(positions, wanted), 0
         self._values = {name: np.empty((len(positions), *x.shape), np.float32) for name, x in shapes.items()}
-        self.nbytes = sum(value.nbytes for value in self._values.values())
+        self.owner, size = prompt.owner, sum(value.nbytes for value in self._values.values())
+        self.share = max(size / _BYTES_AHEAD, len(ids) / _TOKENS_AHEAD, 1 / _TEXTS_AHEAD)
 
     def on_values(self, values: list[np.ndarray]) -> None:
         for kept, new in zip(self._values.values(), values, strict=True):
@@ -65,27 +65,14 @@ class Collector:
 
     def run(self, texts: Iterable[tuple[Prompt, Ids]]) -> Iterator[Values]:
         """The values of each prompt at its positions, in order. Each prompt's `owner` is kept."""
-        queue: deque[_Tapped] = deque()
-        held, tokens, is_exhausted, rows = 0, 0, False, itertools.count()
+        run = InOrder(self._reader.replicas, itertools.starmap(self._request, texts), lambda each: each.share)
+        for row, request in enumerate(itertools.chain.from_iterable(run)):
+            values = request.result()
+            warn_of_failures([request.is_finite], row)
+            yield values
 
-        def begin() -> Iterator[_Tapped | None]:
-            nonlocal held, tokens, is_exhausted
-            for prompt, positions in texts:
-                sizes = {name: 4 * len(positions) * x.size for name, x in self._shapes.items()}
-                if sum(sizes.values()) > _BYTES_AHEAD:
-                    check_room(sizes, 0, None)
-                queue.append(request := _Tapped(self._reader, prompt, positions, self._points, self._shapes))
-                request.owner, held, tokens = prompt.owner, held + request.nbytes, tokens + len(request.ids)
-                yield request
-                while held >= _BYTES_AHEAD or tokens >= _TOKENS_AHEAD or len(queue) >= _TEXTS_AHEAD:
-                    yield None
-            is_exhausted = True
-
-        engine = Engine(self._reader.replicas, begin())
-        while queue or not is_exhausted:
-            engine.step()
-            while queue and queue[0].finished:
-                request = queue.popleft()
-                held, tokens, values = held - request.nbytes, tokens - len(request.ids), request.result()
-                warn_of_failures([request.is_finite], next(rows))
-                yield values
+    def _request(self, prompt: Prompt, positions: Ids) -> _Tapped:
+        sizes = {name: 4 * len(positions) * x.size for name, x in self._shapes.items()}
+        if sum(sizes.values()) > _BYTES_AHEAD:
+            check_room(sizes, 0, None)
+        return _Tapped(self._reader, prompt, positions, self._points, self._shapes)

@@ -24,7 +24,7 @@ from rwkv_jax.tasks.inspect.results import Trace
 from rwkv_jax.tasks.inspect.tracing import Names, Pass, check_positions, find_names, last_norm
 from rwkv_jax.tasks.prompts import Prompt, Reader
 from rwkv_jax.tasks.score.documents import Encoder, Origin
-from rwkv_jax.tasks.score.passages import Passage, Passages
+from rwkv_jax.tasks.score.passages import Borrowed, Passage, Passages
 from rwkv_jax.tasks.score.scores import Scores, with_passages
 from rwkv_jax.text.labels import token_labels
 
@@ -100,10 +100,8 @@ def _scores(
 ) -> Scores:
     judged = judge_targets(reader.model, hidden, np.roll(ids, -1))
     logprobs, greedy = (np.array(x)[0, : len(prompt.ids) - 1] for x in judged[:2])
-    after, text = (
-        prompt.after,
-        Encoder(reader.tokenizer, reader.model.config).text(prompt.ids[prompt.opening :]),
-    )
+    encoder = Encoder(reader.tokenizer, reader.model.config, bool(prompt.opening))
+    after, text = prompt.after, encoder.text(prompt.ids[prompt.opening :])
     if after is not None and after.logits is not None:
         first = Origin(after.state, after.logits).logprobs
         logprobs = np.insert(logprobs, 0, first[text.ids[0]])
@@ -111,5 +109,5 @@ def _scores(
     totals = logprobs.sum(dtype=np.float64), len(logprobs), text.n_bytes, greedy.all()
     scores = Scores(*(np.array([total]) for total in totals), [logprobs])  # type: ignore[call-arg, arg-type]
     # The alternatives are found by reading the text again, which would miss this call's patches.
-    passages = Passages.of(None if is_patched else reader.model, reader.tokenizer, bool(prompt.opening))
-    return with_passages(scores, passages.holding([Passage(text.ids, NO_IDS, after)]))
+    model = Borrowed(None if is_patched else reader.model)
+    return with_passages(scores, Passages(model, encoder, [Passage(text, NO_IDS, after)]))

@@ -100,14 +100,16 @@ class Document(Read):
 
     @property
     def token_logprobs(self) -> Float[np.ndarray, " T"]:
-        return np.concatenate([np.zeros(0, np.float32), *self.tally.token_logprobs])
+        if self.error or not self.n_tokens:
+            return np.full(self.n_tokens, np.nan, np.float32)
+        return np.concatenate(self.tally.token_logprobs)
 
     @property
     def alternatives(self) -> Alternatives:
-        parts = self.tally.alternatives or [
-            Alternatives(*(np.zeros((0, 0), t) for t in (np.float32, np.int32)))
-        ]
-        return Alternatives(*map(np.concatenate, zip(*parts, strict=True)))
+        if self.error or not self.n_tokens:
+            shape = self.n_tokens, self._alternatives
+            return Alternatives(np.full(shape, np.nan, np.float32), np.full(shape, -1, np.int32))
+        return Alternatives(*map(np.concatenate, zip(*self.tally.alternatives, strict=True)))
 
     def on_scores(self, logprobs: np.ndarray, greedy: np.ndarray, top: Alternatives | None) -> None:
         if not self.is_finite:
@@ -157,14 +159,11 @@ class Encoder:
             return Text(own, len(text.encode()))
         return Text(own, 0 if self.tokenizer is None else self.tokenizer.count_bytes(own))
 
-    def document(self, text: Text, context: Ids = NO_IDS, start: Origin | None = None) -> Document:
-        return self.documents([text], context, start)[0]
-
     def documents(self, texts: Sequence[Text], context: Ids, start: Origin | None) -> list[Document]:
         """Texts after one context, which is read once."""
         is_predicted = start is not None and start.logits is not None
         if self.start_token and not is_predicted:
-            context = np.concatenate([self._opening, context])
+            context = np.concatenate([self._opening, context]) if len(context) else self._opening
         longest = max((len(text.ids) for text in texts), default=0)
         if longest:
             check_room(self.config, unstacked(start.state) if start else None, len(context) + longest - 1)
@@ -194,7 +193,7 @@ class Encoder:
         # With nothing before it, the first token is scored by the snapshot's logits, or else not at all.
         n_tokens = len(text.ids) - (not len(context) and first is None)
         if n_tokens <= 0:
-            return Document(n_bytes=text.n_bytes)
+            return Document(n_bytes=text.n_bytes, alternatives=self.alternatives)
         document = Document(
             np.concatenate([context, text.ids]) if len(context) else text.ids,
             after,

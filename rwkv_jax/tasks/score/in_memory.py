@@ -2,57 +2,47 @@
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
-from rwkv_jax.display.progress import TokenBar
+from rwkv_jax.engine.engine import Engine
+from rwkv_jax.engine.tuning import Tuning
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.patching import all_hooks
 from rwkv_jax.model.texts import NO_IDS, Ids, is_iterable, naming, one_or_many
-from rwkv_jax.snapshots.factory import SnapshotFactory
 from rwkv_jax.snapshots.snapshot import Snapshot
-from rwkv_jax.tasks.prompts import warn_of_failures
+from rwkv_jax.tasks.prompts import Reader, each_named
+from rwkv_jax.tasks.running import finish, warn_of_failures
 from rwkv_jax.tasks.score.documents import Document, Encoder, Origin, Text
-from rwkv_jax.tasks.score.passages import Passage, Passages
-from rwkv_jax.tasks.score.scorer import Scorer
-from rwkv_jax.tasks.score.scores import Scores, scores_of, with_passages
+from rwkv_jax.tasks.score.passages import Borrowed, Passage, Passages
+from rwkv_jax.tasks.score.scores import Scores, scores_of
 
 
 def score_texts(
-    scorer: Scorer, encoder: Encoder, snapshots: SnapshotFactory, texts: Any, contexts: Any, after: Any
+    reader: Reader, encoder: Encoder, texts: list[Any], contexts: Any, after: Any, tuning: Tuning
 ) -> Scores:
-    texts = _encoded(encoder, one_or_many("texts", texts)[0])
-    count = len(texts)
-    rows = list(map(_Row, texts, _contexts(encoder, contexts, count), snapshots.origins(after, count)))
-    return _score(scorer, encoder, snapshots, [rows], "Text")[0]
+    encoded, count = _encoded(encoder, texts), len(texts)
+    each = encoded, _contexts(encoder, contexts, count), reader.snapshots.origins(after, count)
+    return _score(reader, encoder, [list(map(Passage, *each))], "Text", tuning)[0]
 
 
-def score_choices(
-    scorer: Scorer, encoder: Encoder, snapshots: SnapshotFactory, contexts: Any, choices: Any, after: Any
-) -> Scores | list[Scores]:
+def score_choices(reader: Reader, encoder: Encoder, contexts: Any, choices: Any, after: Any) -> Any:
     contexts, is_one = one_or_many("contexts", contexts)
-    each = (
-        _choices(encoder, choices, len(contexts)),
-        _ids(encoder, contexts),
-        snapshots.origins(after, len(contexts)),
-    )
-    groups = [[_Row(text, ids, origin) for text in texts] for texts, ids, origin in zip(*each, strict=True)]
-    results = _score(scorer, encoder, snapshots, groups, "Choice")
+    count = len(contexts)
+    each = _choices(encoder, choices, count), _ids(encoder, contexts), reader.snapshots.origins(after, count)
+    groups = [
+        [Passage(text, ids, origin) for text in texts] for texts, ids, origin in zip(*each, strict=True)
+    ]
+    results = _score(reader, encoder, groups, "Choice")
     return results[0] if is_one else results
 
 
-class _Row(NamedTuple):
-    text: Text
-    context: Ids
-    after: Snapshot | None
-
-
 def _score(
-    scorer: Scorer, encoder: Encoder, snapshots: SnapshotFactory, groups: list[list[_Row]], noun: str
+    reader: Reader, encoder: Encoder, groups: list[list[Passage]], noun: str, tuning: Tuning | None = None
 ) -> list[Scores]:
     """Scores for each group. Rows that have the same context after the same snapshot share its reading."""
     rows = list(itertools.chain(*groups))
     alike: dict[tuple[bytes, Snapshot | None, int], list[int]] = {}
-    is_by_text = any(hooks.is_by_text for hooks in all_hooks(snapshots.model))  # Then nothing is shared.
+    is_by_text = any(hooks.is_by_text for hooks in all_hooks(reader.model))  # Then nothing is shared.
     for index, row in enumerate(rows):
         alike.setdefault((row.context.tobytes(), row.after, index * is_by_text), []).append(index)
     origin, documents = functools.cache(Origin.of), dict[int, Document]()
@@ -62,30 +52,22 @@ def _score(
         made[0].owner = owner
         documents.update(zip(indices, made, strict=True))
     total = sum(len(context) // 4 for context, *_ in alike) + sum(len(row.text.ids) for row in rows)
-    with TokenBar("Scoring") as bar:
-        for _ in scorer.run(documents.values()):
-            bar.show(scorer.read / max(total, 1), scorer.read)
+    finish(Engine(reader.replicas, iter(documents.values()), tuning=tuning), "Scoring", total)
     scored = [documents[index] for index in range(len(rows))]
     warn_of_failures([not document.error for document in scored])
-    shown, rest = (
-        Passages.of(None if is_by_text else snapshots.model, snapshots.tokenizer, encoder.start_token),
-        iter(scored),
-    )
+    model, rest = Borrowed(None if is_by_text else reader.model), iter(scored)
     return [
-        with_passages(
-            scores_of(list(itertools.islice(rest, len(group))), encoder.alternatives),
-            shown.holding(Passage(row.text.ids, row.context, row.after) for row in group),
-        )
+        scores_of([next(rest) for _ in group], encoder.alternatives, Passages(model, encoder, group))
         for group in groups
     ]
 
 
 def _encoded(encoder: Encoder, texts: list[Any]) -> list[Text]:
-    encoded = []
-    for index, text in enumerate(texts):
-        with naming("Text", index):
-            encoded.append(encoder.text(text))
-    return encoded
+    return list(each_named("Text", encoder.text, texts))
+
+
+def _ids(encoder: Encoder, contexts: list[Any]) -> list[Ids]:
+    return list(each_named("Text", lambda each: NO_IDS if each is None else encoder.ids(each), contexts))
 
 
 def _contexts(encoder: Encoder, contexts: Any, count: int) -> list[Ids]:
@@ -95,14 +77,6 @@ def _contexts(encoder: Encoder, contexts: Any, count: int) -> list[Ids]:
     if len(contexts) != count:
         raise UsageError(f"There are {len(contexts)} contexts for {count} texts; give one, or one a text.")
     return _ids(encoder, contexts)
-
-
-def _ids(encoder: Encoder, contexts: list[Any]) -> list[Ids]:
-    encoded = []
-    for index, context in enumerate(contexts):
-        with naming("Text", index):
-            encoded.append(NO_IDS if context is None else encoder.ids(context))
-    return encoded
 
 
 def _choices(encoder: Encoder, choices: Any, count: int) -> list[list[Text]]:
@@ -116,8 +90,4 @@ def _choices(encoder: Encoder, choices: Any, count: int) -> list[list[Text]]:
         raise UsageError(
             f"There are {len(items)} lists of choices for {count} contexts; give one, or one a context."
         )
-    groups = []
-    for index, item in enumerate(items):
-        with naming("Context", index):
-            groups.append(_encoded(encoder, one_or_many("choices", item)[0]))
-    return groups
+    return list(each_named("Context", lambda own: _encoded(encoder, one_or_many("choices", own)[0]), items))

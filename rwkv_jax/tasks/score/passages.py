@@ -2,8 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +11,11 @@ import numpy as np
 from rwkv_jax.display.markup import ScoredText
 from rwkv_jax.display.words import shortened
 from rwkv_jax.engine.engine import Engine, Replicas
-from rwkv_jax.model.model import Model
 from rwkv_jax.model.state import init_state
 from rwkv_jax.model.texts import Ids
 from rwkv_jax.snapshots.snapshot import Snapshot
-from rwkv_jax.tasks.prompts import finish
+from rwkv_jax.tasks.running import finish
 from rwkv_jax.tasks.score.documents import Encoder, Origin, Text
-from rwkv_jax.text import Tokenizer
 from rwkv_jax.text.labels import token_labels, whole_characters
 
 MOST_TEXTS, MOST_TOKENS = 8, 256
@@ -26,12 +23,14 @@ _ALTERNATIVES, _CONTEXT_SHOWN = 5, 24
 
 
 class Passage(NamedTuple):
-    ids: Ids
+    """A text to score, and all that comes before it."""
+
+    text: Text
     context: Ids
     after: Snapshot | None
 
 
-class _Borrowed:
+class Borrowed:
     """A tree that does not keep its arrays alive. Scores are small, and must not pin a model in memory."""
 
     def __init__(self, tree: Any) -> None:
@@ -50,41 +49,24 @@ class _Kept(NamedTuple):
     ids: Ids
     length: int
     context: Ids
-    start: _Borrowed | None
+    start: Borrowed
 
 
-@dataclasses.dataclass(frozen=True)
 class Passages:
-    model: _Borrowed
-    tokenizer: Tokenizer | None
-    start_token: bool
-    kept: Sequence[_Kept] = ()
-
-    @staticmethod
-    def of(model: Model | None, tokenizer: Tokenizer | None, start_token: bool) -> "Passages":
-        return Passages(_Borrowed(model), tokenizer, start_token)
-
-    def holding(self, passages: Iterable[Passage]) -> "Passages":
-        kept = [
-            _Kept(
-                ids[:MOST_TOKENS].copy(),
-                len(ids),
-                context,
-                _Borrowed((after.state, after.logits)) if after else None,
-            )
-            for ids, context, after in islice(passages, MOST_TEXTS)
-        ]
-        return dataclasses.replace(self, kept=kept)
+    def __init__(self, model: Borrowed, encoder: Encoder, passages: Sequence[Passage]) -> None:
+        self._model, self._encoder = model, encoder
+        self._kept = []
+        for (ids, _), context, after in passages[:MOST_TEXTS]:
+            start = Borrowed((after.state, after.logits) if after else ())
+            self._kept.append(_Kept(ids[:MOST_TOKENS].copy(), len(ids), context, start))
 
     def pieces(self, index: int, logprobs: np.ndarray) -> list[ScoredText]:
         """The end of the context, and then the text."""
-        kept = self.kept[index]
+        kept, tokenizer = self._kept[index], self._encoder.tokenizer
         unscored, guesses = kept.length - len(logprobs), self._alternatives(kept)
-        context = "".join(
-            text for text, _ in whole_characters(self.tokenizer, kept.context[-_CONTEXT_SHOWN:])
-        )
+        context = "".join(text for text, _ in whole_characters(tokenizer, kept.context[-_CONTEXT_SHOWN:]))
         pieces = [ScoredText("…" * (len(kept.context) > _CONTEXT_SHOWN) + shortened(context, 400), None)]
-        for text, places in whole_characters(self.tokenizer, kept.ids):
+        for text, places in whole_characters(tokenizer, kept.ids):
             if places.start < unscored:
                 pieces.append(ScoredText(text, None))
                 continue
@@ -94,15 +76,14 @@ class Passages:
 
     def _alternatives(self, kept: _Kept) -> list[list[tuple[str, float]]]:
         """The likeliest tokens at each place up to the last that is shown. Scoring does not keep them."""
-        if (model := self.model.get()) is None or not len(kept.ids):
-            return []
-        if (start := kept.start.get() if kept.start else ()) is None:
+        model, start = self._model.get(), kept.start.get()
+        if model is None or start is None or not len(kept.ids):
             return []
         if not start and model.start is not None:
             start = init_state(model, 1), None
-        encoder = Encoder(self.tokenizer, model.config, self.start_token, alternatives=_ALTERNATIVES)
-        document = encoder.document(Text(kept.ids, 0), kept.context, Origin(*start) if start else None)
-        engine = Engine(Replicas(model, "auto", self.tokenizer), iter([document]))
+        encoder = dataclasses.replace(self._encoder, alternatives=_ALTERNATIVES)
+        (document,) = encoder.documents([Text(kept.ids, 0)], kept.context, Origin(*start) if start else None)
+        engine = Engine(Replicas(model, "auto", encoder.tokenizer), iter([document]))
         finish(engine, "Finding alternatives", document.length)
         rows = zip(*document.alternatives, strict=True) if not document.error else ()
-        return [list(zip(token_labels(self.tokenizer, top), p.tolist(), strict=True)) for p, top in rows]
+        return [list(zip(token_labels(encoder.tokenizer, top), p.tolist(), strict=True)) for p, top in rows]

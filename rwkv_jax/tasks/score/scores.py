@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float, Int
 
 from rwkv_jax.display import markup, plots
 from rwkv_jax.display.words import counted
-from rwkv_jax.engine.request import Alternatives
 from rwkv_jax.errors import UsageError
 from rwkv_jax.tasks.score.documents import Document
 from rwkv_jax.tasks.score.passages import MOST_TEXTS, MOST_TOKENS, Passages
@@ -106,23 +105,15 @@ def with_passages(scores: Scores, passages: Passages) -> Scores:
     return scores
 
 
-def scores_of(documents: Sequence[Document], top: int = 0) -> Scores:
-    def alternatives(d: Document) -> Alternatives:
-        if d.error or not d.n_tokens:
-            return Alternatives(
-                np.full((d.n_tokens, top), np.nan, np.float32), np.full((d.n_tokens, top), -1, np.int32)
-            )
-        return d.alternatives
-
-    found = list(map(alternatives, documents)) if top else []
-    return Scores(
-        top_ids=[each.ids for each in found] if top else None,
-        top_logprobs=[each.logprobs for each in found] if top else None,
+def scores_of(documents: Sequence[Document], top: int, passages: Passages) -> Scores:
+    found = [d.alternatives for d in documents] if top else []
+    scores = Scores(
         logprob=np.array([np.nan if d.error else d.tally.logprob for d in documents], float),
         n_tokens=np.array([d.n_tokens for d in documents], int),
         n_bytes=np.array([d.n_bytes for d in documents], int),
         greedy=np.array([d.tally.greedy and not d.error for d in documents], bool),
-        token_logprobs=[
-            np.full(d.n_tokens, np.nan, np.float32) if d.error else d.token_logprobs for d in documents
-        ],
+        token_logprobs=[d.token_logprobs for d in documents],
+        top_ids=[each.ids for each in found] if top else None,
+        top_logprobs=[each.logprobs for each in found] if top else None,
     )
+    return with_passages(scores, passages)
