@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from rwkv_jax.engine.request import Read
 from rwkv_jax.engine.scheduler import Segment, Step
+from rwkv_jax.model.texts import NO_IDS, Ids
 from rwkv_jax.ops.segments import NO_SLOT, Segments
 
 _FEWEST_TAPPED = 256
@@ -27,73 +29,85 @@ class Layout(NamedTuple):
 
 
 def lay_out(
-    step: Step, align: int, slots: int, layers: int, tile: tuple[int, int]
-) -> tuple[Layout, list[slice]]:
-    """The layout, and where each segment's scores will be among those of the step."""
-    tokens, is_scored = np.zeros((1, step.size), np.int32), np.zeros(step.size, bool)
-    bounds: dict[int, np.ndarray] = {}
-    columns, scores, wanted_ids, offset, scored, depth = [], [], [], 0, 0, 0
-    for request, begin, end, source, target, _ in step.segments:
-        stop, count = offset + end - begin, 0
-        tokens[0, offset:stop] = request.ids[begin:end]
-        if request.targets is not None and (last := end - len(request.ids) + len(request.targets)) > 0:
-            count = min(last, end - begin)
-            is_scored[stop - count : stop] = True
-            wanted_ids.append(request.targets[last - count : last])
-        if pooling := request.pooling:
-            for layer_count in pooling.depths:
-                own = bounds.setdefault(layer_count, np.zeros((2, slots), np.int32))
-                own[:, target] = offset + min(max(pooling.first - begin, 0), end - begin), stop
-        columns.append((offset, end - begin, source, target))
-        scores.append(slice(scored, scored + count))
-        offset, scored = stop + -stop % align, scored + count
-        depth = max(depth, max(pooling.depths) if pooling else layers)
+    step: Step, align: int, slots: int, layers: int, tile: tuple[int, int], has_owners: bool
+) -> tuple[Layout, list[int]]:
+    """The layout, and the edges between the segments' rows of the step's scores or tapped values."""
+    requests, begins, ends, sources, targets, _ = zip(*step.segments, strict=True)
+    lengths = np.subtract(ends, begins)
+    offsets = np.cumsum(widths := lengths + -lengths % align) - widths
+    stops, filled = offsets + lengths, _runs(offsets, lengths)
+    tokens, owners = np.zeros((2, 1, step.size), np.int32)
+    tokens[0, filled] = np.concatenate([request.ids[begin:end] for request, begin, end, *_ in step.segments])
+    if has_owners:
+        owners[0, filled] = np.repeat([request.owner for request in requests], lengths)
 
-    wanted = None
-    if scored:
-        wanted = np.array([[-1], [0]], np.int32).repeat(step.size, 1)
-        wanted[:, :scored] = np.flatnonzero(is_scored), np.concatenate(wanted_ids)
-    pooled = {count: own if (own[1] - own[0] > 1).any() else own[0] for count, own in bounds.items()}
     table = np.array([[0], [0], [0], [NO_SLOT]], np.int32).repeat(step.size // align, 1)
-    table[:, : len(columns)] = np.array(sorted(columns, key=lambda column: -column[1])).T
-    offsets, lengths, sources, targets = table[:, : len(columns)]
+    table[:, : len(lengths)] = np.array([offsets, lengths, sources, targets])[
+        :, np.argsort(-lengths, kind="stable")
+    ]
     marks: Any = np.full((2, 1, step.size), NO_SLOT, np.int32)
-    marks[0, 0, offsets], marks[1, 0, offsets + lengths - 1] = sources, targets
+    marks[0, 0, offsets], marks[1, 0, stops - 1] = sources, targets
+    segments = Segments(table, *marks, tile)  # type: ignore[arg-type, call-arg]
     places = None
     if any(map(needs_logits, step.segments)):
-        places = np.zeros(slots, np.int32)
-        places[targets[targets >= 0]] = (offsets + lengths - 1)[targets >= 0]
-    top = any(segment.request.top for segment in step.segments)
-    segments = Segments(table, *marks, tile)  # type: ignore[arg-type, call-arg]
-    return Layout(tokens, segments, wanted, places, pooled, top, depth), scores
+        # The spare last place takes the segments that end in no slot.
+        places = np.zeros(slots + 1, np.int32)
+        places[list(targets)] = stops - 1
+        places = places[:-1]
+
+    scored, wanted = list(map(_targets, requests, begins, ends)), None
+    edges = [0, *itertools.accumulate(map(len, scored))]
+    if edges[-1]:
+        wanted, counts = np.array([[-1], [0]], np.int32).repeat(step.size, 1), np.diff(edges)
+        wanted[:, : edges[-1]] = _runs(stops - counts, counts), np.concatenate(scored)
+    pooled, top = _pooled(step, offsets, slots), any(request.top for request in requests)
+    depth = max(pooled) if all(request.pooling for request in requests) else layers
+    layout = Layout(
+        tokens, segments, wanted, places, pooled, top, depth, owners=owners if has_owners else None
+    )
+    return _with_taps(layout, step, offsets) if requests[0].taps else (layout, edges)
 
 
-def with_taps(layout: Layout, step: Step, align: int) -> tuple[Layout, list[slice]]:
-    """The layout of a step whose requests have taps, and where each one's values will be among the step's."""
+def _runs(firsts: Ids, counts: Ids) -> Ids:
+    """The ranges of these lengths from these numbers on, joined."""
+    ends = np.cumsum(counts)
+    return np.arange(ends[-1]) + np.repeat(firsts - ends + counts, counts)
+
+
+def _targets(request: Read, begin: int, end: int) -> Ids:
+    """Those of the last positions from `begin` to `end` that are scored."""
+    if request.targets is None:
+        return NO_IDS
+    unscored = len(request.ids) - len(request.targets)
+    return request.targets[max(begin - unscored, 0) : max(end - unscored, 0)]
+
+
+def _pooled(step: Step, offsets: Ids, slots: int) -> dict[int, np.ndarray]:
+    bounds: dict[int, np.ndarray] = {}
+    for (request, begin, end, _, target, _), offset in zip(step.segments, offsets.tolist(), strict=True):
+        if pooling := request.pooling:
+            for depth in pooling.depths:
+                own = bounds.setdefault(depth, np.zeros((2, slots), np.int32))
+                own[:, target] = (
+                    offset + min(max(pooling.first - begin, 0), end - begin),
+                    offset + end - begin,
+                )
+    return {depth: own if (own[1] - own[0] > 1).any() else own[0] for depth, own in bounds.items()}
+
+
+def _with_taps(layout: Layout, step: Step, offsets: Ids) -> tuple[Layout, list[int]]:
     places = []
-    for (request, begin, end, *_), offset in zip(step.segments, _offsets(step, align), strict=False):
+    for (request, begin, end, *_), offset in zip(step.segments, offsets, strict=True):
         assert request.taps is not None
         points, positions = request.taps
         places.append(positions[slice(*positions.searchsorted([begin, end]))] - begin + offset)
-    edges, size = np.cumsum([0, *map(len, places)]).tolist(), _FEWEST_TAPPED
+    edges, size = [0, *itertools.accumulate(map(len, places))], _FEWEST_TAPPED
     while size < edges[-1]:
         size *= 4
     tapped = np.zeros(min(size, step.size), np.int32)
     tapped[: edges[-1]] = np.concatenate(places)
     depth = max(0 if layer is None else layer + 1 for layer, _ in points)
-    return layout._replace(taps=points, tapped=tapped, depth=depth), list(map(slice, edges, edges[1:]))
-
-
-def owners_of(step: Step, align: int) -> Int[np.ndarray, "1 N"]:
-    owners = np.zeros((1, step.size), np.int32)
-    for (request, begin, end, *_), offset in zip(step.segments, _offsets(step, align), strict=False):
-        owners[0, offset : offset + end - begin] = request.owner
-    return owners
-
-
-def _offsets(step: Step, align: int) -> list[int]:
-    lengths = (segment.end - segment.begin for segment in step.segments)
-    return [0, *itertools.accumulate(length + -length % align for length in lengths)]
+    return layout._replace(taps=points, tapped=tapped, depth=depth), edges
 
 
 def needs_logits(segment: Segment) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from rwkv_jax.engine.sampler import Settings
 from rwkv_jax.model.stacked import StackedState
@@ -114,7 +114,7 @@ class Read(Request):
 
     @property
     def rows(self) -> int:
-        return sum(follower.rows for follower in self.followers)
+        return sum(follower.rows for follower in self.followers) if self.followers else 0
 
     @property
     def is_abandoned(self) -> bool:
@@ -126,9 +126,9 @@ class Read(Request):
         return self.read == len(self.ids)
 
     def on_scores(
-        self, logprobs: Float[np.ndarray, " T"], greedy: Bool[np.ndarray, " T"], top: Alternatives | None
+        self, logprobs: Float[np.ndarray, " T"], total: float, is_greedy: bool, top: Alternatives | None
     ) -> None:
-        """The next targets' log-probabilities, and whether each was the likeliest. They are views."""
+        """The next targets' log-probabilities, as a view; their sum; and whether each was the likeliest."""
 
     def on_values(self, values: list[np.ndarray]) -> None:
         """Each tapped point's values at the next positions. They are views."""

@@ -1,7 +1,9 @@
 """One copy of the model at work: its scheduler, pool and decoding batch, and the steps that it has sent."""
 
+import itertools
+import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from rwkv_jax.engine.batch import Batch, Burst
-from rwkv_jax.engine.layout import lay_out, needs_logits, owners_of, with_taps
+from rwkv_jax.engine.layout import lay_out, needs_logits
 from rwkv_jax.engine.pool import Pool, copy_rows
 from rwkv_jax.engine.request import Alternatives, Decode, Read, Request, Start
 from rwkv_jax.engine.runner import Results, Runner
@@ -23,12 +25,11 @@ _MOST_FOLLOWERS = 16
 
 class _SentStep(NamedTuple):
     segments: list[Segment]
-    scores: list[slice]
+    edges: list[int]  # Between their rows of the scores or the tapped values.
     results: Results
     finite: list[Array]  # For the segments that have logits, in groups.
     predicted: list[Read]
     kept: dict[Read, Start]
-    tapped: list[slice]  # Each segment's rows of the tapped values.
 
 
 class Worker:
@@ -104,10 +105,7 @@ class Worker:
     def _read(self, step: Step, give: Callable[[list[Request]], None]) -> None:
         runner, segments = self._runner, step.segments
         tile = runner.tile(step.size, [segment.end - segment.begin for segment in segments])
-        layout, scores = lay_out(step, runner.align, self._tuning.slots, runner.depth, tile)
-        layout, rows = with_taps(layout, step, runner.align) if segments[0].request.taps else (layout, [])
-        if runner.has_owners:
-            layout = layout._replace(owners=owners_of(step, runner.align))
+        layout, edges = lay_out(step, runner.align, self._tuning.slots, runner.depth, tile, runner.has_owners)
         # It is donated, so it must not be found here after a failure.
         pool, self._pool = self._pool or runner.borrow_pool(), None
         for start, slot in step.loads.items():
@@ -121,9 +119,7 @@ class Worker:
             part.copy_to_host_async()
         slots = {segment.request: segment.target for segment in segments if segment.is_kept}
         kept = dict(zip(slots, runner.take(pool, list(slots.values())), strict=True))
-        self._sent.append(
-            _SentStep(segments, scores, results, finite, [s.request for s in predicted], kept, rows)
-        )
+        self._sent.append(_SentStep(segments, edges, results, finite, [s.request for s in predicted], kept))
         for request, _, end, _, slot, _ in segments:
             if end == len(request.ids):
                 request.end = kept.get(request)
@@ -182,27 +178,34 @@ class Worker:
         # Steps that keep nothing would otherwise pile up on the device, ahead of any newcomer.
         jax.block_until_ready(sent.results.stream)
         scores, vectors = jax.device_get(sent.results[:2])
-        if sent.results.tapped and sent.tapped[-1].stop:
-            values = copy_to_host(sent.results.tapped)
-            for segment, rows in zip(sent.segments, sent.tapped, strict=True):
-                segment.request.on_values([value[rows] for value in values])
-        all_finite = scores is None or np.isfinite(scores[0][: sent.scores[-1].stop]).all()
+        values = copy_to_host(sent.results.tapped) if sent.results.tapped and sent.edges[-1] else None
         if sent.predicted:
             for request, is_finite in zip(sent.predicted, np.concatenate(sent.finite), strict=False):
                 request.is_finite &= bool(is_finite)
-        for (request, begin, end, _, slot, is_kept), own in zip(sent.segments, sent.scores, strict=True):
+        sums = _sums(scores, sent.edges) if scores else iter(())
+        rows = itertools.pairwise(sent.edges)
+        for (request, begin, end, _, slot, is_kept), (low, high) in zip(sent.segments, rows, strict=True):
+            total, is_greedy = next(sums) if scores and high > low else (None, True)
             if request.cancelled:
                 continue
             request.read, self.tokens_read = end, self.tokens_read + end - begin
-            if own.stop > own.start:
-                logprobs, greedy, *top = (part[own] for part in scores)
-                request.is_finite &= bool(all_finite or np.isfinite(logprobs).all())
-                request.on_scores(logprobs, greedy, Alternatives(*top) if request.top else None)
+            if total is not None:
+                request.is_finite &= math.isfinite(total)
+                top = Alternatives(scores[2][low:high], scores[3][low:high]) if request.top else None
+                request.on_scores(scores[0][low:high], total, is_greedy, top)
+            if values:
+                request.on_values([value[low:high] for value in values])
             if (pooling := request.pooling) and end > pooling.first:
-                sums = [vectors[count][slot] for count in pooling.depths]
-                request.vector += (np.stack(sums) if len(sums) > 1 else sums[0]) / (
-                    len(request.ids) - pooling.first
-                )
+                found = [vectors[depth][slot] for depth in pooling.depths]
+                count = len(request.ids) - pooling.first
+                request.vector += (np.stack(found) if len(found) > 1 else found[0]) / count
                 request.is_finite &= bool(np.isfinite(request.vector).all())
             if is_kept:
                 request.on_state(self._runner.export(sent.kept[request]))
+
+
+def _sums(scores: Sequence[np.ndarray], edges: list[int]) -> Iterator[tuple[float, bool]]:
+    """For each segment that has scores, their sum and whether all were greedy. Short ones can be many."""
+    *firsts, count = dict.fromkeys(edges)
+    totals = np.add.reduceat(scores[0][:count], firsts, dtype=np.float64)
+    return zip(totals.tolist(), np.logical_and.reduceat(scores[1][:count], firsts).tolist(), strict=True)

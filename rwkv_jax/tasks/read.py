@@ -195,7 +195,13 @@ def read_lazily(
     """Every state that is due, in order; and with `each_step`, the oldest prompt's wherever a step ends."""
     window = min(max(_BYTES_AHEAD // reader.replicas.state_bytes, 2), 64 if devices.on_cpu() else 256)
     window *= len(reader.replicas.places())
-    readings = (Reading(reader, prompt, row, keep=True, every=every) for row, prompt in enumerate(prompts))
+
+    def begin(row: int, prompt: Prompt) -> Reading:
+        reading = Reading(reader, prompt, row, keep=True, every=every)
+        reading.keep_each_step = each_step and not run.pending
+        return reading
+
+    readings = itertools.starmap(begin, enumerate(prompts))
     run = InOrder(reader.replicas, readings, lambda r: max(1 / window, len(r.ids) / _TOKENS_AHEAD))
     for ended in run:
         for reading in (*ended, *itertools.islice(run.pending, 1)):

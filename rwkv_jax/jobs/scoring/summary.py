@@ -6,15 +6,29 @@ from rwkv_jax.data.writers import Rows
 from rwkv_jax.tasks.score.scores import bits_per_byte, perplexity
 
 
-@dataclasses.dataclass(frozen=True)
-class Totals:
-    """`rows` counts the failed ones too; the rest is over those that were scored."""
+def totals_of(rows: Rows) -> dict[str, float]:
+    """The totals of a `Summary` for these rows of an output."""
+    sums = {name: sum(row[name] or 0 for row in rows) for name in ("n_tokens", "n_bytes", "logprob")}
+    return {"rows": len(rows), "failed": sum(row["error"] is not None for row in rows), **sums}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Summary:
+    """What `lm.score_files` returns: the whole job's totals.
+
+    `rows` counts the `failed` ones too. This run found `resumed_rows` written, and read `tokens_read` more.
+    """
 
     rows: int = 0
     failed: int = 0
     n_tokens: int = 0
     n_bytes: int = 0
     logprob: float = 0.0
+    mode: str
+    dtype: str
+    resumed_rows: int
+    tokens_read: int
+    seconds: float
 
     @property
     def perplexity(self) -> float:
@@ -23,26 +37,6 @@ class Totals:
     @property
     def bits_per_byte(self) -> float:
         return bits_per_byte(self.logprob, self.n_tokens, self.n_bytes)
-
-
-def totals_of(rows: Rows) -> dict[str, float]:
-    """The fields of `Totals` for these rows of an output."""
-    sums = {name: sum(row[name] or 0 for row in rows) for name in ("n_tokens", "n_bytes", "logprob")}
-    return {"rows": len(rows), "failed": sum(row["error"] is not None for row in rows), **sums}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Summary(Totals):
-    """What `lm.score_files` returns: the whole job's totals.
-
-    `rows` counts the `failed` ones too. This run found `resumed_rows` written, and read `tokens_read` more.
-    """
-
-    mode: str
-    dtype: str
-    resumed_rows: int
-    tokens_read: int
-    seconds: float
 
     def __str__(self) -> str:
         lines = [

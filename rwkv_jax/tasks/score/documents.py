@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class Origin(Start):
 
     @functools.cached_property
     def best(self) -> float:
-        return self.logprobs.max()
+        return float(self.logprobs.max())
 
     @functools.cached_property
     def ranking(self) -> Alternatives:
@@ -111,13 +112,15 @@ class Document(Read):
             return Alternatives(np.full(shape, np.nan, np.float32), np.full(shape, -1, np.int32))
         return Alternatives(*map(np.concatenate, zip(*self.tally.alternatives, strict=True)))
 
-    def on_scores(self, logprobs: np.ndarray, greedy: np.ndarray, top: Alternatives | None) -> None:
+    def on_scores(
+        self, logprobs: np.ndarray, total: float, is_greedy: bool, top: Alternatives | None
+    ) -> None:
         if not self.is_finite:
             self.error, self.cancelled = NOT_FINITE, True
             return
         tally = self.tally
-        tally.logprob += float(logprobs.sum(dtype=np.float64))
-        tally.greedy = tally.greedy and bool(greedy.all())
+        tally.logprob += total
+        tally.greedy &= is_greedy
         if self._keeps_tokens:
             tally.token_logprobs.append(logprobs.astype(np.float32))
         if top is not None:
@@ -164,8 +167,7 @@ class Encoder:
         is_predicted = start is not None and start.logits is not None
         if self.start_token and not is_predicted:
             context = np.concatenate([self._opening, context]) if len(context) else self._opening
-        longest = max((len(text.ids) for text in texts), default=0)
-        if longest:
+        if self.config.hybrid and (longest := max((len(text.ids) for text in texts), default=0)):
             check_room(self.config, unstacked(start.state) if start else None, len(context) + longest - 1)
         after: Start | Read | None = start
         if len(texts) > 1 and len(context) > 1:
@@ -203,9 +205,9 @@ class Encoder:
             alternatives=self.alternatives,
         )
         if first is not None:
-            logprob = first.logprobs[text.ids[:1]]
-            document.is_finite = bool(np.isfinite(logprob[0]))
-            document.on_scores(logprob, logprob == first.best, first.ranking if self.alternatives else None)
+            logprob = float(first.logprobs[text.ids[0]])
+            document.is_finite, top = math.isfinite(logprob), first.ranking if self.alternatives else None
+            document.on_scores(np.array([logprob]), logprob, logprob == first.best, top)
         return document
 
     @functools.cached_property
