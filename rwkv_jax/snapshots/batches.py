@@ -93,7 +93,6 @@ def _write_batches(folder: Path, rows: Mapping[str, Arrays]) -> Iterator[tuple[l
     for keys in groups.values():
         names = rows[keys[0]]
         with ThreadPoolExecutor(4, "rwkv-jax stack") as threads:
-            stacked = dict(
-                zip(names, threads.map(np.stack, ([rows[k][n] for k in keys] for n in names)), strict=True)
-            )
-        yield keys, write_arrays(folder, PREFIX, stacked)
+            # Unlike `np.stack`, this runs no Python for each row.
+            stacked = threads.map(np.array, ([rows[key][name] for key in keys] for name in names))
+        yield keys, write_arrays(folder, PREFIX, dict(zip(names, stacked, strict=True)))

@@ -110,8 +110,8 @@ class Index:
             (id_, key.decode(errors="surrogatepass")) for id_, key in self._page("CAST(key AS BLOB)", after)
         ]
 
-    def entries(self, after: int) -> list[tuple[int, Entry]]:
-        return [(id_, _entry(*columns)) for id_, *columns in self._page("header, batch, row", after)]
+    def entries(self, after: int) -> Iterator[tuple[int, Entry]]:
+        return ((id_, _entry(*columns)) for id_, *columns in self._page("header, batch, row", after))
 
     def in_batch(self, batch: str | None) -> list[Entry]:
         return self._entries("batch IS ?", batch)

@@ -83,7 +83,8 @@ def build_state(kinds: list[str | None], leaves: Mapping[str, Any]) -> State:
     return State(tuple(layers))
 
 
-def leaf_names(index: int, kind: str | None) -> dict[str, str]:
+@functools.lru_cache(1024)
+def leaf_names(index: int, kind: str | None) -> Mapping[str, str]:
     """The stored name of each field of a layer."""
     if kind is None:
         return {}
@@ -107,7 +108,8 @@ def choose_layers(layers: Collection[int], kinds: list[str | None]) -> set[int]:
 def check_arrays(header: Header, arrays: Mapping[str, np.ndarray]) -> None:
     """Orbax keeps no checksum of the numbers. Like any other failure to read, a mismatch is an OSError."""
     for name, array in arrays.items():
-        if describe(array) != header["arrays"][name]:
+        dtype, shape, digest = header["arrays"][name]
+        if describe(array) != (dtype, tuple(shape), digest):
             raise OSError(f"{name} does not match its checksum")
 
 
@@ -134,13 +136,10 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
     return Path(found)
 
 
-def describe(array: np.ndarray) -> list[Any]:
-    """What `check_arrays` compares: the dtype, the shape and a checksum."""
-    return [
-        _dtype_name(array.dtype),
-        list(array.shape),
-        xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).view(np.uint8).data),
-    ]
+def describe(array: np.ndarray) -> tuple[str, tuple[int, ...], str]:
+    """The dtype, the shape and a checksum. A batch has thousands, and Python's collector skips tuples."""
+    digest = xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).view(np.uint8).data)
+    return _dtype_name(array.dtype), array.shape, digest
 
 
 @functools.cache

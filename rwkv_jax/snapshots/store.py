@@ -158,8 +158,13 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
 
     def listing(self) -> Iterator[Listed]:
         """Each key with its id, token count, model, parent and metadata. It reads no arrays."""
-        for entry in self._paged(Index.entries):
-            yield Listed(entry.key, *(entry.header[name] for name in Listed._fields[1:]))
+
+        def page(index: Index, after: int) -> Iterator[tuple[int, Listed]]:
+            # Whole headers are large, so a page does not hold them.
+            for number, entry in index.entries(after):
+                yield number, Listed(entry.key, *(entry.header[name] for name in Listed._fields[1:]))
+
+        return self._paged(page)
 
     def read_layers(self, layers: Iterable[int] | int, keys: Iterable[str] | None = None) -> State:
         """Only those layers, as a state of NumPy arrays with a row for each key (by default, all)."""
@@ -253,7 +258,7 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
                 entries.append(entry)
         return entries
 
-    def _paged(self, read: Callable[[Index, int], list[tuple[int, T]]]) -> Iterator[T]:
+    def _paged(self, read: Callable[[Index, int], Iterable[tuple[int, T]]]) -> Iterator[T]:
         # A page at a time, so that a slow reader keeps no writer waiting.
         after, newest = 0, None
         while self._exists():
@@ -286,7 +291,7 @@ class SnapshotStore(MutableMapping[str, Snapshot]):
                 return self._asked
             with open_index(self.path) as index:
                 kept = index.layers()
-                first = index.entries(0)[:1] if self._asked not in (None, kept) else []
+                first = list(index.entries(0))[:1] if self._asked not in (None, kept) else []
         self._check_asked(kept, len(first[0][1].header["layers"]) if first else None)
         return kept
 
