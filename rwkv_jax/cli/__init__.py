@@ -1,5 +1,7 @@
 """The `rwkv-jax` command. Its modules import JAX only once a command runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import sys
 import warnings
 from typing import Any
@@ -52,6 +54,7 @@ def _note(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _note
+    atexit.register(gc.freeze)  # Python would otherwise search all of JAX's objects for cycles as it exits.
     try:
         app(prog_name="rwkv-jax")
     except (RWKVError, OSError) as error:

@@ -1,5 +1,6 @@
 """`rwkv-jax score`."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -51,6 +52,8 @@ def score(
     ray: Ray = None,
 ) -> None:
     """Score each document of a corpus. Run the same command again to resume."""
+    # Imports, tracing and short rows make many objects and few cycles. Looking for those is costly.
+    gc.set_threshold(max(gc.get_threshold()[0], 50_000))
     from rwkv_jax import hosts
     from rwkv_jax.data.rows import Fields
     from rwkv_jax.jobs.scoring.corpus import Scorer
