@@ -133,7 +133,8 @@ def copy_to_host(tree: Any) -> Any:
             return np.array(x)
         return jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
 
-    return jax.tree.map(np.asarray, jax.tree.map(begin, tree))
+    # Waiting raises the error of a copy that failed. Reading such a copy would crash the process.
+    return jax.tree.map(np.asarray, jax.block_until_ready(jax.tree.map(begin, tree)))
 
 
 def _place(name: str, node: Any, mesh: Mesh, over_data: bool) -> Any:

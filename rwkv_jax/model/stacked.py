@@ -16,6 +16,8 @@ class StackedState(struct.PyTreeNode):
 
     arrays: tuple[Array, ...]
     structure: Any = struct.field(pytree_node=False)
+    # Structures that differ only in their classes are equal, so without these they would share programs.
+    classes: int = struct.field(pytree_node=False)
     places: tuple[tuple[int, int], ...] = struct.field(pytree_node=False)  # Each leaf's array and row.
     # Whether it lies on a device or mesh that the user did not choose, which it leaves when it is used.
     is_remote: bool = struct.field(pytree_node=False, default=False)
@@ -29,7 +31,8 @@ class StackedState(struct.PyTreeNode):
             group = groups.setdefault(kind := (leaf.shape, leaf.dtype), [])
             places.append((list(groups).index(kind), len(group)))
             group.append(leaf)
-        return StackedState(tuple(map(jnp.concatenate, groups.values())), structure, tuple(places))
+        arrays = tuple(map(jnp.concatenate, groups.values()))
+        return StackedState(arrays, structure, hash(structure), tuple(places))
 
     def split(self) -> State:
         """NumPy's arrays give views."""

@@ -8,7 +8,7 @@ import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.engine import compiling, programs, runner
-from rwkv_jax.model import fusing_check
+from rwkv_jax.model import fusing, fusing_check
 from rwkv_jax.model.forward import run_block
 from rwkv_jax.model.init import random_model
 
@@ -78,6 +78,6 @@ def test_wrong_results_warn_and_leave_the_plain_blocks_in_every_process(stand_in
     for _ in range(2):
         with pytest.warns(UserWarning, match="so reading is slower.*wkv differs from the plain one's"):
             got = rj.LanguageModel(small).score(IDS).logprob
-        assert [mode for *_, mode in runner.kind_of(small).compiled] == ["rnn"]
+        assert [mode == fusing.FUSED for *_, mode in runner.kind_of(small).compiled] == [False]
         stand_in.start_afresh()
     assert got == pytest.approx(rj.LanguageModel(small, mode="rnn").score(IDS).logprob, rel=0.02)

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import os
 from typing import Any
 from unittest.mock import Mock
 
@@ -144,7 +145,7 @@ def test_variants_of_one_name_or_config_each_give_their_own_results(lm, tmp_path
 
 
 def test_a_layer_without_a_way_back_hands_on_the_first_ones_values(model):
-    deep = random_model(dataclasses.replace(model.config, layers=3), jax.random.key(0))
+    deep = random_model(dataclasses.replace(model.config, layers=3), jax.random.key(0), dtype="float32")
 
     def with_residual(residual):
         first, middle, last = deep.layers
@@ -214,7 +215,7 @@ def test_another_process_finds_the_same_fingerprint(model, checkpoint):
         "lm = rj.LanguageModel(shuffled(rj.load_model(args[0], dtype='float32')))\n"
         "print(lm.patch({'layers.0.output': abs}).fingerprint)"
     )
-    other = start(code, checkpoint)
+    other = start(code, checkpoint, JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", ""))  # The same device.
     twin = rj.LanguageModel(shuffled(model)).patch({"layers.0.output": abs})
     assert finish(other).strip() == twin.fingerprint
 

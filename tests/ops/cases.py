@@ -24,11 +24,15 @@ def way_fixture(request):
         yield "pallas" if mode == "tpu" else mode, dtype
 
 
+@contextlib.contextmanager
 def tpu_kernel(**settings):
     """Makes mode "pallas" the TPU kernel: on a TPU itself, and elsewhere under the interpreter."""
-    if jax.default_backend() == "tpu":
-        return contextlib.nullcontext()
-    return pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(**settings))
+    with contextlib.ExitStack() as stack:
+        if jax.default_backend() != "tpu":
+            # A GPU would skip the kernel's roundings, and wait for the host at each of its copies.
+            stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+            stack.enter_context(pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(**settings)))
+        yield
 
 
 def make(batch, length, heads, dtype="float32", case="mixed", size=64):

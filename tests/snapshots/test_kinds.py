@@ -6,6 +6,8 @@ import rwkv_jax as rj
 from rwkv_jax.model.hybrid import MixerState
 from rwkv_jax.model.rwkv4 import Rwkv4State
 from rwkv_jax.model.rwkv5 import Rwkv5State
+from rwkv_jax.model.rwkv7 import BlockState
+from rwkv_jax.model.stacked import StackedState, unstacked
 from rwkv_jax.ops.attention import Cache
 from tests.checks import assert_identical
 from tests.snapshots.samples import FROZEN
@@ -35,3 +37,10 @@ def test_the_frozen_snapshot_opens_and_a_store_keeps_it(tmp_path):
     for state in (frozen.state, store["8"].state):
         assert list(map(type, state.layers)) == list(map(type, wanted.layers))
         assert_identical(state, wanted)
+
+
+def test_stacked_states_of_one_shape_keep_their_own_classes():
+    arrays = vars(every_kind().layers[1]).values()
+    for kind in (Rwkv5State, BlockState):
+        (layer,) = unstacked(StackedState.of(rj.State((kind(*arrays),)))).layers
+        assert type(layer) is kind

@@ -32,10 +32,11 @@ def test_batches_give_what_one_trace_does(lm, names):
 
 
 def test_a_text_of_several_steps_after_a_snapshot(lm, tensors, steps):
-    (text,) = random_ids([4200])
-    ((_, found),) = lm.trace_iter([text], "layers.1.output", at=[1, 4150], after=lm.read(TEXTS[1]))
+    (text,) = random_ids([4200 if jax.default_backend() == "cpu" else 33_000])
+    at = [1, len(text) - 50]
+    ((_, found),) = lm.trace_iter([text], "layers.1.output", at=at, after=lm.read(TEXTS[1]))
     assert len(steps) > 2
-    wanted = [lm.read([*TEXTS[1], *text[: n + 1]]).logits for n in (1, 4150)]
+    wanted = [lm.read([*TEXTS[1], *text[: n + 1]]).logits for n in at]
     assert_equal(rj.logit_lens(lm.model, found["layers.1.output"]), np.stack(wanted))
 
 
@@ -50,6 +51,7 @@ def test_outputs_come_from_the_fused_kernels_and_inner_values_from_plain_blocks(
     monkeypatch.setattr(blocks, "prepare", lambda layers: layers)
     monkeypatch.setattr(blocks, "run_block", lambda layer, *rest: fused.append(True) or layer(*rest, "rnn"))
     monkeypatch.setattr("rwkv_jax.engine.runner.resolve_mode", lambda *_: "rnn")
+    monkeypatch.setattr("rwkv_jax.engine.runner.has_passed", lambda *_: True)
     lm, names = rj.LanguageModel(model), ["layers.0.neurons", "layers.0.output"]
     wanted, _ = rj.trace(model.replace(dtype=np.dtype("float32")), [[0, *TEXTS[1]]], names)
     for name in names:
