@@ -99,11 +99,11 @@ class Scorer:
         options: Options,
         after: Saved | None,
         batch_size: int | None,
-        tokens: int | None,
+        step_tokens: int | None,
     ) -> None:
         self.model, self.options, self.mode = reader.model, options, resolve_mode(reader.model, reader.mode)
         self._reader, self._after, self.tokens_read = reader, reader.snapshots.origin(after), 0
-        self._tuning, self._named = reader.replicas.tuning_for(batch_size, tokens), kept_names(options)
+        self._tuning, self._named = reader.replicas.tuning_for(batch_size, step_tokens), kept_names(options)
         self._encoder = Encoder(
             reader.tokenizer,
             self.model.config,
