@@ -44,7 +44,7 @@ faults: dict[Hashable, str] = {}  # Why the fused kernels failed, by the kind of
 
 
 class _Spare(list[Pool]):
-    """At most one idle pool, which models of one shape share for as long as any of them lives."""
+    """The idle pools, which models of one shape share for as long as any of them lives."""
 
 
 _spares: weakref.WeakValueDictionary[Hashable, _Spare] = weakref.WeakValueDictionary()
@@ -122,7 +122,8 @@ class Runner:
             return repeat(self.empty, self.tuning.slots)
 
     def return_pool(self, pool: Pool) -> None:
-        self._spare[:] = [pool]
+        # On a CPU, making one takes as long as a step does, and the server has two engines.
+        self._spare[:] = [pool] if self.tuning.is_parallel else [*self._spare[-1:], pool]
 
     def as_row(self, start: Start) -> Pool:
         logits = self.empty.logits if start.logits is None else _as_row(self.place(start.logits))
