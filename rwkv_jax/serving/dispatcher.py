@@ -1,6 +1,7 @@
 """The thread that owns the engine. It shares slots and time between jobs, and posts their events."""
 
 import collections
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ _SMALLEST_ON_ACCELERATOR = 64
 # On a CPU each row slows the whole batch. So a request of more texts than the first has a batch apart from
 # the others, and it is never larger than the second.
 _NARROW_ON_CPU, _WIDEST_ON_CPU = 3, 16
+_WIDE_CHUNK = 128  # That batch draws in the turn in which it reads, and a newcomer waits for both.
 _LONG_CHUNKS = 2
 PATIENCE_SECONDS = 10  # How long a client that does not read may keep a slot for which another waits.
 
@@ -118,7 +120,10 @@ class Dispatcher:
 
     def _start_afresh(self) -> None:
         """There is an engine for wide requests, and one for the rest."""
-        self._engines = {is_wide: self.new_engine() for is_wide in (False, True)}
+        wide = self.tuning
+        if _WIDE_CHUNK in wide.sizes[:-1]:  # It draws after every second chunk, to let its batch fill.
+            wide = dataclasses.replace(wide.up_to(_WIDE_CHUNK), burst=2)
+        self._engines = {False: self.new_engine(), True: self.new_engine(tuning=wide)}
         self._is_busy = dict.fromkeys(self._engines, False)
 
     def _run(self) -> None:
@@ -174,7 +179,7 @@ class Dispatcher:
                     engine.checkpoint([])
         if is_heavy:
             # A CPU's steps are long, and a newcomer has already waited for one.
-            now, share = time.monotonic(), 1 if self.tuning.is_parallel else 2
+            now, share = time.monotonic(), 1 if self.tuning.is_parallel else 3
             self._heavy_after = now + share * (now - began)
 
     def _progress(self) -> tuple[int, int]:

@@ -102,7 +102,14 @@ def _chores(dispatcher: Dispatcher, start: Any) -> Iterator[Callable[[], None]]:
             run(engine, *(Read(ids, start, targets=ids, keep_at=[len(ids)]) for _ in range(count)))
         run(engine, Read(ids, targets=ids, top=True), Read(np.zeros(2, np.int32), pooling=Pooling(1, 0)))
 
+    def make_pools(place: Any) -> None:
+        # Or a short request would wait for a new one, the first time that a wide request held the other.
+        runner = dispatcher.replicas.runner(place)
+        for pool in [runner.borrow_pool() for _ in range(1 if tuning.is_parallel else 2)]:
+            runner.return_pool(pool)
+
     for place in dispatcher.places:
         yield functools.partial(decode, place, fewest)
         yield from (functools.partial(read, place, size) for size in tuning.sizes)
         yield from (functools.partial(decode, place, size) for size in more)
+        yield functools.partial(make_pools, place)

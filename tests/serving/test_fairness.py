@@ -7,10 +7,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 
+from rwkv_jax.engine import runner
+from rwkv_jax.engine.request import Read
 from rwkv_jax.serving import dispatcher, pacing, service
 from rwkv_jax.serving.config import read_config
+from rwkv_jax.serving.jobs import Reads
 from rwkv_jax.serving.server import in_background
 from rwkv_jax.serving.service import Service
 from rwkv_jax.text import grammar, grammar_trial
@@ -31,6 +35,22 @@ def test_wide_requests_leave_a_slot_and_have_a_batch_apart(server, until):
         drawn = server.dispatcher._engines[False].tokens_drawn
         assert short(server) == 5 == server.dispatcher._engines[False].tokens_drawn - drawn
     until(lambda: server.dispatcher.slots_used == 0)
+
+
+def test_beside_many_prompts_a_newcomer_waits_for_a_small_chunk_and_for_no_new_pool(launch, lm, monkeypatch):
+    replicas = lm._reader.replicas
+    replicas.runner()._spare.clear()
+    with launch():
+        monkeypatch.setattr(runner, "repeat", made := mock.Mock(wraps=runner.repeat))
+    turns = dispatcher.Dispatcher(replicas, slots=8, chunk=256, max_queue=8, cache=None)
+    many, few = [Read(np.ones(200, np.int32)) for _ in range(4)], [Read(np.ones(3, np.int32))]
+    for reads in many, few:
+        turns.submit([Reads([read], len(read.ids)) for read in reads])
+        turns._turn(turns._admit())
+        assert reads is few or sum(read.sent for read in many) == 128
+    while turns.slots_used:
+        turns._turn(turns._admit())
+    assert turns.totals["finished"] == 5 and not made.called
 
 
 def test_a_long_prompt_waits_while_others_have_their_time(server, until, monkeypatch):
