@@ -63,10 +63,10 @@ def bench_train(
     def step() -> Any:
         nonlocal learning
         learning, loss, _ = stepper.step(learning, rows)
-        return loss
+        return loss, learning
 
     began = time.perf_counter()
-    loss = float(step())
+    loss = float(jax.block_until_ready(step())[0])
     first, seconds = time.perf_counter() - began, seconds_per_call(step)
     figures |= {
         "method": method,

@@ -24,15 +24,18 @@ def schedule(table: OptimizerTable, peak: float, steps: int) -> optax.Schedule:
 
 
 def make_optimizer(table: OptimizerTable, rate: optax.Schedule) -> optax.GradientTransformation:
-    """It works on a dict of weights by name."""
+    """It works on a dict of some of the weights by name. Its `update` takes the whole gradient's `norm`."""
 
     def where(test: Callable[[str, Any], bool]) -> Callable[[Mapping[str, Any]], dict[str, bool]]:
         return lambda weights: {name: test(name, weight) for name, weight in weights.items()}
 
+    def clip(gradients: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        return optax.tree.scale(table.clip / jnp.maximum(extra["norm"], table.clip), gradients), state
+
     # Only the large matrices decay, and the decay's bias learns twice as fast.
     is_large = where(lambda name, weight: weight.ndim == 2 and name.endswith(("embedding", ".weight")))
     return optax.chain(
-        optax.clip_by_global_norm(table.clip),
+        optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), clip),
         optax.scale_by_adam(table.beta1, table.beta2, table.epsilon),
         optax.add_decayed_weights(table.weight_decay, is_large),
         optax.masked(optax.scale(2), where(lambda name, _: name.endswith("att.decay.bias"))),

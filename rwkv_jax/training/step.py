@@ -1,18 +1,20 @@
 """One step of training: the loss, its gradient over parts of the batch, and the update."""
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from rwkv_jax.devices import COMPILER_OPTIONS, DATA, axis_size
-from rwkv_jax.model.exchange import import_state, tuned_tensors
-from rwkv_jax.model.forward import hidden_states
-from rwkv_jax.model.logprobs import judge_targets
+from rwkv_jax.devices import DATA, axis_size
+from rwkv_jax.engine.compiling import compile_all
+from rwkv_jax.model.exchange import tuned_tensors
 from rwkv_jax.model.lora import get_lora
 from rwkv_jax.model.model import Model, map_weights, named_weights, split_name
 from rwkv_jax.model.placing import off_mesh, place_rows, put
@@ -22,12 +24,18 @@ from rwkv_jax.model.variants import is_floating, unpatched
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import Weights
 from rwkv_jax.training.placing import Learning, learning_shardings
+from rwkv_jax.training.stages import Places, backward, cut, forward, placed, program
 
 Scalar = Float[Array, ""]
+Call = Callable[..., Any]  # Given a program and its arguments, it runs it or only compiles it.
 
 
 class Stepper:
-    """The model's weights are two dicts by name: those that learn, and the frozen rest."""
+    """The model's weights are two dicts by name: those that learn, and the frozen rest.
+
+    A step calls a few programs for each layer, so the time to compile it does not grow with the depth.
+    So `optimizer` sees one stage's weights at a time, and gets the whole gradient's norm as `norm`.
+    """
 
     def __init__(
         self,
@@ -43,12 +51,22 @@ class Stepper:
     ) -> None:
         self.mesh, self._over_data = model.mesh, over_data
         self._outline, self._optimizer, self._method = jax.eval_shape(lambda: model), optimizer, method
-        self._mode = mode
-        self._remat, self._parts, self._penalty = remat, accumulate, logit_penalty
+        self._remat, self._parts, self._compiled = remat, accumulate, set[str]()
         learnt = self._learnt(model)
         self._frozen = {name: weight for name, weight in named_weights(model).items() if name not in learnt}
-        jit = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
-        self._compiled_step, self._compiled_losses = jit(self._step, donate_argnums=0), jit(self._losses)
+        self._stages, self._names = cut(
+            model, learnt, mode=mode, is_tuned=method == "state", penalty=logit_penalty
+        )
+        self._learning = [index for index, names in enumerate(self._names) if names]
+        self._update = program(
+            functools.partial(_update, optax.with_extra_args_support(optimizer)),
+            static_argnames=("structure", "places"),
+            donate_argnames=("weights", "moments"),
+        )
+        self._stage_places: list[Places] = [None] * len(self._stages)
+        if self.mesh is not None:
+            places = self._by_stage(self._places(Learning(learnt, None, None)).weights)
+            self._stage_places = [tuple(own.items()) for own in places]
 
     def begin(self, model: Model, carried_rows: int = 0) -> Learning:
         """The first step deletes from `model` the weights that learn."""
@@ -63,14 +81,15 @@ class Stepper:
 
     def step(self, learning: Learning, batch: Batch) -> tuple[Learning, Scalar, Scalar]:
         """It uses up `learning`. With the next come the mean loss before, and its gradient's norm."""
-        return self._compiled_step(learning, self._frozen, self._placed(batch))
+        return self._run("the training step", self._step, learning, self._placed(batch))
 
     def evaluate(self, weights: Weights, batch: Batch, state: State | None) -> tuple[Scalar, State | None]:
         """The sum of the counted tokens' losses, and the state to carry if one was given."""
-        return self._compiled_losses(weights, self._frozen, self._placed(batch), state)[1]
+        return self._run("validation", self._evaluate, weights, self._placed(batch), state)
 
     def model(self, weights: Weights) -> Model:
-        return self._assembled(weights, self._frozen)
+        every = self._frozen | weights
+        return map_weights(lambda name, _: every[name], self._outline)
 
     def _placed(self, batch: Batch) -> Batch:
         return batch if self.mesh is None else place_rows(batch, self.mesh)
@@ -91,67 +110,133 @@ class Stepper:
             return get_lora(model)
         return {name: x for name, x in named_weights(unpatched(model)).items() if is_floating(x)}
 
-    def _assembled(self, weights: Weights, frozen: Weights) -> Model:
-        every = frozen | weights
-        return map_weights(lambda name, _: every[name], self._outline)
+    def _by_stage(self, weights: Weights) -> list[Weights]:
+        return [{own: weights[name] for own, name in names.items()} for names in self._names]
 
-    def _losses(
-        self, weights: Weights, frozen: Weights, batch: Batch, state: State | None
-    ) -> tuple[Scalar, tuple[Scalar, State | None]]:
-        """The sum to minimise; and the same without the penalty, with the last state."""
-        model = self._assembled(weights, frozen)
-        rows, is_tuned = len(batch.tokens), self._method == "state"
-        if extra := -rows % axis_size(model.mesh, DATA):
-            # Copies of the last row, which count for nothing, give every device an equal share.
-            batch, state = jax.tree.map(
-                lambda x: jnp.concatenate([x, x[-1:].repeat(extra, 0)]), (batch, state)
-            )
-            batch = batch._replace(counted=jnp.asarray(batch.counted).at[rows:].set(False))
-        start = import_state(model, weights, layout="tuned").fork(len(batch.tokens)) if is_tuned else state
-        starts = None if is_tuned or model.start is not None else batch.starts
-        hidden, last = hidden_states(
-            model, batch.tokens, start, starts=starts, mode=self._mode, remat=self._remat
+    def _run(self, what: str, calls: Callable[..., Any], *arguments: Any) -> Any:
+        """The first time, compile side by side the programs that `calls` passes to the function given it."""
+        if self.mesh is None and what not in self._compiled:
+            compile_all(what, lambda call: calls(call, *arguments), None, False)
+            self._compiled.add(what)
+        return calls(operator.call, *arguments)
+
+    def _forward(
+        self, call: Call, weights: list[Weights], batch: Batch, state: State | None, keeps: bool
+    ) -> tuple[list[tuple[Any, Any]], State | None]:
+        """For each stage, its arguments and what it kept; and the last state. The head is yet to run."""
+        saved, flow, lasts = [], None, []
+        for index, stage in enumerate(self._stages[:-1]):
+            given = stage, weights[index], flow, batch, state and state.layers[index]
+            flow, last, kept = forward(call, given, keeps and index >= self._learning[0])
+            saved.append((given, kept))
+            lasts.append(last)
+        return [*saved, ((self._stages[-1], weights[-1], flow, batch, None), None)], state and State(
+            tuple(lasts)
         )
-        logprobs, _, largest = judge_targets(model, hidden, batch.targets)
-        loss = -jnp.where(batch.counted, logprobs, 0).sum()
-        penalty = self._penalty / 2 * jnp.where(batch.counted, jnp.square(largest), 0).sum()
-        last = keep_rows_split(last[:rows] if extra else last, self.mesh)
-        return loss + penalty, (loss, None if state is None else last)
 
-    def _step(self, learning: Learning, frozen: Weights, batch: Batch) -> tuple[Learning, Scalar, Scalar]:
-        count = jnp.maximum(batch.counted.sum(), 1)
+    def _evaluate(self, call: Call, weights: Weights, batch: Batch, state: State | None) -> Any:
+        (part,), _ = call(_split, batch, state, parts=1, mesh=self.mesh)
+        saved, last = self._forward(call, self._by_stage(weights), *part, keeps=False)
+        return forward(call, saved[-1][0], False)[1], last and call(
+            _join, [last], rows=len(batch.tokens), mesh=self.mesh
+        )
 
-        def gradient(rows: Batch, state: State | None) -> tuple[Weights, tuple[Scalar, State | None]]:
-            def share(weights: Weights) -> tuple[Scalar, Any]:
-                total, rest = self._losses(weights, frozen, rows, state)
-                return total / count, rest
+    def _step(self, call: Call, learning: Learning, batch: Batch) -> tuple[Learning, Scalar, Scalar]:
+        weights, places, losses, lasts = self._by_stage(learning.weights), self._stage_places, [], []
+        parts, share = call(_split, batch, learning.carried, parts=self._parts, mesh=self.mesh)
+        gradients = [
+            call(_zeros, own, places=at) if self._parts > 1 else None
+            for own, at in zip(weights, places, strict=True)
+        ]
+        for part in parts:
+            saved, last = self._forward(call, weights, *part, keeps=not self._remat)
+            d_flow, squares = share, []
+            for index in reversed(range(self._learning[0], len(saved))):
+                gradients[index], square, d_flow, loss = call(
+                    backward, *saved.pop(), d_flow, gradients[index], places=places[index]
+                )
+                squares.append(square)
+                losses.append(loss)
+            lasts.append(last)
+        loss, norm = call(_totals, losses, squares, share)
+        carried = learning.carried and call(_join, lasts, rows=len(batch.tokens), mesh=self.mesh)
+        return Learning(*self._updated(call, learning, gradients, norm), carried), loss, norm
 
-            found, rest = jax.grad(share, has_aux=True)(learning.weights)
-            if self.mesh is not None:  # No device keeps more of the gradient than of the weights.
-                found = lax.with_sharding_constraint(found, self._places(learning).weights)
-            return found, rest
+    def _updated(self, call: Call, learning: Learning, gradients: list[Any], norm: Scalar) -> Any:
+        """The next weights and optimiser's state. In that, a dict has an array for each weight."""
+        nodes, structure = jax.tree.flatten(learning.optimizer, is_leaf=_is_dict)
+        counts = {at: node for at, node in enumerate(nodes) if not _is_dict(node)}
+        moments = {at: self._by_stage(node) for at, node in enumerate(nodes) if _is_dict(node)}
+        weights, results = self._by_stage(learning.weights), []
+        for index in self._learning:
+            own = weights[index], {at: each[index] for at, each in moments.items()}
+            static = {"structure": structure, "places": self._stage_places[index]}
+            results.append(call(self._update, *own, counts, gradients[index], norm, **static))
 
-        def add(total: Weights, part: tuple[Batch, State | None]) -> tuple[Weights, Any]:
-            more, rest = gradient(*part)
-            return jax.tree.map(jnp.add, total, more), rest
+        def whole(*nodes: Any) -> Any:
+            if not _is_dict(nodes[0]):
+                return nodes[0]
+            pairs = zip(self._learning, nodes, strict=True)
+            return {self._names[index][own]: x for index, node in pairs for own, x in node.items()}
 
-        if self._parts == 1:  # A scan would hold a second copy of the gradients.
-            gradients, (loss, carried) = gradient(batch, learning.carried)
-        else:
-            parts = jax.tree.map(self._in_parts, (batch, learning.carried))
-            gradients, (loss, carried) = lax.scan(add, jax.tree.map(jnp.zeros_like, learning.weights), parts)
-            carried = jax.tree.map(self._joined, carried)
-        updates, optimizer = self._optimizer.update(gradients, learning.optimizer, learning.weights)
-        learning = Learning(optax.apply_updates(learning.weights, updates), optimizer, carried)
-        if self.mesh is not None:
-            learning = lax.with_sharding_constraint(learning, self._places(learning))
-        return learning, loss.sum() / count, optax.tree.norm(gradients)
+        return jax.tree.map(whole, *results, is_leaf=_is_dict)
 
-    def _in_parts(self, x: Array) -> Array:
-        if self.mesh is None:
-            return x.reshape(self._parts, -1, *x.shape[1:])
-        # Each part takes some of every device's rows, so that none has to move.
-        return x.reshape(-1, self._parts, *x.shape[1:]).swapaxes(0, 1)
 
-    def _joined(self, x: Array) -> Array:
-        return (x if self.mesh is None else x.swapaxes(0, 1)).reshape(-1, *x.shape[2:])
+def _is_dict(node: Any) -> bool:
+    return isinstance(node, dict)
+
+
+@functools.partial(program, static_argnames="places")
+def _zeros(weights: Weights, *, places: Places) -> Weights:
+    return placed(jax.tree.map(jnp.zeros_like, weights), places)
+
+
+@program
+def _totals(losses: list[Scalar | None], squares: list[Scalar], share: Scalar) -> tuple[Scalar, Scalar]:
+    return sum(jax.tree.leaves(losses)) * share, jnp.sqrt(sum(squares))
+
+
+def _update(
+    optimizer: Any,
+    weights: Weights,
+    moments: Any,
+    counts: Any,
+    gradients: Weights,
+    norm: Scalar,
+    *,
+    structure: Any,
+    places: Places,
+) -> tuple[Weights, Any]:
+    state = structure.unflatten(node for _, node in sorted((moments | counts).items()))
+    updates, state = optimizer.update(gradients, state, weights, norm=norm)
+    results = optax.apply_updates(weights, updates), state
+    return jax.tree.map(
+        lambda node: placed(node, places) if _is_dict(node) else node, results, is_leaf=_is_dict
+    )
+
+
+@functools.partial(program, static_argnames=("parts", "mesh"))
+def _split(batch: Batch, state: State | None, *, parts: int, mesh: Mesh | None) -> tuple[list[Any], Scalar]:
+    """The rows and states of each part, and a counted token's share of the mean."""
+    rows, found = len(batch.tokens) // parts, []
+    extra = -rows % axis_size(mesh, DATA)
+
+    def take(part: int, x: Array) -> Array:
+        # On a mesh, each part takes some of every device's rows, so that none has to move.
+        x = x[part * rows :][:rows] if mesh is None else x.reshape(rows, parts, *x.shape[1:])[:, part]
+        # Copies of the last row, which count for nothing, give every device an equal share.
+        return jnp.concatenate([x, x[-1:].repeat(extra, 0)])
+
+    for part in range(parts):
+        some, own = jax.tree.map(functools.partial(take, part), (batch, state))
+        found.append((some._replace(counted=some.counted.at[rows:].set(False)), own))
+    return keep_rows_split(found, mesh), 1 / jnp.maximum(batch.counted.sum(), 1)
+
+
+@functools.partial(program, static_argnames=("rows", "mesh"))
+def _join(states: list[State], *, rows: int, mesh: Mesh | None) -> State:
+    def join(*parts: Array) -> Array:
+        whole = jnp.stack([x[: rows // len(parts)] for x in parts], 0 if mesh is None else 1)
+        return lax.collapse(whole, 0, 2)
+
+    return keep_rows_split(jax.tree.map(join, *states), mesh)

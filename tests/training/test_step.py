@@ -45,7 +45,7 @@ def test_the_optimiser_is_the_official_one(model):
     first, second = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)
     for step, rate in enumerate([0.001, 0.0505, 0.1, 0.06 + 0.04 * 0.5**0.5, 0.06], 1):
         gradients = {name: step * random.standard_normal(x.shape, np.float32) for name, x in weights.items()}
-        changes, state = update(gradients, state, weights)
+        changes, state = update(gradients, state, weights, norm=optax.tree.norm(gradients))
         weights = optax.apply_updates(weights, changes)
         norm = np.sqrt(sum(np.square(g, dtype=np.float64).sum() for g in gradients.values()))
         for name, x in wanted.items():
