@@ -28,7 +28,14 @@ Places = tuple[tuple[str, Any], ...] | None  # On a mesh, the sharding of each w
 program = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
 
 _IN_A_LAYER = re.compile(r"^(layers|blocks|start)\.(\d+)")
-_COSTLY = {"dot_general", "optimization_barrier", "pallas_call", "custom_vjp_call", "remat_opt"}
+_COSTLY = {
+    "dot_general",
+    "optimization_barrier",
+    "pallas_call",
+    "custom_vjp_call",
+    "remat_opt",
+    "custom_jvp_call",
+}
 
 
 class Stage(struct.PyTreeNode):
@@ -94,10 +101,9 @@ def cut(model: Model, learnt: Iterable[str], **settings: Any) -> tuple[list[Stag
 
 @functools.partial(program, static_argnames="keeps")
 def _forward(given: tuple[Stage, Weights, Any, Batch, Any], *, keeps: bool) -> Any:
-    if not keeps:
-        return _without(given, given[0](*given[1:])), None
-    flow, pull, last = _differentiated(*given, keeps=True)
-    return _without(given, (flow, last)), _without(given, pull)
+    # Even if nothing is kept, so that the backward pass recomputes with the same kernels.
+    flow, pull, last = _differentiated(*given, keeps=keeps)
+    return _without(given, (flow, last)), _without(given, pull) if keeps else None
 
 
 def forward(call: Callable[..., Any], given: tuple[Any, ...], keeps: bool) -> tuple[Any, Any, Any]:

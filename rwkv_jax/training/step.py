@@ -34,7 +34,7 @@ class Stepper:
     """The model's weights are two dicts by name: those that learn, and the frozen rest.
 
     A step calls a few programs for each layer, so the time to compile it does not grow with the depth.
-    So `optimizer` sees one stage's weights at a time, and gets the whole gradient's norm as `norm`.
+    `optimizer` sees one stage's weights at a time, and gets the whole gradient's norm as `norm`.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Stepper:
         self._stages, self._names = cut(
             model, learnt, mode=mode, is_tuned=method == "state", penalty=logit_penalty
         )
-        self._learning = [index for index, names in enumerate(self._names) if names]
+        self._learning = [index for index, names in enumerate(self._names) if names]  # Of the stages.
         self._update = program(
             functools.partial(_update, optax.with_extra_args_support(optimizer)),
             static_argnames=("structure", "places"),
@@ -123,23 +123,25 @@ class Stepper:
     def _forward(
         self, call: Call, weights: list[Weights], batch: Batch, state: State | None, keeps: bool
     ) -> tuple[list[tuple[Any, Any]], State | None]:
-        """For each stage, its arguments and what it kept; and the last state. The head is yet to run."""
+        """The arguments of each stage that gradients reach, with what it kept; and the last state.
+
+        The head is yet to run.
+        """
         saved, flow, lasts = [], None, []
         for index, stage in enumerate(self._stages[:-1]):
             given = stage, weights[index], flow, batch, state and state.layers[index]
-            flow, last, kept = forward(call, given, keeps and index >= self._learning[0])
-            saved.append((given, kept))
+            is_reached = index >= self._learning[0]
+            flow, last, kept = forward(call, given, keeps and is_reached)
+            saved += [(given, kept)] * is_reached
             lasts.append(last)
-        return [*saved, ((self._stages[-1], weights[-1], flow, batch, None), None)], state and State(
-            tuple(lasts)
-        )
+        saved.append(((self._stages[-1], weights[-1], flow, batch, None), None))
+        return saved, state and State(tuple(lasts))
 
     def _evaluate(self, call: Call, weights: Weights, batch: Batch, state: State | None) -> Any:
         (part,), _ = call(_split, batch, state, parts=1, mesh=self.mesh)
         saved, last = self._forward(call, self._by_stage(weights), *part, keeps=False)
-        return forward(call, saved[-1][0], False)[1], last and call(
-            _join, [last], rows=len(batch.tokens), mesh=self.mesh
-        )
+        _, loss, _ = forward(call, saved[-1][0], False)
+        return loss, last and call(_join, [last], rows=len(batch.tokens), mesh=self.mesh)
 
     def _step(self, call: Call, learning: Learning, batch: Batch) -> tuple[Learning, Scalar, Scalar]:
         weights, places, losses, lasts = self._by_stage(learning.weights), self._stage_places, [], []
@@ -151,7 +153,7 @@ class Stepper:
         for part in parts:
             saved, last = self._forward(call, weights, *part, keeps=not self._remat)
             d_flow, squares = share, []
-            for index in reversed(range(self._learning[0], len(saved))):
+            for index in reversed(range(self._learning[0], len(weights))):
                 gradients[index], square, d_flow, loss = call(
                     backward, *saved.pop(), d_flow, gradients[index], places=places[index]
                 )

@@ -130,5 +130,12 @@ def test_the_training_step_lowers_at_the_released_shapes(tpu, size):
     (model, ids, flags), table = abstract(size, 2, param_dtype="float32"), OptimizerTable()
     stepper = Stepper(model, make_optimizer(table, schedule(table, 1e-5, 1000)))
     learning = jax.eval_shape(stepper.begin, model)
-    text = lowered(stepper._compiled_step.trace(learning, {}, Batch(ids, ids, flags, flags)))
-    assert kernels(text) == {"wkv7", "wkv7_backward"}
+    programs = {}
+
+    def trace(program, *arguments, **static):
+        traced = program.trace(*arguments, **static)
+        programs[traced.jaxpr] = traced
+        return traced.out_info
+
+    stepper._step(trace, learning, Batch(ids, ids, flags, flags))
+    assert kernels("".join(map(lowered, programs.values()))) == {"wkv7", "wkv7_backward"}

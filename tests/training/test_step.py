@@ -7,13 +7,18 @@ import optax
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.bench.timing import compilations
 from rwkv_jax.checkpoints.names import official_name
+from rwkv_jax.model.exchange import merge_state
 from rwkv_jax.model.model import named_weights
+from rwkv_jax.model.rwkv7 import TimeMix
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import make_optimizer, schedule
+from rwkv_jax.training.placing import Learning
 from rwkv_jax.training.settings import OptimizerTable
 from rwkv_jax.training.step import Stepper
-from tests.checks import assert_equal
+from tests.checks import assert_equal, random_ids
+from tests.meshes.samples import make_model
 
 
 @pytest.mark.parametrize(("accumulate", "remat"), [(1, False), (2, True)])
@@ -34,6 +39,108 @@ def test_the_gradient_is_that_of_the_whole_batchs_loss_and_penalty(model, accumu
     after, loss, norm = stepper.step(stepper.begin(own)._replace(carried=start), batch)
     assert_equal((loss, after.carried, norm), (*wanted, optax.tree.norm(gradients)))
     assert_equal(jax.tree.map(jnp.subtract, named_weights(model), after.weights), named_weights(gradients))
+
+
+class LearntStart(TimeMix):
+    def empty_state(self, batch):
+        state = super().empty_state(batch)
+        return state.replace(att_shift=state.att_shift + self.mix_r)
+
+
+class Handing(rj.blocks.Block):
+    """It hands on one of its weights, and changes it."""
+
+    def begin(self, tokens):
+        return self.ffn.mix * jnp.ones((*tokens.shape, 1))
+
+    def __call__(self, x, shared, state, span, mode):
+        x, _, state = super().__call__(x, shared, state, span, mode)
+        return x, shared + x, state
+
+
+def with_own_parts():
+    model = make_model(layers=3)
+    layers = (Handing(**vars(layer)).replace(att=LearntStart(**vars(layer.att))) for layer in model.layers)
+    return model.replace(layers=tuple(layers))
+
+
+def with_a_tuned_start():
+    model = make_model("rwkv7a")
+    return merge_state(model, jax.tree.map(lambda x: x + 0.3, rj.init_state(model, 1)))
+
+
+def with_an_adapter_in_the_middle():
+    model = rj.add_lora(make_model(layers=3), jax.random.key(0), rank=2, alpha=2, layers=1)
+    return rj.set_lora(model, jax.tree.map(lambda x: x + 0.1, rj.get_lora(model)))
+
+
+def some_rows():
+    tokens = np.array(random_ids([6, 6]), np.int32)
+    return Batch(tokens, tokens[::-1] + 3, np.zeros((2, 6), bool), tokens % 5 > 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (with_own_parts, {}),
+        (with_a_tuned_start, {"remat": False}),
+        (with_an_adapter_in_the_middle, {"method": "lora", "accumulate": 2}),
+    ],
+)
+def test_steps_by_stages_equal_those_of_one_program(make, options):
+    model, batch, table = make(), some_rows(), OptimizerTable(epsilon=1e-3, clip=0.1, weight_decay=0.5)
+    optimizer = make_optimizer(table, lambda step: 0.1 / (1 + step))
+    stepper = Stepper(model, optimizer, mode="rnn", **options)
+
+    def loss_of(weights):
+        logits, _ = rj.forward(stepper.model(weights), batch.tokens, mode="rnn")
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
+        return losses.mean(where=batch.counted)
+
+    @jax.jit
+    def plain(weights, state):
+        loss, gradients = jax.value_and_grad(loss_of)(weights)
+        updates, state = optimizer.update(
+            gradients, state, weights, norm=(norm := optax.tree.norm(gradients))
+        )
+        return Learning(optax.apply_updates(weights, updates), state, None), loss, norm
+
+    learning = stepper.begin(model)
+    for _ in range(2):
+        wanted = jax.block_until_ready(plain(*learning[:2]))
+        assert_equal(stepper.evaluate(learning.weights, batch, None)[0] / batch.counted.sum(), wanted[1])
+        learning, _, norm = got = stepper.step(learning, batch)
+        assert jax.tree.structure(got) == jax.tree.structure(wanted) and norm > table.clip
+        assert_equal(got, wanted)
+
+
+def test_like_layers_share_programs_that_compile_once():
+    model = make_model(layers=5, vocab_size=260)
+    learning = (stepper := Stepper(model, optax.sgd(0.1), mode="rnn")).begin(model)
+    with compilations() as compiled:
+        for _ in range(2):
+            learning, *_ = stepper.step(learning, some_rows())
+    # For the first layer, the later ones and the head.
+    assert ["".join(compiled).count(name) for name in ("forward", "backward", "update")] == [2, 3, 3]
+
+
+@pytest.mark.parametrize("remat", [True, False])
+def test_a_forward_pass_copies_neither_weights_nor_what_layers_share(remat):
+    model, returned = with_an_adapter_in_the_middle(), []
+    stepper = Stepper(model, optax.sgd(0.1), method="lora", mode="rnn")
+
+    def trace(program, *arguments, **static):
+        results = program.eval_shape(*arguments, **static)
+        returned.append(jax.tree.leaves(results))
+        return results
+
+    weights = stepper._by_stage(rj.get_lora(model))
+    saved, _ = stepper._forward(trace, weights, some_rows(), None, keeps=not remat)
+    flows = [given[2] for given, _ in saved]
+    assert len(flows) == 3 and all(shared is flows[0][1] for _, shared in flows)
+    assert [len(each) > 2 for each in returned] == [False, not remat, not remat]
+    matrices = {x.shape for x in jax.tree.leaves(model.layers) if x.ndim == 2 and min(x.shape) > 8}
+    assert not {x.shape for x in jax.tree.leaves(returned)} & matrices
 
 
 def test_the_optimiser_is_the_official_one(model):
