@@ -1,6 +1,7 @@
 """A model cut into stages, a layer each, and their passes. Like stages share their compiled programs."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -49,7 +50,7 @@ class Stage(struct.PyTreeNode):
     is_tuned: bool = struct.field(pytree_node=False)  # What learns is the state that it starts from.
     penalty: float = struct.field(pytree_node=False)
 
-    def __call__(self, weights: Weights, flow: Any, batch: Batch, state: Any, keeps: bool = False) -> Any:
+    def __call__(self, weights: Weights, flow: Any, batch: Batch, state: Any, keeps: bool) -> Any:
         """A layer gives the next `flow`, which is the stream and `shared`, and its last state if it had one.
 
         The head gives the sum to minimise, and the same without the penalty.
@@ -62,12 +63,13 @@ class Stage(struct.PyTreeNode):
             loss = -jnp.where(batch.counted, logprobs, 0).sum()
             return loss + self.penalty / 2 * jnp.where(batch.counted, jnp.square(largest), 0).sum(), loss
         (layer,), rows, start = model.layers, len(batch.tokens), state
-        x, shared = flow or (embed(model, batch.tokens), layer.begin(batch.tokens))
+        tokens = jnp.asarray(batch.tokens)
+        x, shared = flow or (embed(model, tokens), layer.begin(tokens))
         if self.is_tuned:
             (start,) = import_state(model, weights, layout="tuned").fork(rows).layers
         elif state is None:
             (start,) = init_state(model, rows).layers
-        starts = None if self.is_tuned or model.start is not None else batch.starts
+        starts = None if self.is_tuned or model.start is not None else jnp.asarray(batch.starts)
         (span,) = layer_spans(model, Span(None, starts))
         given = layer, x, shared, start, span
         run = jax.checkpoint(run_block, prevent_cse=False, policy=_is_kept, static_argnums=5)
@@ -102,7 +104,7 @@ def cut(model: Model, learnt: Iterable[str], **settings: Any) -> tuple[list[Stag
 @functools.partial(program, static_argnames="keeps")
 def _forward(given: tuple[Stage, Weights, Any, Batch, Any], *, keeps: bool) -> Any:
     # Even if nothing is kept, so that the backward pass recomputes with the same kernels.
-    flow, pull, last = _differentiated(*given, keeps=keeps)
+    flow, pull, last = _differentiated(*given, keeps)
     return _without(given, (flow, last)), _without(given, pull) if keeps else None
 
 
@@ -130,8 +132,12 @@ def placed(weights: Weights, places: Places) -> Weights:
     return weights if places is None else lax.with_sharding_constraint(weights, dict(places))
 
 
-def _differentiated(stage: Stage, weights: Weights, flow: Any, *rest: Any, keeps: bool = False) -> Any:
-    return jax.vjp(lambda weights, flow: stage(weights, flow, *rest, keeps), weights, flow, has_aux=True)
+def _differentiated(
+    stage: Stage, weights: Weights, flow: Any, batch: Batch, state: Any, keeps: bool = False
+) -> Any:
+    return jax.vjp(
+        functools.partial(stage, batch=batch, state=state, keeps=keeps), weights, flow, has_aux=True
+    )
 
 
 def _is_kept(primitive: Any, *_: Any, new_dtype: Any = None, **__: Any) -> bool:
@@ -146,8 +152,7 @@ def _hands_on(layer: Any, x: Array, shared: Any, *rest: Any) -> bool:
         made = layer(x, shared, *rest, "rnn")[1]
         return _without(shared, made), _without(shared, shared)
 
-    made, same = jax.eval_shape(compare, shared)
-    return jax.tree.structure(made) == jax.tree.structure(same)
+    return operator.eq(*map(jax.tree.structure, jax.eval_shape(compare, shared)))
 
 
 @jax.tree_util.register_static

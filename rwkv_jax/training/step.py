@@ -138,8 +138,8 @@ class Stepper:
         return saved, state and State(tuple(lasts))
 
     def _evaluate(self, call: Call, weights: Weights, batch: Batch, state: State | None) -> Any:
-        (part,), _ = call(_split, batch, state, parts=1, mesh=self.mesh)
-        saved, last = self._forward(call, self._by_stage(weights), *part, keeps=False)
+        [(rows, state)], _ = call(_split, batch, state, parts=1, mesh=self.mesh)
+        saved, last = self._forward(call, self._by_stage(weights), rows, state, keeps=False)
         _, loss, _ = forward(call, saved[-1][0], False)
         return loss, last and call(_join, [last], rows=len(batch.tokens), mesh=self.mesh)
 
@@ -150,8 +150,8 @@ class Stepper:
             call(_zeros, own, places=at) if self._parts > 1 else None
             for own, at in zip(weights, places, strict=True)
         ]
-        for part in parts:
-            saved, last = self._forward(call, weights, *part, keeps=not self._remat)
+        for rows, state in parts:
+            saved, last = self._forward(call, weights, rows, state, keeps=not self._remat)
             d_flow, squares = share, []
             for index in reversed(range(self._learning[0], len(weights))):
                 gradients[index], square, d_flow, loss = call(
@@ -162,7 +162,8 @@ class Stepper:
             lasts.append(last)
         loss, norm = call(_totals, losses, squares, share)
         carried = learning.carried and call(_join, lasts, rows=len(batch.tokens), mesh=self.mesh)
-        return Learning(*self._updated(call, learning, gradients, norm), carried), loss, norm
+        updated, optimizer = self._updated(call, learning, gradients, norm)
+        return Learning(updated, optimizer, carried), loss, norm
 
     def _updated(self, call: Call, learning: Learning, gradients: list[Any], norm: Scalar) -> Any:
         """The next weights and optimiser's state. In that, a dict has an array for each weight."""
