@@ -51,6 +51,7 @@ class Stepper:
     ) -> None:
         self.mesh, self._over_data = model.mesh, over_data
         self._outline, self._optimizer, self._method = jax.eval_shape(lambda: model), optimizer, method
+        self._sharding = model.embedding.sharding if getattr(model.embedding, "committed", False) else None
         self._remat, self._parts, self._compiled = remat, accumulate, set[str]()
         learnt = self._learnt(model)
         self._frozen = {name: weight for name, weight in named_weights(model).items() if name not in learnt}
@@ -92,7 +93,7 @@ class Stepper:
         return map_weights(lambda name, _: every[name], self._outline)
 
     def _placed(self, batch: Batch) -> Batch:
-        return batch if self.mesh is None else place_rows(batch, self.mesh)
+        return jax.device_put(batch, self._sharding) if self.mesh is None else place_rows(batch, self.mesh)
 
     def _places(self, learning: Learning) -> Learning:
         assert self.mesh is not None
@@ -116,7 +117,7 @@ class Stepper:
     def _run(self, what: str, calls: Callable[..., Any], *arguments: Any) -> Any:
         """The first time, compile side by side the programs that `calls` passes to the function given it."""
         if self.mesh is None and what not in self._compiled:
-            compile_all(what, lambda call: calls(call, *arguments), None, False)
+            compile_all(what, lambda call: calls(call, *arguments), self._sharding, False)
             self._compiled.add(what)
         return calls(operator.call, *arguments)
 

@@ -115,7 +115,7 @@ def test_steps_by_stages_equal_those_of_one_program(make, options):
 
 
 def test_like_layers_share_programs_that_compile_once():
-    model = make_model(layers=5, vocab_size=260)
+    model = jax.device_put(make_model(layers=5, vocab_size=260), jax.devices()[0])
     learning = (stepper := Stepper(model, optax.sgd(0.1), mode="rnn")).begin(model)
     with compilations() as compiled:
         for _ in range(2):
