@@ -17,6 +17,8 @@ def check_ids(ids: np.ndarray, vocab_size: int) -> Int[np.ndarray, "..."]:
     if ids.dtype.kind not in "iuf":
         found = next((i for i in ids.ravel().tolist() if type(i) not in (int, float)), ids.dtype)
         raise UsageError(f"Token ids must be integers; found {found!r:.40}.")
+    if ids.dtype == np.int64 and ids.view(np.uint64).max(initial=0) < vocab_size:  # Most texts, in one look.
+        return ids.astype(np.int32)
     good = (ids >= 0) & (ids < vocab_size)
     if ids.dtype.kind == "f":
         good &= ids == np.floor(ids)

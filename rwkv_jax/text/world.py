@@ -1,5 +1,6 @@
 """The World tokenizer: greedy longest match over UTF-8 bytes."""
 
+import functools
 import threading
 from functools import cache
 from typing import Any
@@ -26,7 +27,12 @@ class WorldTokenizer(Tokenizer):
         return WorldTokenizer, (self.name, self._table)
 
     def count_bytes(self, ids: np.ndarray) -> int:
-        return sum(len(self._table[id_]) for id_ in ids[ids < self.vocab_size].tolist())
+        return int(self._lengths.take(ids, mode="clip").sum())
+
+    @functools.cached_property
+    def _lengths(self) -> np.ndarray:
+        """Of each token, and then of any id past the last."""
+        return np.array([*map(len, self._table), 0])
 
     def _encode(self, text: str) -> list[int]:
         # A matcher takes up to 250 MB, so it is built once, and only for those who encode.

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from rwkv_jax.engine.engine import Engine
@@ -15,6 +16,8 @@ from rwkv_jax.tasks.running import finish, warn_of_failures
 from rwkv_jax.tasks.score.documents import Document, Encoder, Origin, Text
 from rwkv_jax.tasks.score.passages import Borrowed, Passage, Passages
 from rwkv_jax.tasks.score.scores import Scores, scores_of
+
+_AT_ONCE = 256
 
 
 def score_texts(
@@ -46,13 +49,25 @@ def _score(
     for index, row in enumerate(rows):
         alike.setdefault((row.context.tobytes(), row.after, index * is_by_text), []).append(index)
     origin, documents = functools.cache(Origin.of), dict[int, Document]()
-    for (_, after, owner), indices in alike.items():
-        with naming(noun, max(indices, key=lambda index: len(rows[index].text.ids))):
-            made = encoder.documents([rows[i].text for i in indices], rows[indices[0]].context, origin(after))
-        made[0].owner = owner
-        documents.update(zip(indices, made, strict=True))
+
+    def make() -> Iterator[Document]:
+        """As the engine asks for them, so that the device need not wait for them all."""
+        for (context, after, owner), indices in alike.items():
+            size = len(indices) if context else _AT_ONCE
+            for some in (indices[first : first + size] for first in range(0, len(indices), size)):
+                with naming(noun, max(some, key=lambda index: len(rows[index].text.ids))):
+                    made = encoder.documents(
+                        [rows[i].text for i in some], rows[some[0]].context, origin(after)
+                    )
+                made[0].owner = owner
+                documents.update(zip(some, made, strict=True))
+                yield from made
+
+    source = (
+        iter(list(make())) if encoder.config.hybrid else make()
+    )  # A hybrid refuses what it has no room for.
     total = sum(len(context) // 4 for context, *_ in alike) + sum(len(row.text.ids) for row in rows)
-    finish(Engine(reader.replicas, iter(documents.values()), tuning=tuning), "Scoring", total)
+    finish(Engine(reader.replicas, source, tuning=tuning), "Scoring", total)
     scored = [documents[index] for index in range(len(rows))]
     warn_of_failures([not document.error for document in scored])
     model, rest = Borrowed(None if is_by_text else reader.model), iter(scored)
