@@ -42,7 +42,7 @@ def on_cpu() -> bool:
 def free_bytes() -> float:
     """The memory that is free on the default device, which for a CPU is the host's."""
     if device := default_device().memory_stats():
-        return device.get("bytes_limit", math.inf) - device.get("bytes_in_use", 0)
+        return (device.get("bytes_limit") or math.inf) - device.get("bytes_in_use", 0)
     return free_host_bytes()
 
 
