@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 from rwkv_jax import devices
 from rwkv_jax.engine.pool import Pool, repeat
 from rwkv_jax.engine.request import MOST_ALTERNATIVES
-from rwkv_jax.engine.sampler import Rules, Scores, sample
+from rwkv_jax.engine.sampler import Choice, Rules, Scores, is_steered, sample
 from rwkv_jax.engine.stops import DEPTH, Spellings, may_stop
 from rwkv_jax.model.block import is_plain
 from rwkv_jax.model.forward import embed, head, run_block
@@ -225,6 +225,25 @@ def set_tables(tables: Tables, chosen: Bool[Array, " B"], one: Tables) -> Tables
     )
 
 
+class _Decoding(NamedTuple):
+    """A burst under way. Until a row `has_read`, its logits are right only for the first draw.
+
+    Choosing between new and old `hidden` vectors moves far less memory than doing so between logits.
+    """
+
+    turn: Array
+    state: State
+    lags: Any
+    hidden: Float[Array, "B D"]
+    has_read: Bool[Array, " B"]
+    logits: Scores
+    counts: Scores
+    recent: UInt8[Array, "B DEPTH"]
+    halted: Bool[Array, " B"]
+    tokens: Int[Array, "burst B"]
+    logprobs: Float[Array, "burst B"]
+
+
 @functools.partial(_jit, static_argnames="mode", donate_argnames="rows")
 def decode(
     model: Model,
@@ -243,45 +262,69 @@ def decode(
     burst, size = orders.temperature.shape
     fixed = rows.tables
     rules = rules_of(fixed, orders)
+    steers = is_steered(rules, allowed)
 
-    def step(carry: Any) -> Any:
-        index, state, logits, counts, recent, halted, tokens, logprobs = carry
-        active, is_given = ~halted & (index < orders.tokens), orders.given >= 0
-        mask = jnp.unpackbits(allowed, 1, logits.shape[1]).astype(bool)
-        temperature, steps = orders.temperature[index], orders.step + index.astype(jnp.uint32)
-        draw, counts = sample(logits, rules, counts, temperature, steps, active & ~is_given, mask)
+    def step(c: _Decoding) -> _Decoding:
+        active, is_given = ~c.halted & (c.turn < orders.tokens), orders.given >= 0
+        temperature, steps = orders.temperature[c.turn], orders.step + c.turn.astype(jnp.uint32)
+        choice = Choice(c.logits, rules, c.counts, temperature, steps, active & ~is_given, allowed)
+        draw, counts = sample(choice, steers)
         token, fed = jnp.where(is_given, orders.given, draw.tokens), draw.fed | (active & is_given)
-        is_last = ~draw.fed | fixed.stops[jnp.arange(size), token]
-        found, after = may_stop(fixed.stop_strings, recent, words, token)
-        is_last, recent = is_last | found, jnp.where(fed[:, None], after, recent)
-
-        x, span = embed(model, token[:, None]), Span(fed[:, None], None)
-        x, _, layers = _blocks(
-            model.layers, x, _opening(model.layers, token[:, None], mode), state.layers, span, mode
+        found, recent = may_stop(fixed.stop_strings, c.recent, words, token)
+        is_last = ~draw.fed | fixed.stops[jnp.arange(size), token] | found
+        halted = c.halted | (active & is_last & ~is_given)
+        goes_on = ~halted & (c.turn + 1 < orders.tokens)
+        x, layers, lags = _read_one(model, token, c.state.layers, c.lags, fed, goes_on, mode)
+        hidden = jnp.where(fed[:, None], model.last_norm(x), c.hidden)
+        return _Decoding(
+            turn=c.turn + 1,
+            state=State(layers),
+            lags=lags,
+            hidden=hidden,
+            has_read=c.has_read | fed,
+            logits=_logits(model, hidden, mode),
+            counts=counts,
+            recent=jnp.where(fed[:, None], recent, c.recent),
+            halted=halted,
+            tokens=c.tokens.at[c.turn].set(jnp.where(active, token, -1)),
+            logprobs=c.logprobs.at[c.turn].set(draw.logprobs),
         )
-        logits = jnp.where(fed[:, None], _logits(model, model.last_norm(x[:, 0]), mode), logits)
-        halted |= active & is_last & ~is_given
-        tokens, logprobs = (
-            tokens.at[index].set(jnp.where(active, token, -1)),
-            logprobs.at[index].set(draw.logprobs),
-        )
-        return index + 1, State(layers), logits, counts, recent, halted, tokens, logprobs
 
-    def goes_on(carry: Any) -> Array:
-        return (~carry[5] & (carry[0] < orders.tokens)).any()
-
-    drawn = jnp.full((burst, size), -1, jnp.int32), jnp.zeros((burst, size), jnp.float32)
-    first = (
-        jnp.int32(0),
-        rows.state,
-        rows.logits,
-        fixed.counts,
-        fixed.recent,
-        fixed.halted & ~orders.resume,
-        *drawn,
+    first = _Decoding(
+        turn=jnp.int32(0),
+        state=rows.state,
+        lags=_no_lags(rows.state.layers, mode),
+        hidden=jnp.zeros((size, model.config.width), model.dtype),
+        has_read=jnp.zeros(size, bool),
+        logits=rows.logits,
+        counts=fixed.counts,
+        recent=fixed.recent,
+        halted=fixed.halted & ~orders.resume,
+        tokens=jnp.full((burst, size), -1, jnp.int32),
+        logprobs=jnp.zeros((burst, size), jnp.float32),
     )
     # Inside a loop, a CPU would widen quantised matrices whole, and be twenty times slower.
-    last = step(first) if burst == 1 else lax.while_loop(goes_on, step, first)
-    _, state, logits, counts, recent, halted, tokens, logprobs = last
-    tables = fixed._replace(counts=counts, recent=recent, halted=halted)
-    return Rows(state, logits, tables), (tokens.T, logprobs.T, jnp.copy(halted))
+    last = (
+        step(first)
+        if burst == 1
+        else lax.while_loop(lambda c: (~c.halted & (c.turn < orders.tokens)).any(), step, first)
+    )
+    logits = jnp.where(last.has_read[:, None], last.logits, rows.logits)
+    tables = fixed._replace(counts=last.counts, recent=last.recent, halted=last.halted)
+    return Rows(last.state, logits, tables), (last.tokens.T, last.logprobs.T, jnp.copy(last.halted))
+
+
+def _no_lags(states: Any, mode: str) -> Any:
+    return fused_blocks().no_lags(states) if mode == FUSED else None
+
+
+def _read_one(
+    model: Model, token: Array, states: Any, lags: Any, fed: Array, goes_on: Array, mode: str
+) -> Any:
+    """The last layer's output for a token in each row, the layers' states, and what those lag by."""
+    x = embed(model, token[:, None])
+    if mode == FUSED:
+        return fused_blocks().run_step(model.layers, x[:, 0], states, fed, lags, goes_on)
+    opening = _opening(model.layers, token[:, None], mode)
+    x, _, states = _blocks(model.layers, x, opening, states, Span(fed[:, None], None), mode)
+    return x[:, 0], states, None

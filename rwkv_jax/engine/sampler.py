@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 
 from rwkv_jax import devices
 from rwkv_jax.snapshots.snapshot import SamplerState
@@ -23,6 +23,7 @@ PerRow = Float[Array, " B"]
 _TINY = 1e-30
 _GREEDY_BELOW = 1e-20
 _GUESSES = 3  # With top_p at 0.9, all three miss for at most one token in 5,000.
+_MANY_ROWS = 128  # From here on, a pass over the logits costs an accelerator more than a launch does.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,69 +75,138 @@ class Draw(NamedTuple):
     fed: Bool[Array, " B"]
 
 
-@jax.jit
-def sample(
-    logits: Scores,
-    rules: Rules,
-    counts: Scores,
-    temperature: PerRow,
-    steps: UInt32[Array, " B"],
-    active: Bool[Array, " B"],
-    allowed: Bool[Array, "B V"] | None = None,
-) -> tuple[Draw, Scores]:
-    """A token for each row, among those `allowed`, and the new counts. It depends on that row alone."""
-    scores = steer(logits, rules, counts)
-    if allowed is not None:
-        scores = jnp.where(allowed, scores, -jnp.inf)
-    greedy = temperature < _GREEDY_BELOW
+class Choice(NamedTuple):
+    """All that decides each row's next token."""
+
+    logits: Scores
+    rules: Rules
+    counts: Scores
+    temperature: PerRow
+    steps: UInt32[Array, " B"]
+    active: Bool[Array, " B"]
+    allowed: UInt8[Array, "B bytes"]  # A bit for each token.
+
+    def steered(self) -> Scores:
+        mask = jnp.unpackbits(self.allowed, 1, self.logits.shape[1]).astype(bool)
+        return jnp.where(mask, steer(self.logits, self.rules, self.counts), -jnp.inf)
+
+    def greedy(self) -> Bool[Array, " B"]:
+        return self.temperature < _GREEDY_BELOW
+
+    def tempered(self, scores: Scores) -> Scores:
+        return (scores - scores.max(-1, keepdims=True)) / jnp.where(self.greedy(), 1, self.temperature)[
+            :, None
+        ]
+
+
+def is_steered(rules: Rules, allowed: UInt8[Array, "B bytes"]) -> Bool[Array, ""]:
+    """Whether any row has a bias, a penalty or a mask."""
+    return (
+        rules.bias.any()
+        | rules.presence_penalty.any()
+        | rules.frequency_penalty.any()
+        | (allowed != 255).any()
+    )
+
+
+def sample(choice: Choice, steers: Bool[Array, ""]) -> tuple[Draw, Scores]:
+    """A token for each row, which depends on that row alone, and the new counts. `steers` is `is_steered`."""
+    is_large = _is_parallel() and len(choice.logits) >= _MANY_ROWS
+    tokens, total = (
+        _choose_many(choice, steers) if is_large else (_choose(choice), jax.nn.logsumexp(choice.logits, -1))
+    )
+    logprobs = _at(choice.logits, tokens) - total
+    fed = choice.active & ~_at(choice.rules.ends, tokens) & jnp.isfinite(logprobs)
+    counted = functools.partial(count, rules=choice.rules, tokens=tokens, fed=fed)
+    counts = (
+        lax.cond(steers, counted, lambda same: same, choice.counts) if is_large else counted(choice.counts)
+    )
+    return Draw(tokens, logprobs, fed), counts
+
+
+def _choose(choice: Choice) -> Int[Array, " B"]:
+    scores, wanted = choice.steered(), choice.active & ~choice.greedy()
+    best = scores.argmax(-1).astype(jnp.int32)
 
     def drawn() -> Array:
-        shifted = (scores - scores.max(-1, keepdims=True)) / jnp.where(greedy, 1, temperature)[:, None]
-        return jnp.where(greedy, best, _draw(shifted, rules, steps, active & ~greedy))
+        return jnp.where(
+            choice.greedy(), best, _draw(choice.tempered(scores), choice.rules, choice.steps, wanted)
+        )
 
-    best = scores.argmax(-1).astype(jnp.int32)
     # To an accelerator, passing a branch costs about as much as the draw that it might spare.
-    tokens = drawn() if _is_parallel() else lax.cond((active & ~greedy).any(), drawn, lambda: best)
-    logprobs = _at(logits, tokens) - jax.nn.logsumexp(logits, -1)
-    fed = active & ~_at(rules.ends, tokens) & jnp.isfinite(logprobs)
-    return Draw(tokens, logprobs, fed), count(counts, rules, tokens, fed)
+    return drawn() if _is_parallel() else lax.cond(wanted.any(), drawn, lambda: best)
+
+
+def _choose_many(choice: Choice, steers: Array) -> tuple[Int[Array, " B"], PerRow]:
+    """The same tokens in fewer passes over memory, and each row's log-sum-exp.
+
+    One guess settles most rows. The others are gathered, an eighth of the batch at a time.
+    """
+
+    def guess_once(scores: Scores) -> tuple[Array, Array, Array]:
+        tempered = choice.tempered(scores)
+        noisy = tempered + _noise(choice.rules, choice.steps, scores.shape[1])
+        guess, is_settled = _guess(tempered, noisy, choice.rules, choice.active, 1)
+        tokens = jnp.where(choice.greedy(), scores.argmax(-1).astype(jnp.int32), guess)
+        return tokens, is_settled | choice.greedy(), jax.nn.logsumexp(choice.logits, -1)
+
+    def settle_some(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        tokens, is_settled = carry
+        rows = jnp.argsort(is_settled)[: len(tokens) // 8]
+        some = jax.tree.map(lambda leaf: leaf[rows], choice._replace(active=~is_settled))
+        return tokens.at[rows].set(jnp.where(some.active, _choose(some), tokens[rows])), is_settled.at[
+            rows
+        ].set(True)
+
+    *first, total = lax.cond(steers, lambda: guess_once(choice.steered()), lambda: guess_once(choice.logits))
+    return lax.while_loop(lambda carry: ~carry[1].all(), settle_some, tuple(first))[0], total
 
 
 def _draw(
     scores: Scores, rules: Rules, steps: UInt32[Array, " B"], wanted: Bool[Array, " B"]
 ) -> Int[Array, " B"]:
-    """Of the tokens that `truncate` keeps, the one that is highest once Gumbel noise is added.
-
-    Top-p seldom needs its cut. The highest of all is the answer if the likelier tokens hold less than
-    `top_p`. If they hold more, the answer is among them.
-    """
-    noise = jax.vmap(lambda words, step: _gumbel(words, step, scores.shape[1]))(rules.keys, steps)
+    """Of the tokens that `truncate` keeps, the one that is highest once Gumbel noise is added."""
     # Without the barrier, each pass might make the noise again.
-    scores, noisy = lax.optimization_barrier((scores, scores + noise))
+    scores, noisy = lax.optimization_barrier((scores, scores + _noise(rules, steps, scores.shape[1])))
+
+    def after_guessing(tries: int, *more: int) -> Array:
+        guess, is_settled = _guess(scores, noisy, rules, wanted, tries)
+
+        def after_cutting() -> Array:
+            kept = jnp.where(truncate(scores, rules) > -jnp.inf, noisy, -jnp.inf)
+            return jnp.where(is_settled, guess, kept.argmax(-1).astype(jnp.int32))
+
+        return lax.cond(
+            is_settled.all(), lambda: guess, (lambda: after_guessing(*more)) if more else after_cutting
+        )
+
+    # In a few rows, the first guesses are usually all right, and each further one is five launches.
+    return after_guessing(1, _GUESSES) if _is_parallel() and len(scores) <= 4 else after_guessing(_GUESSES)
+
+
+def _guess(scores: Scores, noisy: Scores, rules: Rules, wanted: Array, tries: int) -> tuple[Array, Array]:
+    """A token for each row, and whether it is the answer. Top-p seldom needs its cut.
+
+    The highest of all is the answer if the likelier tokens hold less than `top_p`. If they hold more, the
+    answer is among them.
+    """
     need = jnp.maximum(rules.top_p, _TINY) * jnp.exp(scores).sum(-1)
 
     def try_once(carry: Any) -> Any:
-        tries, floor, *_ = carry
+        tried, floor, *_ = carry
         guess = jnp.where(scores > floor[:, None], noisy, -jnp.inf).argmax(-1).astype(jnp.int32)
         level = _at(scores, guess)
         likelier = jnp.where(scores > level[:, None], jnp.exp(scores), 0).sum(-1)
         is_kept = (likelier < need) | (rules.top_p >= 1)
-        return tries + 1, jnp.where(is_kept, floor, level), guess, is_kept
+        return tried + 1, jnp.where(is_kept, floor, level), guess, is_kept
 
     carry = 0, jnp.full(len(scores), -jnp.inf), jnp.zeros(len(scores), jnp.int32), ~wanted
     if _is_parallel():
-        for _ in range(_GUESSES):
+        for _ in range(tries):
             carry = try_once(carry)
     else:
-        carry = lax.while_loop(lambda carry: (carry[0] < _GUESSES) & ~carry[3].all(), try_once, carry)
-    guess, is_kept = carry[2:]
-    settled = ~wanted | (is_kept & (rules.top_k == 0) & (rules.typical_p >= 1))
-
-    def after_cutting() -> Array:
-        kept = jnp.where(truncate(scores, rules) > -jnp.inf, noisy, -jnp.inf)
-        return jnp.where(settled, guess, kept.argmax(-1).astype(jnp.int32))
-
-    return lax.cond(settled.all(), lambda: guess, after_cutting)
+        carry = lax.while_loop(lambda carry: (carry[0] < tries) & ~carry[3].all(), try_once, carry)
+    return carry[2], ~wanted | (carry[3] & (rules.top_k == 0) & (rules.typical_p >= 1))
 
 
 def steer(scores: Scores, rules: Rules, counts: Scores) -> Scores:
@@ -207,6 +277,10 @@ def _keep(scores: Scores, wanted: Bool[Array, " B"], need: Array, ranks: Scores,
     # A loop would keep the whole step out of a GPU's command buffer.
     floor, _ = lax.scan(find_digit, jnp.zeros(len(scores), jnp.uint32), units, unroll=width > 1)
     return jnp.where(~wanted[:, None] | (keys >= floor[:, None]), scores, -jnp.inf)
+
+
+def _noise(rules: Rules, steps: UInt32[Array, " B"], count: int) -> Scores:
+    return jax.vmap(lambda words, step: _gumbel(words, step, count))(rules.keys, steps)
 
 
 def _gumbel(words: UInt32[Array, " 2"], step: Array, count: int) -> Float[Array, " count"]:

@@ -41,8 +41,8 @@ def trial_shape(rows: int, length: int) -> tuple[int, int]:
     """The rows and length of a small step that takes the same kernels as this one."""
     blocks = fused_blocks()
     if length > 1:
-        return 1, blocks.MANY if length >= blocks.MANY else 2 * CHUNK
-    return 1 if rows <= blocks.FEW else blocks.grouped.TOKENS[0], 1
+        return 1, blocks.LONG_STEP if length >= blocks.LONG_STEP else 2 * CHUNK
+    return next((size for size in (1, 4, blocks.SMALL_BATCH) if rows <= size), 2 * blocks.SMALL_BATCH), 1
 
 
 def kinds_of_layer(layers: Sequence[Block]) -> dict[str, Block]:
@@ -105,7 +105,18 @@ _jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
 def fused_trial(trial: Trial) -> dict[str, Array]:
     blocks = fused_blocks()
     layer = blocks.prepare((trial.layer,) * (1 if trial.layer.att.residual is None else 2))[-1]
-    return _by_name(trial, *blocks.run_block(layer, trial.x, trial.first_v, trial.state, trial.span))
+    if isinstance(trial.span, Segments):
+        return _by_name(trial, *blocks.run_block(layer, trial.x, trial.first_v, trial.state, trial.span))
+    x, first_v, fed, lags = (
+        trial.x[:, 0],
+        trial.first_v[:, 0],
+        trial.counted[:, 0],
+        blocks.no_lags([trial.state]),
+    )
+    y, states, lags = blocks.run_step([layer], x, [trial.state], fed, lags, jnp.arange(len(x)) != 0, first_v)
+    if lags is not None:  # Rows that rest catch up.
+        states = blocks.run_step([layer], x, states, fed & False, lags, fed & False, first_v)[1]
+    return _by_name(trial, y[:, None], None, states[0])
 
 
 @_jit

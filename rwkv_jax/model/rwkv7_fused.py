@@ -1,33 +1,35 @@
-"""An RWKV-7 block on the fused GPU kernels. `rwkv7.py` is its definition."""
+"""RWKV-7's blocks on the fused GPU kernels. `rwkv7.py` is their definition."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from rwkv_jax import devices
+from rwkv_jax.model import fused_products as products
 from rwkv_jax.model.block import Block, Stream
 from rwkv_jax.model.layers import NORM_EPSILON, Norm
-from rwkv_jax.model.projections import Dense, LoRA, LowRank, Projection, is_projection
-from rwkv_jax.model.quantized import NF4_LEVELS, Fp8Rows, Int8Rows, NF4Blocks, is_quantized
+from rwkv_jax.model.projections import Dense, LoRA, LowRank, Projection
+from rwkv_jax.model.quantized import Fp8Rows, is_quantized
 from rwkv_jax.model.rwkv7 import BlockState
-from rwkv_jax.ops.fused import grouped, matmul, matrices
+from rwkv_jax.ops.fused import grouped, matmul
+from rwkv_jax.ops.fused.chain import Chain, Counters, zero_counters
 from rwkv_jax.ops.fused.head_sequence import head_sequence
-from rwkv_jax.ops.fused.head_step import head_step
+from rwkv_jax.ops.fused.head_step import Lag, Update, behind_after, head_step, no_updates
 from rwkv_jax.ops.fused.heads import Channels, Projected
 from rwkv_jax.ops.fused.launch import BF16, F32
-from rwkv_jax.ops.fused.matvec import Blend, Product, product_and_shift, products
-from rwkv_jax.ops.fused.mixes import Shifted, mixes
+from rwkv_jax.ops.fused.matvec import Blend, Product
+from rwkv_jax.ops.fused.mixes import Shifted, Tokens, mixes, step_mixes
 from rwkv_jax.ops.segments import NO_SLOT, Segments
-from rwkv_jax.ops.span import Span
 
-# Up to this many tokens, a product costs only the reading of its weights. Past the second, its arithmetic.
-FEW, MANY = 4, 2048
-_NARROW = 512  # The most outputs of a low-rank map's first half.
-
-Tokens = Float[Array, "M D"]
+LONG_STEP = 2048  # From this many tokens on, every step takes the same kernels.
+SMALL_BATCH = 64  # Up to this many rows, a layer's time is mostly the reading of its weights.
+_FEWEST_THAT_LAG = 64
+_MOST_HEADS_IN_A_CHAIN = 512  # Of all rows together.
 
 
 def prepare(layers: tuple[Block, ...]) -> tuple[Block, ...]:
@@ -77,76 +79,181 @@ def _padded(down: Array, up: Array, gain: float) -> tuple[Array, Array]:
     return jnp.pad(down, [more, (0, 0)]).astype(BF16), jnp.pad(gain * up, [(0, 0), more]).astype(BF16)
 
 
+@jax.jit  # Like layers share one trace and one lowering.
 def run_block(
-    layer: Block, x: Stream, first_v: Stream | None, state: BlockState, span: Span | Segments
+    layer: Block, x: Stream, first_v: Stream | None, state: BlockState, segments: Segments
 ) -> tuple[Stream, Stream, BlockState]:
-    """A prepared layer, on segments or on one token a row. What it hands on is its own values."""
-    first_v = jnp.zeros_like(x) if first_v is None else first_v
-    if isinstance(span, Segments):
-        return _block(layer, x, first_v, state, span.targets, span)
-    assert span.valid is not None
-    targets = jnp.where(span.valid, jnp.arange(len(x), dtype=jnp.int32)[:, None], NO_SLOT)
-    is_few = _are_few(len(x), layer, layer.ffn)
-    return (_block_for_few if is_few else _block)(layer, x, first_v, state, targets)
+    """A prepared layer, on segments. What it hands on is its own values."""
+    att, ffn, chain, slots = layer.att, layer.ffn, Chain(), (segments.sources[0], segments.targets[0])
+    x, first_v = x[0], jnp.zeros_like(x[0]) if first_v is None else first_v[0]
+    blends, att_shift = mixes(_shifted(x, layer.att_norm, state.att_shift), _shares(att), *slots)
+    projected = _project(att, blends, first_v, functools.partial(products.multiply_all, chain))
+    projected = Projected(*products.finish(chain, projected))
+    y, wkv = head_sequence(projected, _channels(att), att.epsilon, state.wkv, segments)
+    x = products.added(chain, x, att.output, y)
+
+    (xk,), ffn_shift = mixes(_shifted(x, layer.ffn_norm, state.ffn_shift), [ffn.mix], *slots)
+    (hidden,) = products.finish(chain, [Product(ffn.key, xk, then=_squared_relu)])
+    x = products.added(chain, x, ffn.value, hidden)
+    return x[None], projected.v[None], BlockState(att_shift, wkv, ffn_shift)
+
+
+class Lags(NamedTuple):
+    """The updates that each layer's state has yet to take, and their number in each row."""
+
+    kept: tuple[Update, ...]
+    behind: Int[Array, " B"]
+
+
+def no_lags(states: Sequence[BlockState]) -> Lags | None:
+    """None for a batch too small to gain by lagging."""
+    rows, heads = states[0].wkv.shape[:2]
+    if rows < _FEWEST_THAT_LAG:
+        return None
+    return Lags(tuple(no_updates(rows, heads) for _ in states), jnp.zeros(rows, jnp.int32))
+
+
+class _Passed(NamedTuple):
+    """What goes from layer to layer. The stream is `x` plus any parts."""
+
+    x: Tokens
+    parts: Float[Array, "M parts*D"] | None
+    counters: Counters | None
+
+
+def run_step(
+    layers: Sequence[Block],
+    x: Tokens,
+    states: Sequence[BlockState],
+    fed: Bool[Array, " B"],
+    lags: Lags | None,
+    goes_on: Bool[Array, " B"],
+    first_v: Tokens | None = None,
+) -> tuple[Tokens, tuple[BlockState, ...], Lags | None]:
+    """Prepared layers, on one token a row. Only the state of a row that `goes_on` may be left lagging."""
+    rows, width = x.shape
+    targets = jnp.where(fed, jnp.arange(rows, dtype=jnp.int32), NO_SLOT)
+    is_few = all(products.are_few(rows, layer, layer.ffn) for layer in layers)
+    if not is_few:
+        x, first_v = _in_eights(x), _in_eights(first_v)
+    is_small = rows <= SMALL_BATCH
+    is_cut = (
+        is_small
+        and not is_few
+        and all(
+            products.can_group(matrix, len(x), products.PARTS)
+            for layer in layers
+            for matrix in (layer.att.output, layer.ffn.value)
+        )
+    )
+    parts = jnp.zeros((len(x), products.PARTS * width), F32) if is_cut else None
+    passed = _Passed(x, parts, zero_counters() if is_small else None)
+    behind: Any = lags and behind_after(lags.behind, fed, goes_on)
+    after, kept = [], []
+    for index, (layer, state) in enumerate(zip(layers, states, strict=True)):
+        lag = lags and Lag(lags.kept[index], lags.behind, behind)
+        passed, v, state, own = _step(
+            layer, passed, x if first_v is None else first_v, state, targets, lag, is_few
+        )
+        first_v = v if first_v is None else first_v
+        after.append(state)
+        kept.append(own)
+    x = passed.x
+    if passed.parts is not None:
+        x = (x + passed.parts.reshape(len(x), -1, width).sum(1)).astype(BF16)
+    return x[:rows], tuple(after), lags and Lags(tuple(kept), behind)
 
 
 def logits(head: Projection, hidden: Tokens) -> Float[Array, "M V"]:
-    job = Product(head, hidden, dtype=F32)
-    return _multiply_few([job])[0] if _are_few(len(hidden), head, head) else _multiply(job)
+    rows = len(hidden)
+    if products.are_few(rows, head, head):
+        return products.multiply_few(Chain(), [Product(head, hidden, dtype=F32)])[0]
+    if rows > SMALL_BATCH:
+        return products.multiply(Product(head, hidden, dtype=F32))
+    return products.finish(Chain(), [Product(head, _in_eights(hidden), dtype=F32)])[0][:rows]
 
 
 def summarise(head: Projection, hidden: Stream, targets: Int[Array, "B T"]) -> tuple[Array, ...] | None:
     """Each target's log-probability and whether it is the likeliest, or None if the kernel does not fit."""
-    if not isinstance(head, Dense) or not _is_large(head, targets.size):
+    if not isinstance(head, Dense) or not products.is_large(head, targets.size):
         return None
-    logprobs, chosen, best = matmul.summarise_logits(_flat(hidden), head.weight, targets.ravel())
+    logprobs, chosen, best = matmul.summarise_logits(hidden[0], head.weight, targets.ravel())
     return logprobs.reshape(targets.shape), (chosen == best).reshape(targets.shape)
 
 
-@jax.jit  # Like layers share one trace and one lowering.
-def _block(
+@functools.partial(jax.jit, static_argnames="is_few")
+def _step(
     layer: Block,
-    x: Stream,
-    first_v: Stream,
+    passed: _Passed,
+    first_v: Tokens,
     state: BlockState,
-    targets: Int[Array, "B T"],
-    segments: Segments | None = None,
-) -> tuple[Stream, Stream, BlockState]:
-    att, ffn, slots = layer.att, layer.ffn, (targets if segments is None else segments.sources, targets)
-    blends, att_shift = mixes(_shifted(x, layer.att_norm, state.att_shift), _shares(att), *slots)
-    projected = Projected(*_finish(_project(att, list(map(_flat, blends)), first_v, _multiply_all)))
-    if segments is None:
-        y, wkv = head_step(projected, _channels(att), att.epsilon, state.wkv, targets)
-    else:
-        y, wkv = head_sequence(projected, _channels(att), att.epsilon, state.wkv, segments)
-    x = _added(x, att.output, y)
-
-    (xk,), ffn_shift = mixes(_shifted(x, layer.ffn_norm, state.ffn_shift), [ffn.mix], *slots)
-    (hidden,) = _finish(_multiply_all([Product(ffn.key, _flat(xk), then=_squared_relu)]))
-    x = _added(x, ffn.value, hidden)
-    return x, projected.v.reshape(x.shape), BlockState(att_shift, wkv, ffn_shift)
+    targets: Int[Array, " B"],
+    lag: Lag | None,
+    is_few: bool,
+) -> tuple[_Passed, Tokens, BlockState, Update | None]:
+    chain, held = Chain(passed.counters), jax.tree.map(jax.new_ref, (state, lag and lag.kept))
+    lag = lag and lag._replace(kept=held[1])
+    results = (_stages_for_few if is_few else _stages)(
+        chain, layer, *passed[:2], first_v, held[0], targets, lag
+    )
+    x, parts, v = chain.run(results)
+    state, kept = jax.tree.map(jax.freeze, held)
+    return _Passed(x, parts, chain.counters), v, state, kept
 
 
-@jax.jit
-def _block_for_few(
-    layer: Block, x: Stream, first_v: Stream, state: BlockState, targets: Int[Array, "B 1"]
-) -> tuple[Stream, Stream, BlockState]:
-    """The same in five launches."""
-    att, ffn = layer.att, layer.ffn
+def _stages(
+    chain: Chain,
+    layer: Block,
+    x: Any,
+    parts: Any,
+    first_v: Tokens,
+    state: Any,
+    targets: Array,
+    lag: Lag | None,
+) -> tuple[Any, Any, Any]:
+    att, ffn, is_cut = layer.att, layer.ffn, parts is not None
+
+    def add(x: Any, matrix: Projection, y: Any) -> tuple[Any, Any]:
+        return (
+            (x, products.in_parts(chain, matrix, y))
+            if is_cut
+            else (products.added(chain, x, matrix, y), None)
+        )
+
+    x, blends = step_mixes(chain, _shifted(x, layer.att_norm, state.att_shift), parts, _shares(att), targets)
+    projected = _project(att, blends, first_v, functools.partial(products.multiply_all, chain))
+    projected = Projected(*products.finish(chain, projected))
+    is_alone = len(targets) * state.wkv.shape[1] > _MOST_HEADS_IN_A_CHAIN
+    with chain.apart() if is_alone else contextlib.nullcontext():
+        y = head_step(chain, projected, _channels(att), att.epsilon, state.wkv, targets, lag)
+    x, parts = add(x, att.output, y)
+
+    x, (xk,) = step_mixes(chain, _shifted(x, layer.ffn_norm, state.ffn_shift), parts, [ffn.mix], targets)
+    (hidden,) = products.finish(chain, [Product(ffn.key, xk, then=_squared_relu)])
+    return *add(x, ffn.value, hidden), projected.v
+
+
+def _stages_for_few(
+    chain: Chain, layer: Block, x: Any, _: Any, first_v: Tokens, state: Any, targets: Array, lag: Lag | None
+) -> tuple[Any, Any, Any]:
+    """The same in five stages. Each program blends its own tokens, and each head ends its low-rank maps."""
+    att, ffn, multiply = layer.att, layer.ffn, functools.partial(products.multiply_few, chain)
     source = _shifted(x, layer.att_norm, state.att_shift)
-    projected = _project(att, [Blend(source, share) for share in _shares(att)], first_v, _multiply_few)
-    pending = Projected(*(_bare(t) if isinstance(t, Product) else t for t in projected))
-    y, wkv = head_step(pending, _channels(att), att.epsilon, state.wkv, targets)
-    after, att_shift = product_and_shift(_for_few(Product(att.output, y, onto=_flat(x))), source, targets)
+    projected = _project(att, [Blend(source, share) for share in _shares(att)], first_v, multiply)
+    pending = Projected(
+        *(t.replace(matrix=t.matrix.weight) if isinstance(t, Product) else t for t in projected)
+    )
+    y = head_step(chain, pending, _channels(att), att.epsilon, state.wkv, targets, lag)
+    (x,) = multiply([Product(att.output, y, onto=x)], (source, targets))
 
-    source = _shifted(after.reshape(x.shape), layer.ffn_norm, state.ffn_shift)
-    (hidden,) = _multiply_few([Product(ffn.key, Blend(source, ffn.mix), then=_squared_relu)])
-    after, ffn_shift = product_and_shift(_for_few(Product(ffn.value, hidden, onto=after)), source, targets)
-    return after.reshape(x.shape), projected.v.reshape(x.shape), BlockState(att_shift, wkv, ffn_shift)
+    source = _shifted(x, layer.ffn_norm, state.ffn_shift)
+    (hidden,) = multiply([Product(ffn.key, Blend(source, ffn.mix), then=_squared_relu)])
+    (x,) = multiply([Product(ffn.value, hidden, onto=x)], (source, targets))
+    return x, None, projected.v
 
 
 def _project(
-    att: Any, blends: list[Any], first_v: Stream, multiply: Callable[[list[Product]], list[Array]]
+    att: Any, blends: list[Any], first_v: Tokens, multiply: Callable[[list[Product]], list[Array]]
 ) -> Projected:
     """The low-rank maps' second halves are left as products to be done."""
     xr, xk, xv, xw, xa, xg = blends
@@ -159,7 +266,7 @@ def _project(
     downs = [Product(low.down, x, then=then) for low, x, then in maps]
     *narrow, r, k, v = multiply([*downs, *map(Product, (att.receptance, att.key, att.value), (xr, xk, xv))])
     ups = [Product(low.up, x) for (low, *_), x in zip(maps, narrow, strict=True)]
-    return Projected._make([r, k, v, *ups, _flat(first_v)])
+    return Projected._make([r, k, v, *ups, first_v])
 
 
 def _shares(att: Any) -> list[Array]:
@@ -172,101 +279,6 @@ def _channels(att: Any) -> Channels:
     return Channels(*biases, *scales, att.norm.weight, att.norm.bias)
 
 
-def _multiply_all(jobs: list[Product]) -> list[Any]:
-    """In one launch, if that pays. An adapter's second half is then left as a product to be done."""
-    bases = [job.replace(matrix=job.matrix.base, then=None) if _is_adapted(job) else job for job in jobs]
-    if not all(type(job.matrix) is Dense and grouped.fits(len(job.x), job.matrix.weight) for job in bases):
-        return list(map(_multiply, jobs))
-    downs = [Product(job.matrix.down, job.x) for job in jobs if _is_adapted(job)]
-    results = grouped.grouped([*downs, *map(_bare, bases)])
-    narrow = iter(results)
-    return [
-        Product(Dense(job.matrix.up), next(narrow), onto=y, then=job.then) if _is_adapted(job) else y
-        for job, y in zip(jobs, results[len(downs) :], strict=True)
-    ]
-
-
-def _finish(items: Sequence[Any]) -> list[Any]:
-    """With each product replaced by its result."""
-    pending = [item for item in items if isinstance(item, Product)]
-    results = iter(_multiply_all(pending) if pending else ())
-    return [next(results) if isinstance(item, Product) else item for item in items]
-
-
-def _added(x: Stream, matrix: Projection, y: Tokens) -> Stream:
-    """The stream plus a product. These have too few outputs to gain from our kernels, unless adapted."""
-    job = Product(matrix, y, onto=_flat(x))
-    if not isinstance(matrix, LoRA) or len(y) not in grouped.TOKENS:
-        return _multiply(job).reshape(x.shape)
-    if matrix.base.shape[1] == x.shape[-1]:
-        pending = _multiply_all([job])
-    else:
-        pending = [
-            Product(Dense(matrix.up), Dense(matrix.down)(y), onto=_multiply(job.replace(matrix=matrix.base)))
-        ]
-    return _finish(pending)[0].reshape(x.shape)
-
-
-def _is_adapted(job: Product) -> bool:
-    return isinstance(job.matrix, LoRA)
-
-
-def _bare(job: Product) -> Product:
-    return job.replace(matrix=job.matrix.weight)
-
-
-def _multiply(job: Product) -> Array:
-    terms = [(job.x, job.matrix)]
-    if _is_adapted(job):
-        terms = [(job.x, job.matrix.base), (Dense(job.matrix.down)(job.x), Dense(job.matrix.up))]
-    is_narrow = terms[0][1].shape[0] <= _NARROW
-    if job.then and not is_narrow and _is_large(terms[0][1], len(job.x)):
-        return matmul.product_then([(x, matrix.weight) for x, matrix in terms], job.then)
-    y = job.onto
-    for x, matrix in terms:  # Written in this order, each sum is part of its product.
-        term = matrix(x, F32 if job.then and is_narrow else job.dtype)
-        y = term if y is None else term + y
-    assert y is not None
-    return (job.then(y.astype(F32)) if job.then else y).astype(job.dtype)
-
-
-def _multiply_few(jobs: list[Product]) -> list[Array]:
-    return products(list(map(_for_few, jobs)))
-
-
-def _for_few(job: Product) -> Product:
-    return job.replace(matrix=_matrix(job.matrix))
-
-
-def _matrix(weights: Any) -> matrices.Matrix:
-    if isinstance(weights, NF4Blocks):
-        rows, levels = weights.shape[0], tuple(NF4_LEVELS.tolist())
-        return matrices.Nibbles(weights.codes.reshape(rows, -1, 32), weights.scale.reshape(rows, -1), levels)
-    if isinstance(weights, Int8Rows):
-        return matrices.Int8(weights.codes, weights.scale)
-    return matrices.Matrix(weights.weight)
-
-
-def _are_few(tokens: int, part: Any, wide: Any) -> bool:
-    """Whether the kernels for few tokens can do all the products in a part of the model.
-
-    The matrices in `wide` have between them each width of input that those kernels would meet.
-    """
-    if tokens > FEW or any(
-        isinstance(p, LoRA) or p.shape[0] % 8 or getattr(p, "activations", False) for p in _projections(part)
-    ):
-        return False
-    return not any(p.shape[1] % matrices.MULTIPLE for p in _projections(wide))
-
-
-def _projections(part: Any) -> list[Any]:
-    return list(filter(is_projection, jax.tree.leaves(part, is_leaf=is_projection)))
-
-
-def _is_large(projection: Any, tokens: int) -> bool:
-    return type(projection) is Dense and tokens >= MANY and matmul.fits(tokens, projection.weight)
-
-
 def _squared_relu(x: Array) -> Array:
     positive = jnp.maximum(x, 0)
     return positive * positive
@@ -276,9 +288,10 @@ def _tanh(x: Array) -> Array:
     return 2 * jax.nn.sigmoid(2 * x) - 1  # The GPU's own instruction has only eleven good bits.
 
 
-def _shifted(x: Stream, norm: Norm, last: Float[Array, "B D"]) -> Shifted:
+def _shifted(x: Tokens, norm: Norm, last: Float[Array, "B D"]) -> Shifted:
     return Shifted(x, norm.weight, norm.bias, last, NORM_EPSILON)
 
 
-def _flat(x: Array) -> Tokens:
-    return x.reshape(-1, x.shape[-1])
+def _in_eights(x: Any) -> Any:
+    """With more rows, up to a number that the tensor cores take."""
+    return None if x is None else jnp.pad(x, [(0, -len(x) % 8), (0, 0)])

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rwkv_jax as rj
-from rwkv_jax.engine import stops
+from rwkv_jax.engine import programs, stops
 from rwkv_jax.engine.batch import Batch
 from rwkv_jax.text.streaming import TextStream
 from tests.checks import as_on_a_gpu, assert_equal, numbers
@@ -60,6 +60,26 @@ def test_rows_finish_in_any_way_at_any_place(lm, compare):
     assert [out.finish_reason for out in results] == ["length", "length", "stop", "end"]
     after = [out.snapshot for out in results]
     compare(lambda lm: lm.generate([""] * 4, after=after, max_tokens=8, end_ids=(), seed=[0, 1, 2, 3]))
+
+
+def test_no_state_is_left_lagging_when_a_burst_ends(lm, monkeypatch):
+    read_one, lagging = programs._read_one, as_on_a_gpu(lm, burst=3)  # No other test's program.
+
+    def write_late(model, token, states, true, fed, goes_on, mode):
+        """As the fused blocks may, it writes a row's state only when it must."""
+        x, true, _ = read_one(model, token, true, None, fed, goes_on, mode)
+        waits = fed & goes_on
+        return x, jax.tree.map(lambda old, new: jax.numpy.where(waits, old.T, new.T).T, states, true), true
+
+    prompts = ["a", "b", "c", "d"]
+    free = [out.tokens for out in lm.generate(prompts, max_tokens=12, **SAMPLING)]
+    options = SAMPLING | {"max_tokens": [0, 9, 12, 12], "stop": [[], [], [free[2][7]], []]}
+    options["end_ids"] = [[], [], [], [free[3][9]]]
+    wanted = lm.generate(prompts, **options)
+    monkeypatch.setattr(programs, "_no_lags", lambda states, mode: states)
+    monkeypatch.setattr(programs, "_read_one", write_late)
+    for got, exact in zip(lagging.generate(prompts, **options), wanted, strict=True):
+        assert_equal(numbers(got.snapshot), numbers(exact.snapshot))
 
 
 @pytest.mark.parametrize("length", [1, 8, 9, 40])

@@ -49,7 +49,7 @@ def test_truncation_keeps_the_same_tokens_as_sorting(seed, top_k, top_p, typical
     assert kept.tolist() == (distribution(logits, 1, top_k, top_p, typical_p) > 0).tolist()
 
 
-@pytest.mark.parametrize(("parallel", "rows"), [(False, 256), (True, 256), (True, 16)])
+@pytest.mark.parametrize(("parallel", "rows"), [(False, 256), (True, 256), (True, 16), (True, 4)])
 def test_guessing_draws_what_cutting_first_would(monkeypatch, parallel, rows):
     monkeypatch.setattr(sampling, "_is_parallel", lambda: parallel)
     random = np.random.default_rng(0)
@@ -65,6 +65,34 @@ def test_guessing_draws_what_cutting_first_would(monkeypatch, parallel, rows):
         kept = np.array([distribution(row, 1, *cut) > 0 for row, *cut in zip(logits, *cuts, strict=True)])
         got = draw(logits, rules, steps, np.ones(rows, bool))
         np.testing.assert_array_equal(got, np.where(kept, logits + noise, -np.inf).argmax(1))
+
+
+def test_a_large_batch_draws_what_its_rows_would_in_a_small_one(monkeypatch):
+    random, rows = np.random.default_rng(0), 128
+    logits, bias, counts = random.normal(0, 2, (3, rows, 48)).astype(np.float32)
+    keys, steps = random.integers(2**32, size=(rows, 2), dtype=np.uint32), np.arange(rows, dtype=np.uint32)
+
+    def any_of(*values, dtype=np.float32):
+        return random.choice(values, rows).astype(dtype)
+
+    cuts = any_of(0, 0, 7, dtype=np.int32), any_of(0.3, 0.9, 1), any_of(0.83, 1, 1)
+    rules = Rules(*cuts, any_of(0), any_of(0), any_of(0.7, 1), 0 * bias, bias > 3, keys)
+    every, active = np.full((rows, 6), 255, np.uint8), any_of(0, 1, 1, 1, dtype=bool)
+    plain = sampling.Choice(logits, rules, np.maximum(counts, 0), any_of(0, 0.5, 1), steps, active, every)
+    changes = {}, {"bias": bias}, {"presence_penalty": any_of(0, 2)}, {"frequency_penalty": any_of(0, 2)}
+    choices = [plain._replace(rules=rules._replace(**change)) for change in changes]
+    choices.append(plain._replace(allowed=random.integers(256, size=every.shape, dtype=np.uint8)))
+    results = []
+    for parallel in (False, True):
+        monkeypatch.setattr(sampling, "_is_parallel", lambda parallel=parallel: parallel)
+        sample = jax.jit(
+            lambda choice: sampling.sample(choice, sampling.is_steered(choice.rules, choice.allowed))
+        )
+        results.append(list(map(sample, choices)))
+    for choice, (wanted, counted), (got, counts) in zip(choices, *results, strict=True):
+        for mine, theirs in zip(got, wanted, strict=True):
+            np.testing.assert_allclose(mine[active], theirs[active], rtol=1e-6)
+        assert choice is choices[0] or np.array_equal(counts, counted)
 
 
 @pytest.mark.parametrize(

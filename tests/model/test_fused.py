@@ -64,17 +64,22 @@ def assert_rounded(got, wanted):
         assert relative_error(leaf, exact) < ROUNDING
 
 
-def compare_step(model, layer, fed):
-    x, first_v, state = (
-        normal(0, len(fed), 1, 256),
-        normal(1, len(fed), 1, 256),
-        random_state(model, len(fed)),
-    )
-    span = Span(fed[:, None], None)
-    y, _, after = run_fused(layer, x, first_v, state, span)
-    wanted, _, exact = run_block(layer, x.astype(jnp.float32), first_v, state, span, "rnn")
-    assert_rounded((y[fed], after), (wanted[fed], exact))
-    assert_identical(*(jax.tree.map(lambda leaf: leaf[~fed], each) for each in (state, after)))
+def compare_steps(model, layers, fed, goes_on):
+    """Both have a row for each token. The plain blocks write every state at once."""
+    blocks, rows = fusing.fused_blocks(), fed.shape[1]
+    start = states = exact = [random_state(model, rows)] * len(layers)
+    prepared, first_v = blocks.prepare((layers[0], *layers))[1:], normal(99, rows, 256)
+    run, lags = jax.jit(blocks.run_step), blocks.no_lags(states)
+    for seed, (is_fed, has_more) in enumerate(zip(fed, goes_on, strict=True)):
+        x = normal(seed, rows, 256)
+        y, states, lags = run(prepared, x, list(states), is_fed, lags, has_more, first_v)
+        x, span, exact = x[:, None].astype(jnp.float32), Span(is_fed[:, None], None), list(exact)
+        for index, layer in enumerate(layers):
+            x, _, exact[index] = run_block(layer, x, first_v[:, None], exact[index], span, "rnn")
+        assert_rounded(y[is_fed], x[is_fed, 0])
+    assert_rounded(states, exact)
+    assert_identical(*(jax.tree.map(lambda leaf: leaf[~fed.any(0)], list(each)) for each in (start, states)))
+    return states
 
 
 def compare_segments(model, layer, size, lanes, columns):
@@ -108,7 +113,40 @@ def compare_segments(model, layer, size, lanes, columns):
 def test_a_step_is_the_plain_one_and_leaves_resting_rows_alone(wide):
     layer = wide.layers[1]
     att = layer.att.replace(key=quantized("int8", layer.att.key), value=quantized("nf4", layer.att.value))
-    compare_step(wide, layer.replace(att=att), np.array([True, False, True]))
+    compare_steps(wide, [layer.replace(att=att)], np.array([[True, False, True]]), np.zeros((1, 3), bool))
+
+
+def test_a_batchs_layers_hand_on_their_parts_with_int8_and_an_adapter(wide):
+    layer, other = wide.layers[1], adapted(wide, matrices=["att.value", "att.output", "ffn.key"]).layers[1]
+    layer = layer.replace(ffn=layer.ffn.replace(value=quantized("int8", layer.ffn.value)))
+    compare_steps(wide, [layer, other], np.array([[False, True]]), np.zeros((1, 2), bool))
+
+
+def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token():
+    from rwkv_jax.ops.fused import head_step as kernel
+    from rwkv_jax.ops.fused.chain import Chain
+
+    # One row passes a write and stops two tokens later. The other turns out to have had its last token.
+    fed = np.array([[1, 1], [1, 1], [1, 0], [1, 0], [1, 0], [1, 0]], bool)
+    goes_on = np.array([[1, 1], [1, 1], [1, 0], [1, 0], [1, 0], [0, 0]], bool)
+    weights = kernel.Channels(*normal(0, 8, 64))
+
+    @jax.jit
+    def step(x, state, kept, before, fed, goes_on):
+        held, after = jax.tree.map(jax.new_ref, (state, kept)), kernel.behind_after(before, fed, goes_on)
+        targets, lag = jnp.where(fed, jnp.arange(2), -1), kernel.Lag(held[1], before, after)
+        y = kernel.head_step(Chain(), kernel.Projected(*x), weights, 1e-3, held[0], targets, lag)
+        return y, *jax.tree.map(jax.freeze, held), after
+
+    start = normal(1, 2, 1, 64, 64, dtype=jnp.float32), kernel.no_updates(2, 1), jnp.zeros(2, jnp.int32)
+    lagging, written, behind = start, start, []
+    for seed, (is_fed, has_more) in enumerate(zip(fed, goes_on, strict=True)):
+        y, *lagging = step(normal(seed, 8, 2, 64), *lagging, is_fed, has_more)
+        wanted, *written = step(normal(seed, 8, 2, 64), *written, is_fed, has_more & False)
+        assert_identical(y[is_fed], wanted[is_fed])
+        behind.append(lagging[2].tolist())
+    assert behind == [[1, 1], [2, 2], [3, 0], [0, 0], [1, 0], [0, 0]]
+    assert_identical(lagging[0], written[0])
 
 
 def test_segments_with_an_adapter_are_the_plain_block_on_each_alone(wide):
@@ -128,16 +166,21 @@ def test_few_tokens_products_round_only_their_sums(kind):
     blocks, x, dense = fusing.fused_blocks(), normal(0, 2, 2304), Dense(normal(1, 32, 2304))
     matrix = dense if kind == "bfloat16" else quantized(kind, dense)
     weights = np.asarray(matrix.matrix() if kind in ("int8", "nf4") else dense.weight, np.float64)
-    (got,) = jax.jit(blocks._multiply_few)([blocks.Product(matrix, x, dtype=jnp.float32)])
+    (got,) = jax.jit(lambda job: blocks.products.multiply_few(blocks.Chain(), [job]))(
+        blocks.Product(matrix, x, dtype=jnp.float32)
+    )
     assert relative_error(got, np.asarray(x, np.float64) @ weights.T) < 1e-6
 
 
-@pytest.mark.parametrize("tokens", [64, 256])
-def test_grouped_products_are_numpys(tokens):
-    blocks, sizes = fusing.fused_blocks(), [(64, 448), (768, 96)]
-    jobs = [blocks.Product(normal(n, m, n), normal(m, tokens, n), then=jnp.abs) for m, n in sizes]
-    for got, job in zip(jax.jit(blocks.grouped.grouped)(jobs), jobs, strict=True):
-        exact = np.asarray(job.x, np.float64) @ np.asarray(job.matrix, np.float64).T
+@pytest.mark.parametrize(("tokens", "is_portable"), [(8, False), (256, False), (64, True)])
+def test_grouped_products_are_numpys(tokens, is_portable, request):
+    if is_portable:
+        request.getfixturevalue("portable")
+    blocks, sizes = fusing.fused_blocks(), [(64, 704), (640, 64)]
+    jobs = [blocks.Product(Dense(normal(n, m, n)), normal(m, tokens, n), then=jnp.abs) for m, n in sizes]
+    results = jax.jit(lambda jobs: blocks.products.multiply_all(blocks.Chain(), jobs))(jobs)
+    for got, job in zip(results, jobs, strict=True):
+        exact = np.asarray(job.x, np.float64) @ np.asarray(job.matrix.weight, np.float64).T
         assert relative_error(got, np.abs(exact)) < 2**-8
 
 
@@ -156,12 +199,13 @@ def test_large_products_are_finished_as_in_numpy():
 
 
 def test_reading_and_generating_take_the_fused_kernels(wide, monkeypatch):
-    blocks, lengths = fusing.fused_blocks(), []
-    run = blocks.run_block
-    monkeypatch.setattr(blocks, "run_block", lambda *a: lengths.append(a[1].shape[1]) or run(*a))
+    blocks, used = fusing.fused_blocks(), set()
+    for name in ("run_block", "run_step"):
+        run = getattr(blocks, name)
+        monkeypatch.setattr(blocks, name, lambda *a, name=name, run=run: used.add(name) or run(*a))
     prompt = np.random.default_rng(0).integers(256, size=70).tolist()
     out = rj.LanguageModel(wide).generate(prompt, max_tokens=2, seed=0, end_ids=[])
-    assert {length == 1 for length in lengths} == {False, True}
+    assert used == {"run_block", "run_step"}
     logits, state = rj.forward(wide.replace(dtype=np.dtype("float32")), [[0, *prompt, *out.tokens]])
     assert relative_error(out.snapshot.logits, logits[0, -1]) < ROUNDING
     assert relative_error(out.snapshot.state.layers[1].wkv, state.layers[1].wkv) < ROUNDING

@@ -24,7 +24,7 @@ def small():
 def stand_in(monkeypatch):
     """Its `tries` are the trials that were made, and its `gain` multiplies the state in their results."""
     blocks = types.SimpleNamespace(
-        MANY=2048,
+        LONG_STEP=2048,
         prepare=lambda layers: layers,
         run_block=lambda *arguments: run_block(*arguments, "rnn"),
         summarise=lambda *_: None,

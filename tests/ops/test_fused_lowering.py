@@ -15,7 +15,6 @@ from rwkv_jax.model import fusing
 from rwkv_jax.model.model import map_weights, outline
 from rwkv_jax.model.quantizing import quantize_matrix
 from rwkv_jax.ops.segments import Segments
-from rwkv_jax.ops.span import Span
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
 
@@ -40,41 +39,52 @@ def kernels(function, *arguments):
     return len(re.findall(r"custom_call @mosaic_gpu", lowered(function, *arguments)))
 
 
-def block_kernels(model, rows, length, span, layer=1):
-    blocks, x = fusing.fused_blocks(), like(rows, length, model.config.width)
-    state = jax.eval_shape(lambda model: rj.init_state(model, rows if length == 1 else 8), model).layers[
-        layer
-    ]
+def state_of(model, rows):
+    return jax.eval_shape(lambda model: rj.init_state(model, rows), model).layers[1]
+
+
+def reading(model, size, lanes, layer=1):
+    blocks, x, slots = (
+        fusing.fused_blocks(),
+        like(1, size, model.config.width),
+        like(1, size, dtype=jnp.int32),
+    )
+    segments = Segments(like(4, size // 8, dtype=jnp.int32), slots, slots, (lanes, 64))
 
     def run(layers, *rest):
         return blocks.run_block(blocks.prepare(layers)[layer], *rest)
 
-    return kernels(run, model.layers, x, x if layer else None, state, span)
-
-
-def reading(model, size, lanes, layer=1):
-    slots = like(1, size, dtype=jnp.int32)
-    segments = Segments(like(4, size // 8, dtype=jnp.int32), slots, slots, (lanes, 64))
-    return block_kernels(model, 1, size, segments, layer)
+    return kernels(run, model.layers, x, x if layer else None, state_of(model, 8), segments)
 
 
 def decoding(model, rows):
-    return block_kernels(model, rows, 1, Span(like(rows, 1, dtype=bool), None))
+    blocks = fusing.fused_blocks()
+
+    def run(layers, x, state, fed):
+        return blocks.run_step(blocks.prepare(layers)[1:], x, [state], fed, blocks.no_lags([state]), fed)[:2]
+
+    return kernels(
+        run, model.layers, like(rows, model.config.width), state_of(model, rows), like(rows, dtype=bool)
+    )
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(devices, "cuda_capability", lambda device: (9, 0))
 
 
 @pytest.mark.parametrize("width", BY_WIDTH)
-def test_reading_and_decoding(width):
+def test_reading_and_decoding(hopper, width):
     model = abstract(width)
     assert reading(model, 4096, 32) >= 4
-    assert decoding(model, 1) == 5
-    assert decoding(model, 64) == 6
+    assert (decoding(model, 1), decoding(model, 64)) == (1, 3)
 
 
-def test_a_lone_segment_an_adapter_and_the_head():
+def test_a_lone_segment_an_adapter_and_the_head(hopper):
     model, blocks = abstract(2048), fusing.fused_blocks()
     assert reading(model, 4096, 1, layer=0) == 6
     adapted = jax.eval_shape(lambda model: rj.add_lora(model, jax.random.key(0), rank=16, alpha=32), model)
-    assert (reading(adapted, 4096, 32), decoding(adapted, 64)) == (4, 10)
+    assert (reading(adapted, 4096, 32), decoding(adapted, 16)) == (4, 1)
     assert kernels(blocks.logits, model.head, like(1, 2048)) == 1
     assert kernels(blocks.summarise, model.head, like(1, 4096, 2048), like(4096, dtype=jnp.int32)) == 1
 
@@ -98,7 +108,7 @@ def test_only_cards_that_have_float8_multiply_in_it(monkeypatch, capability, is_
 
 @pytest.mark.parametrize("width", BY_WIDTH)
 def test_portable_decoding_fits_the_smallest_card(ampere, width):
-    assert decoding(abstract(width), 1) == 5
+    assert decoding(abstract(width), 1) == (5 if width <= 2048 else 8)
 
 
 def test_portable_reading_and_batches_fit_the_smallest_card(ampere):

@@ -1,115 +1,183 @@
-"""One token of RWKV-7 between its projections. The state is read once and written once, in place."""
+"""One token of RWKV-7 between its projections. The state is read once, and changed in place.
 
-from typing import Any
+In a large batch, moving the states takes most of a step. So a state may lag: the last few tokens' updates
+are kept beside it, and applied again in registers at each token, until one of those writes it.
+"""
 
-import jax
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from rwkv_jax.ops.fused import heads
+from rwkv_jax.ops.fused.chain import ROOM, Chain, Wait
 from rwkv_jax.ops.fused.heads import Channels, N, Projected
-from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, has_room, kernel, load, rounded, spread, store
+from rwkv_jax.ops.fused.launch import BF16, F32, Layout, by_rows, flat, load, rounded, spread, store
 from rwkv_jax.ops.fused.matvec import Product
 from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
-from rwkv_jax.ops.wkv7.inputs import Matrix
 
+_MOST_BEHIND = 3  # With more, reading the updates would cost what was saved.
 _STATE = by_rows(8, 4)
-# These follow the state's rows, and the rest its columns.
-_BY_VALUE = {"v", "gate", "residual", "first_v", "residual_bias", "norm_weight", "norm_bias"}
+_BY_KEY, _BY_VALUE, _VECTOR = _STATE.reduce(0), _STATE.reduce(1), flat(N)
+
+
+class Update(NamedTuple):
+    """S <- S diag(decay) + erased b^T + v k^T. Those that are kept have the axes [B, H, token, N]."""
+
+    decay: Any
+    erased: Any
+    b: Any
+    v: Any
+    k: Any
+
+    def applied(self, s: Array) -> Array:
+        decay, erased, b, v, k = (t.astype(F32) for t in self)
+        return s * _down(decay) + _across(erased) * _down(b) + _across(v) * _down(k)
+
+
+_LAYOUTS = Update(_BY_KEY, _BY_VALUE, _BY_KEY, _BY_VALUE, _BY_KEY)
+
+
+def no_updates(rows: int, count: int) -> Update:
+    """Room for those of `count` heads. The last three are bfloat16 already, so none is rounded."""
+    return Update(*(lax.empty((rows, count, _MOST_BEHIND, N), t) for t in (F32, F32, BF16, BF16, BF16)))
+
+
+def behind_after(behind: Int[Array, " B"], fed: Bool[Array, " B"], goes_on: Bool[Array, " B"]) -> Array:
+    """How many updates each row keeps after this token. One that may stop keeps none."""
+    return jnp.where(fed & goes_on & (behind < _MOST_BEHIND), behind + 1, 0)
+
+
+class Lag(NamedTuple):
+    """A reference to the kept updates, and each row's number of them before and after this token."""
+
+    kept: Update
+    before: Any
+    after: Any
 
 
 def head_step(
+    chain: Chain,
     x: Projected,
     weights: Channels,
     epsilon: float,
-    state: Matrix,
-    targets: Int[Array, "B 1"],
-) -> tuple[Float[Array, "B D"], Matrix]:
-    """What the output projection reads, and the state, which stays as it was where the target is `NO_SLOT`.
+    state: Ref,
+    targets: Int[Array, " B"],
+    lag: Lag | None,
+) -> Float[Array, "M D"]:
+    """What the output projection reads. A row's state takes the token unless its target is `NO_SLOT`.
 
     An entry of `x` may be a `Product` with an array [D, rank], of which each head does its own part.
     """
     batch, count = state.shape[:2]
 
-    def wkv7_step(x: Projected, weights: Channels, targets: Ref, state: Ref, *rest: Any) -> None:
-        _step(lax.axis_index("row"), lax.axis_index("head"), x, weights, epsilon, targets, state, *rest)
+    def wkv7_step(program: Array, wait: Wait, *refs: Any) -> None:
+        _step(lax.div(program, count), lax.rem(program, count), wait, epsilon, *refs)
 
-    pending = [job for job in x if isinstance(job, Product)]
-    buffers = [plgpu.SMEM((N, job.matrix.shape[1]), BF16) for job in pending]
-    scratch: list[Any] = [buffers if has_room(buffers) else []]
-    if pending:
-        scratch += [plgpu.Barrier(num_arrivals=len(pending)), plgpu.SMEM((2, N), BF16)]
-    held = jax.new_ref(state)
-    y = kernel(wkv7_step, x.r, {"row": batch, "head": count}, scratch)(x, weights, targets, held)
-    return y, jax.freeze(held)
+    # Shared memory holds the largest matrices. The rest are read where they lie.
+    sizes = {name: job.matrix.shape[1] for name, job in x._asdict().items() if isinstance(job, Product)}
+    held: dict[str, Any] = {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        if 2 * N * sum(sizes[each] for each in (*held, name)) < ROOM:
+            held[name] = plgpu.SMEM((N, sizes[name]), BF16)
+    kept = [plgpu.SMEM(t.shape[2:], t.dtype) for t in lag.kept] if lag else []
+    scratch = plgpu.SMEM((6, N), F32), held, kept, plgpu.Barrier(num_arrivals=max(len(held) + len(kept), 1))
+    return chain.add(wkv7_step, x.r, batch * count, x, weights, state, targets, lag, scratch=scratch)
 
 
 def _step(
     row: Array,
     head: Array,
+    wait: Wait,
+    epsilon: float,
     x: Projected,
     weights: Channels,
-    epsilon: float,
-    targets: Ref,
     state: Ref,
+    targets: Ref,
+    lag: Lag | None,
     out: Ref,
-    *scratch: Any,
+    turn: Ref,
+    held: dict[str, Ref],
+    kept: list[Ref],
+    arrived: Ref,
 ) -> None:
+    """A thread works out two entries of each vector. They pass through `turn` to meet the state."""
     own = pl.ds(head * N, N)
-
-    def fetched(name: str, ref: Any) -> Any:
-        return load(ref, _STATE.reduce(int(name in _BY_VALUE)))
 
     def read(value: Array) -> Array:
         return value.astype(F32)
 
-    def down(key: Array) -> Array:
-        return spread(key, (1,), (N, N), _STATE)
+    def turned(vectors: Sequence[Array], layouts: Sequence[Layout]) -> list[Array]:
+        for index, vector in enumerate(vectors):
+            turn[index] = vector
+        return [load(turn.at[index], layout) for index, layout in enumerate(layouts)]
 
-    def across(value: Array) -> Array:
-        return spread(value, (0,), (N, N), _STATE)
+    def replay(at: Array, s: Array) -> Array:
+        return Update(
+            *(load(ref.at[at], layout) for ref, layout in zip(kept, _LAYOUTS, strict=True))
+        ).applied(s)
 
     pending = {name: job for name, job in x._asdict().items() if isinstance(job, Product)}
-    for job, held in zip(pending.values(), scratch[0], strict=False):
-        tiles.fetch(job.matrix.at[own], held, scratch[1], is_run=True)
-    weights = Channels(*(fetched(name, t.at[own]) for name, t in weights._asdict().items()))
+    for name, buffer in held.items():
+        tiles.fetch(pending[name].matrix.at[own], buffer, arrived, is_run=True)
+    for source, buffer in zip(lag.kept if lag else (), kept, strict=True):
+        tiles.fetch(source.at[row, head], buffer, arrived, is_run=True)
+    s, is_fed = load(state.at[row, head], _STATE), targets[row] >= 0
+    weights = Channels(*(load(ref.at[own], _VECTOR) for ref in weights))
+    if lag is not None:
+        before, after = lag.before[row], lag.after[row]
+    wait()
+    given = {name: load(t.at[row, own], _VECTOR) for name, t in x._asdict().items() if name not in pending}
     # Waiting for the copies makes the threads meet, so all that can be asked of memory is asked before that.
-    s, is_fed = load(state.at[row, head], _STATE), targets[row, 0] >= 0
-    given = {name: t for name, t in x._asdict().items() if name not in pending}
-    x = x._replace(**{name: fetched(name, t.at[row, own]) for name, t in given.items()})
-    if pending:
-        matrices = scratch[0] or [job.matrix.at[own] for job in pending.values()]
-        x = x._replace(**_finish(pending, row, matrices, *scratch[1:]))
+    narrow = {name: load(job.x.at[row], _BY_KEY) for name, job in pending.items()}
+    if held or kept:
+        tiles.await_fetched(arrived)
+    made = [
+        _times(load(held.get(name, pending[name].matrix.at[own]), _STATE), t) for name, t in narrow.items()
+    ]
+    given |= dict(zip(pending, turned(made, [_VECTOR] * len(made)), strict=True))
+    if lag is not None:
+        s = lax.fori_loop(0, before, replay, s)
 
-    r, v, gate = read(x.r), heads.values(x, weights, read), read(x.gate)
-    k, a, b = heads.keys(x, weights, read, jnp.sum)
-    decay = jnp.exp(heads.log_decay(x, weights, read))
-    s = s * down(decay) + across((s * down(a)).sum(1)) * down(b) + across(v) * down(k)
-    y = heads.normed(rounded((s * down(r)).sum(1)), weights, read, jnp.sum, epsilon)
-    store(out.at[row, own], ((y + (r * k * read(weights.bonus)).sum() * v) * gate).astype(BF16))
+        @pl.when(~is_fed & (before > 0))
+        def catch_up() -> None:
+            state[row, head] = s
 
-    @pl.when(is_fed)
-    def keep() -> None:
-        state[row, head] = s
+    x = Projected(**given)
+    r, v, (k, a, b) = read(x.r), heads.values(x, weights, read), heads.keys(x, weights, read, jnp.sum)
+    bonus, decay = (r * k * read(weights.bonus)).sum() * v, jnp.exp(heads.log_decay(x, weights, read))
+    r, a, decay, b, k, v = turned([r, a, decay, b, k, v], [_BY_KEY] * 5 + [_BY_VALUE])
+    update = Update(decay, (s * _down(a)).sum(1), b, v, k)
+    new = update.applied(s)
+    (y,) = turned([rounded((new * _down(r)).sum(1))], [_VECTOR])
+    store(
+        out.at[row, own], ((heads.normed(y, weights, read, jnp.sum, epsilon) + bonus) * x.gate).astype(BF16)
+    )
+
+    @pl.when(is_fed if lag is None else is_fed & (after == 0))
+    def write() -> None:
+        state[row, head] = new
+
+    if lag is not None:
+
+        @pl.when(after > 0)
+        def keep() -> None:
+            for ref, value in zip(lag.kept, update, strict=True):
+                store(ref.at[row, head, before], value.astype(ref.dtype))
 
 
-def _finish(
-    pending: dict[str, Product], row: Array, held: list[Ref], arrived: Ref, turn: Ref
-) -> dict[str, Array]:
-    """The products come out by value, so those that go by key are turned in shared memory."""
-    narrow = [load(job.x.at[row], _STATE.reduce(0)) for job in pending.values()]
-    tiles.await_fetched(arrived)
-    made = {
-        name: (load(ref, _STATE).astype(F32) * spread(x.astype(F32), (1,), ref.shape, _STATE))
-        .sum(1)
-        .astype(BF16)
-        for name, x, ref in zip(pending, narrow, held, strict=True)
-    }
-    by_key = [name for name in made if name not in _BY_VALUE]
-    for index, name in enumerate(by_key):
-        turn[index] = made[name]
-    return made | {name: load(turn.at[index], _STATE.reduce(0)) for index, name in enumerate(by_key)}
+def _down(key: Array) -> Array:
+    return spread(key, (1,), (N, N), _STATE)
+
+
+def _across(value: Array) -> Array:
+    return spread(value, (0,), (N, N), _STATE)
+
+
+def _times(matrix: Array, x: Array) -> Array:
+    return rounded((matrix.astype(F32) * spread(x.astype(F32), (1,), matrix.shape, _STATE)).sum(1))

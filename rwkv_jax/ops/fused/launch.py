@@ -62,9 +62,11 @@ def kernel(
     return call
 
 
-def in_turn(counts: Sequence[int], work: Callable[[int, Array], None]) -> None:
-    """Share the axis "program" among jobs. `work` is given a job's index, and the program's place in it."""
-    program = lax.axis_index("program")
+def in_turn(counts: Sequence[int], work: Callable[[int, Array], None], program: Array | None = None) -> None:
+    """Share programs among jobs. `work` is given a job's index, and the program's place in it."""
+    program = lax.axis_index("program") if program is None else program
+    if len(counts) == 1:
+        return work(0, program)
     for index, (low, high) in enumerate(itertools.pairwise(itertools.accumulate(counts, initial=0))):
         pl.when((program >= low) & (program < high))(functools.partial(work, index, program - low))
 

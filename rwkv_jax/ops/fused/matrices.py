@@ -56,18 +56,19 @@ class Matrix(struct.PyTreeNode):
     def factor(self, own: pl.Slice) -> Array | float:
         return 1.0
 
-    def times(self, x: Ref, held: Sequence[Ref]) -> Array:
+    def times(self, x: Ref, held: Sequence[Ref], start: int) -> Array:
+        """The product with the inputs from `start` on."""
         layout = by_rows(32, 8)
         size = self.piece
 
         def add_piece(index: Array, total: Array) -> Array:
-            at = pl.ds(index * size, size)
-            weights, token = self.widened(load(held[0].at[:, at], layout)), load(x.at[at], layout.reduce(0))
+            weights = self.widened(load(held[0].at[:, pl.ds(start + index * size, size)], layout))
+            token = load(x.at[pl.ds(index * size, size)], layout.reduce(0))
             terms = weights * spread(token.astype(F32), (1,), weights.shape, layout)
             return _sum([total, *(terms[:, first : first + 256] for first in range(0, size, 256))])
 
         zeros = plgpu.layout_cast(jnp.zeros((self.share, 256), F32), layout)
-        return lax.fori_loop(0, self.inputs // size, add_piece, zeros).sum(1)
+        return lax.fori_loop(0, x.shape[0] // size, add_piece, zeros).sum(1)
 
     def widened(self, weights: Array) -> Array:
         return weights.astype(F32)
@@ -107,12 +108,12 @@ class Nibbles(Matrix):
     def share(self) -> int:
         return max(super().share, 8)  # A copy of the scales is a multiple of 128 bytes.
 
-    def times(self, x: Ref, held: Sequence[Ref]) -> Array:
-        layout, blocks = by_blocks(8), self.inputs // 64
+    def times(self, x: Ref, held: Sequence[Ref], start: int) -> Array:
+        layout, blocks = by_blocks(8), x.shape[0] // 64
         size = self.piece // 64
 
         def add_piece(index: Array, total: Array) -> Array:
-            at = pl.ds(index * size, size)
+            at = pl.ds(start // 64 + index * size, size)
             levels = look_up(held[0].at[:, at], self.levels)
             token = load_in_blocks(x.at[pl.ds(index * size * 64, size * 64)])
             terms = levels * spread(token.astype(F32), (1, 2), levels.shape, layout)

@@ -10,10 +10,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from rwkv_jax.ops.fused.launch import BF16, flat, has_room, in_turn, kernel, load, rounded, store
+from rwkv_jax.ops.fused.chain import Chain, Wait
+from rwkv_jax.ops.fused.launch import BF16, flat, has_room, in_turn, load, rounded, store
 from rwkv_jax.ops.fused.mixes import Shifted, Vector, blended, keep_newest
 from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
+
+_STAGED = 4096
 
 
 class Blend(NamedTuple):
@@ -24,52 +27,53 @@ class Blend(NamedTuple):
 
 
 class Product(struct.PyTreeNode):
-    """`then(onto + matrix x)` for each token."""
+    """`then(onto + matrix x)` for each token.
+
+    In `parts`, each piece of `x` gives a result of its own, and those lie side by side. If `x` is wider than
+    the matrix, each piece meets all of it.
+    """
 
     matrix: Any
     x: Any  # [B, In], or a `Blend`.
     onto: Float[Array, "B Out"] | None = None
     then: Callable[[Array], Array] | None = struct.field(pytree_node=False, default=None)
     dtype: DTypeLike = struct.field(pytree_node=False, default=BF16)
+    parts: int = struct.field(pytree_node=False, default=1)
 
 
-def products(jobs: Sequence[Product]) -> list[Float[Array, "B Out"]]:
-    return _launch(jobs, None)
+def products(
+    chain: Chain, jobs: Sequence[Product], shift: tuple[Shifted, Int[Array, " B"]] | None = None
+) -> list[Float[Array, "B Out"]]:
+    """With a `shift` and its targets, it replaces `last`, which the stage that blended with it could not."""
 
-
-def product_and_shift(
-    job: Product, source: Shifted, targets: Int[Array, "B 1"]
-) -> tuple[Float[Array, "B Out"], Float[Array, "B D"]]:
-    """It also replaces `source.last`, which the launch that blended with it could not do in place."""
-    newest = jax.new_ref(source.last)
-    (result,) = _launch([job], (source.replace(last=None), targets, newest))
-    return result, jax.freeze(newest)
-
-
-def _launch(jobs: Sequence[Product], shift: tuple | None) -> list[Array]:
-    def matvec(jobs: list[Product], shift: tuple | None, outs: list[Ref]) -> None:
-        def work(index: int, program: Array) -> None:
+    def matvec(program: Array, wait: Wait, jobs: list[Product], shift: tuple | None, outs: list[Ref]) -> None:
+        def work(index: int, place: Array) -> None:
             if index < len(jobs):
-                _share(jobs[index], program, outs[index])
+                _share(jobs[index], place, wait, outs[index])
             elif shift is not None:
-                _shift(program, *shift)
+                _shift(place, wait, *shift)
 
-        in_turn(counts, work)
+        in_turn(counts, work, program)
 
     rows = len(jax.tree.leaves(jobs[0].x)[0])
     counts = [job.matrix.outputs // job.matrix.share for job in jobs] + [rows] * (shift is not None)
     outs = [jax.ShapeDtypeStruct((rows, job.matrix.outputs), job.dtype) for job in jobs]
-    return kernel(matvec, outs, {"program": sum(counts)})(list(jobs), shift)
+    return chain.add(matvec, outs, sum(counts), list(jobs), shift)
 
 
-def _shift(row: Array, source: Shifted, targets: Ref, newest: Ref) -> None:
-    keep_newest(source.normed(source.token(row)), targets[row, 0], newest)
+def _shift(row: Array, wait: Wait, source: Shifted, targets: Ref) -> None:
+    normed, slot = source.norm(), targets[row]
+    wait()
+    keep_newest(normed(source.token(row)), slot, source.last)
 
 
-def _share(job: Product, program: Array, out: Ref) -> None:
+def _share(job: Product, program: Array, wait: Wait, out: Ref) -> None:
     matrix = job.matrix
     own = pl.ds(program * matrix.share, matrix.share)
     parts = matrix.parts(own)
+    # A long token passes through shared memory in pieces, to leave room for more programs.
+    size = matrix.inputs if isinstance(job.x, Blend) or matrix.inputs <= _STAGED else matrix.inputs // 2
+    size = matrix.inputs if size % matrix.piece else size
 
     def multiply(held: list[Ref], staged: Ref, arrived: Ref) -> None:
         for source, target in zip(parts, held, strict=False):
@@ -78,21 +82,27 @@ def _share(job: Product, program: Array, out: Ref) -> None:
 
         @pl.loop(0, out.shape[0])
         def each_token(row: Array) -> None:
+            pieces = _token(job.x, row, size, lambda: pl.when(row == 0)(wait))
             onto = None if job.onto is None else load(job.onto.at[row, own], matrix.result_layout)
-            staged[...] = _token(job.x, row, flat(matrix.inputs))
             pl.when(row == 0)(lambda: tiles.await_fetched(arrived))
-            total = factor * matrix.times(staged, held or parts)
+            sums = []
+            for index, piece in enumerate(pieces):
+                staged[...] = piece
+                sums.append(matrix.times(staged, held or parts, index * size))
+            total = factor * sum(sums[1:], sums[0])
             total = total if onto is None else rounded(total) + onto
             store(out.at[row, own], (job.then(total) if job.then else total).astype(job.dtype))
 
     buffers = [plgpu.SMEM(part.shape, part.dtype) for part in parts]
-    token = plgpu.SMEM((matrix.inputs,), BF16)
+    token = plgpu.SMEM((size,), BF16)
     buffers = buffers if has_room([*buffers, token]) else []
     pl.run_scoped(multiply, buffers, token, plgpu.Barrier(num_arrivals=len(parts)))
 
 
-def _token(x: Ref | Blend, row: Array, layout: Any) -> Array:
+def _token(x: Ref | Blend, row: Array, size: int, wait: Wait) -> list[Array]:
     if not isinstance(x, Blend):
-        return load(x.at[row], layout)
-    token, previous, share = x.source.token(row), x.source.previous(row), load(x.share, layout)
-    return blended(x.source.normed(token), previous, share)
+        wait()
+        return [load(x.at[row, pl.ds(first, size)], flat(size)) for first in range(0, x.shape[1], size)]
+    normed, previous, share = x.source.norm(), x.source.previous(row), load(x.share, flat(size))
+    wait()
+    return [blended(normed(x.source.token(row)), previous, share)]

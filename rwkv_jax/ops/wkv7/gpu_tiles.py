@@ -99,8 +99,8 @@ def fetch_windows(sources: Sequence[Ref], chunk: Array | int, targets: Ref, arri
         fetch(window(source, chunk), targets.at[i], arrived)
 
 
-def shared_tiles(*shape: int) -> pl.MemoryRef:
-    return plgpu.SMEM(shape, jnp.bfloat16, transforms=portable.swizzled(shape[-1]))
+def shared_tiles(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> pl.MemoryRef:
+    return plgpu.SMEM(shape, dtype, transforms=portable.swizzled(shape[-1], jnp.dtype(dtype).itemsize))
 
 
 def read(ref: Ref) -> Array:

@@ -26,10 +26,10 @@ _SCALAR = plgpu.Layout.WG_SPLAT(())
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
-def swizzled(columns: int) -> tuple[Any, ...]:
-    """The layout of a bfloat16 tile in shared memory, which the tensor cores and the copies both read."""
-    width = min(columns, 64)
-    return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
+def swizzled(columns: int, itemsize: int) -> tuple[Any, ...]:
+    """The layout of a tile in shared memory, which the tensor cores and the copies both read."""
+    width = min(columns, 128 // itemsize)
+    return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(itemsize * width)  # type: ignore[abstract]
 
 
 def multiply(total: Array, left: Array | Ref, right: Ref) -> Array:
@@ -105,15 +105,20 @@ def _for_each_piece(
     copy: Callable[[Any, Any], None], far_type: Any, far: Ref, near: Ref, is_tile: bool, rows: Array | None
 ) -> None:
     """Call `copy` with the addresses of each of a thread's pieces, in global and in shared memory."""
-    shape, size = near.shape, math.prod(near.shape) * near.dtype.itemsize
+    shape, itemsize = near.shape, near.dtype.itemsize
+    size = math.prod(shape) * itemsize
     assert size % _BYTES == 0
     limit = () if rows is None else (rows,)
-    types = far_type, plgpu.RefType(swizzled(shape[-1]) if is_tile else ()), *(_SCALAR for _ in limit)
+    types = (
+        far_type,
+        plgpu.RefType(swizzled(shape[-1], itemsize) if is_tile else ()),
+        *(_SCALAR for _ in limit),
+    )
 
     @plgpu.inline_mgpu(arg_types=types)
     def each_piece(_: Any, far: Any, near: Any, *limit: Any) -> None:
         thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False)
-        pieces = _of_tile(thread, far, near, *limit) if is_tile else _of_run(thread, size)
+        pieces = _of_tile(thread, itemsize, far, near, *limit) if is_tile else _of_run(thread, size)
         bases = llvm.addrspacecast(llvm.PointerType.get(address_space=1), _start(far)), _start(near)
         for threads, *offsets in pieces:
             is_whole = threads >= _THREADS
@@ -133,13 +138,14 @@ def _of_run(thread: Any, size: int) -> Pieces:
         yield (size - first) // _BYTES, (own, first), (own, first)
 
 
-def _of_tile(thread: Any, far: Any, near: Any, rows: Any = None) -> Pieces:
+def _of_tile(thread: Any, itemsize: int, far: Any, near: Any, rows: Any = None) -> Pieces:
     """In shared memory it is [bands, blocks, 8, width], and a row's pieces are permuted by its number."""
-    bands, blocks, _, width = near.type.shape
-    (band, block, *_), (pitch, _) = ([2 * s for s in t.type.get_strides_and_offset()[0]] for t in (near, far))
-    across = 2 * width // _BYTES
+    bands, blocks, _, columns = near.type.shape
+    strides = ([itemsize * s for s in t.type.get_strides_and_offset()[0]] for t in (near, far))
+    (band, block, *_), (pitch, _) = strides
+    across = (width := itemsize * columns) // _BYTES
     row, piece = thread // across, thread % across
-    within = row % 8 * (2 * width)
+    within = row % 8 * width
     shared = row // 8 * band + within + (piece ^ (within // 128)) * _BYTES
     for first in range(0, 8 * bands, _THREADS // across):
         source, skipped = row, first
@@ -149,7 +155,7 @@ def _of_tile(thread: Any, far: Any, near: Any, rows: Any = None) -> Pieces:
         for column in range(blocks):
             yield (
                 (8 * bands - first) * across,
-                (source * pitch + piece * _BYTES, skipped * pitch + column * 2 * width),
+                (source * pitch + piece * _BYTES, skipped * pitch + column * width),
                 (shared, first // 8 * band + column * block),
             )
 
