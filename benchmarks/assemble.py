@@ -40,14 +40,16 @@ def programs() -> dict[str, tuple[Any, tuple[Any, ...]]]:
     read, one, many = (fusing_check.make_trial(layer, *shape) for shape in ((1, 128), (1, 1), (64, 1)))
     att = one.layer.att
     key, value = (quantize_matrix(kind, jnp.float32(att.key.weight), "0" * 32) for kind in ("int8", "nf4"))
-    one = one._replace(layer=one.layer.replace(att=att.replace(key=key, value=value)))
+    one, many = (
+        t._replace(layer=t.layer.replace(att=att.replace(key=key, value=value))) for t in (one, many)
+    )
     return {
         "RWKV-7": (lambda *x: check.outcomes(*x, "pallas", False), x),
         "RWKV-7's gradient": (lambda *x: check.outcomes(*x, "pallas", True), x),
         "RWKV-5 and 6": (lambda *x: check._wkv6_outcomes(*x, "pallas", False), x),
         "fused reading": (fusing_check.fused_trial, (read,)),
         "fused decoding of one row, with int8 and NF4": (fusing_check.fused_trial, (one,)),
-        "fused decoding of 64 rows": (fusing_check.fused_trial, (many,)),
+        "fused decoding of 64 rows, with the same": (fusing_check.fused_trial, (many,)),
     }
 
 

@@ -184,6 +184,12 @@ def test_grouped_products_are_numpys(tokens, is_portable, request):
         assert relative_error(got, np.abs(exact)) < 2**-8
 
 
+def test_portable_int8_products_round_only_their_sums(portable):
+    x, matrix = normal(0, 24, 192), quantized("int8", Dense(normal(1, 64, 192)))
+    got = jax.jit(fusing.fused_blocks().logits)(matrix, x)
+    assert relative_error(got, np.asarray(x, np.float64) @ np.asarray(matrix.matrix(), np.float64).T) < 1e-6
+
+
 def test_large_products_are_finished_as_in_numpy():
     matmul = fusing.fused_blocks().matmul
     x, weights = normal(0, 512, 192), normal(1, 512, 192) / 8

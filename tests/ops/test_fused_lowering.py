@@ -106,6 +106,13 @@ def test_only_cards_that_have_float8_multiply_in_it(monkeypatch, capability, is_
     assert bool(re.search(r"dot_general.*f8E4M3FN", text)) == is_native
 
 
+def test_portable_int8_products_do_not_subtract_in_bfloat16(ampere):
+    """Only the assembler would refuse that instruction."""
+    matrix = quantize_matrix("int8", np.ones((64, 256)), "0" * 32)
+    text = lowered(fusing.fused_blocks().logits, matrix, like(8, 256))
+    assert "mma.sync" in text and "sub.bf16" not in text
+
+
 @pytest.mark.parametrize("width", BY_WIDTH)
 def test_portable_decoding_fits_the_smallest_card(ampere, width):
     assert decoding(abstract(width), 1) == (5 if width <= 2048 else 8)

@@ -81,7 +81,8 @@ def _tile(job: Product, rows: pl.Slice, part: Array, tokens: pl.Slice, wait: Wai
             fetch_tokens(step)
 
         def factors(slot: Array) -> tuple[Any, Ref]:
-            return _widened(left.at[slot]) if is_int8 else left.at[slot], tiles.transposed(right.at[slot])
+            held = left.at[slot]
+            return _widened(job.matrix, held) if is_int8 else held, tiles.transposed(right.at[slot])
 
         def accumulate(total: Ref) -> Array:
             @pl.loop(0, steps)
@@ -123,8 +124,10 @@ def _tile(job: Product, rows: pl.Slice, part: Array, tokens: pl.Slice, wait: Wai
     _finish(job, tile, None if job.onto is None else job.onto.at[place], out.at[place])
 
 
-def _widened(codes: Ref) -> Array:
-    return plgpu.layout_cast(plgpu.load(codes, layout=plgpu.Layout.WGMMA_UPCAST_2X), TILE).astype(BF16)
+def _widened(matrix: Int8, held: Ref) -> Array:
+    codes = plgpu.layout_cast(plgpu.load(held, layout=plgpu.Layout.WGMMA_UPCAST_2X), TILE)
+    # Mosaic's direct conversion subtracts in bfloat16, which no card before Hopper can.
+    return (matrix.widened(codes) if is_portable() else codes).astype(BF16)
 
 
 def _finish(job: Product, tile: Array, onto: Ref | None, out: Ref) -> None:
