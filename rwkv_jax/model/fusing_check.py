@@ -23,6 +23,7 @@ from rwkv_jax.ops.wkv7.inputs import CHUNK
 
 # Rounding gives 0.024 with int8 activations, and 0.054 with float8. Any mistake gives far more.
 TOLERANCE, _FP8_TOLERANCE = 0.06, 0.15
+_MOST_ROWS = 256  # Up to this, each size of batch has kernels of its own. Larger ones take some of the last.
 _RANDOM_VALUES = 100_003  # A prime, so that repeating them makes no two rows of a matrix alike.
 
 
@@ -42,7 +43,7 @@ def trial_shape(rows: int, length: int) -> tuple[int, int]:
     blocks = fused_blocks()
     if length > 1:
         return 1, blocks.LONG_STEP if length >= blocks.LONG_STEP else 2 * CHUNK
-    return next((size for size in (1, 4, blocks.SMALL_BATCH) if rows <= size), 2 * blocks.SMALL_BATCH), 1
+    return min(rows, _MOST_ROWS), 1
 
 
 def kinds_of_layer(layers: Sequence[Block]) -> dict[str, Block]:

@@ -72,6 +72,11 @@ def test_each_kind_of_layer_is_tried(stand_in):
     assert (len(stand_in.tries), runner.faults) == (2, {})
 
 
+def test_a_batch_is_tried_at_its_own_size_unless_it_is_large(stand_in):
+    sizes = [1, 2, 16, 24, 100, 256]
+    assert [fusing_check.trial_shape(rows, 1)[0] for rows in (*sizes, 1024)] == [*sizes, 256]
+
+
 @pytest.mark.parametrize("gain", [1.1, jnp.nan])
 def test_wrong_results_warn_and_leave_the_plain_blocks_in_every_process(stand_in, small, gain):
     stand_in.gain = gain
