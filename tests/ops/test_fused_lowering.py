@@ -89,10 +89,10 @@ def test_a_lone_segment_an_adapter_and_the_head(hopper):
     assert kernels(blocks.summarise, model.head, like(1, 4096, 2048), like(4096, dtype=jnp.int32)) == 1
 
 
-@pytest.mark.parametrize("kind", ["int8", "nf4"])
-def test_quantised_products(kind):
+@pytest.mark.parametrize(("kind", "rows"), [("int8", 1), ("int8", 2), ("nf4", 2)])
+def test_quantised_products(kind, rows):
     matrix = quantize_matrix(kind, jax.device_get(jnp.ones((64, 2048))), "0" * 32)
-    assert kernels(fusing.fused_blocks().logits, matrix, like(2, 2048)) == 1
+    assert kernels(fusing.fused_blocks().logits, matrix, like(rows, 2048)) == 1
 
 
 @pytest.mark.parametrize(("capability", "is_native"), [((8, 6), False), ((8, 9), True)])
