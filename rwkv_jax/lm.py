@@ -41,7 +41,7 @@ from rwkv_jax.snapshots.factory import Saved, SnapshotFactory
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.embed import embed_texts
 from rwkv_jax.tasks.generate.call import Call
-from rwkv_jax.tasks.generate.chat import Wishes, chat
+from rwkv_jax.tasks.generate.chat import ChatOptions, chat
 from rwkv_jax.tasks.generate.streams import Stream
 from rwkv_jax.tasks.inspect.collecting import Collector
 from rwkv_jax.tasks.inspect.lens import Lens
@@ -391,8 +391,8 @@ class LanguageModel:
         The options for tools are OpenAI's. `thinking_budget` is the most tokens that a thought may take.
         """
         chosen = self._template if template is None else choose_template(template).bound(self._tokenizer)
-        wishes = Wishes(chosen, tools, tool_choice, parallel_tool_calls, think, thinking_budget)
-        return chat(self._reader, messages, wishes, _complete(options), stream)
+        chat_options = ChatOptions(chosen, tools, tool_choice, parallel_tool_calls, think, thinking_budget)
+        return chat(self._reader, messages, chat_options, _complete(options), stream)
 
     def encode_chat(
         self,

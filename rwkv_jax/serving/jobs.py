@@ -12,7 +12,7 @@ from rwkv_jax.engine.prefix_cache import PrefixCache
 from rwkv_jax.engine.sampler import Settings
 from rwkv_jax.serving.pacing import Pacer
 from rwkv_jax.serving.refusals import NotFinite, Refusal
-from rwkv_jax.tasks.generate.samples import Keeping, Sample, check_prompt
+from rwkv_jax.tasks.generate.samples import Sample, StateKeeper, check_prompt
 from rwkv_jax.tasks.generate.seeds import Seed
 from rwkv_jax.tasks.prompts import Prompt, Reader
 from rwkv_jax.tasks.read import Opening, Reading
@@ -215,7 +215,7 @@ class Sampling(Job):
         shared.reading = shared.reading or Reading(
             self._reader, shared.prompt, keep=shared.samples > 1, cache=cache, opening=shared.opening
         )
-        keeping = Keeping(self._reader, self._keep_state, cache)
+        keeping = StateKeeper(self._reader, self._keep_state, cache)
         sample = _ServedSample(shared.reading, *self._how, keeping, self._top)
         sample.job, self.requests = self, [sample]
         engine.submit(sample)

@@ -85,7 +85,7 @@ class Plan:
                 raise Refusal("`functions` is not supported. Give them as `tools`.")
             asked = body.tools, body.tool_choice, body.parallel_tool_calls, *body.thinking
             chat = chats.Chat(
-                service.reader, chats.Wishes(service.template(body.template), *asked), service.grammar
+                service.reader, chats.ChatOptions(service.template(body.template), *asked), service.grammar
             )
             rendered, settings = chat.turn([message.plain() for message in body.messages], after, settings)
             service.check_size([rendered])

@@ -11,7 +11,7 @@ from rwkv_jax.serving.refusals import Refusal
 from rwkv_jax.serving.service import Service, off_loop
 from rwkv_jax.serving.states import Known
 from rwkv_jax.snapshots.snapshot import Snapshot
-from rwkv_jax.tasks.generate.chat import Chat, Wishes
+from rwkv_jax.tasks.generate.chat import Chat, ChatOptions
 from rwkv_jax.tasks.prompts import Prompt
 
 
@@ -58,7 +58,7 @@ def _prompts(service: Service, body: NewState, after: Snapshot | None) -> tuple[
     if body.messages is None:
         metadata = after.metadata if after and not body.text else {}
         return prompts_of(service, [body.text or ""], after, body.start_token), metadata
-    chat = Chat(service.reader, Wishes(service.template(body.template), body.tools), service.grammar)
+    chat = Chat(service.reader, ChatOptions(service.template(body.template), body.tools), service.grammar)
     text, following = chat.history([message.plain() for message in body.messages], after)
     service.check_size([text])
     ids = chat.encode(text, after, body.start_token)

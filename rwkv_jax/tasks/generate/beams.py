@@ -12,7 +12,7 @@ from rwkv_jax.engine.request import Decode, Start
 from rwkv_jax.engine.sampler import Draw, PerRow, Rules, Scores, Settings, count, steer
 from rwkv_jax.model.capacity import outgrown
 from rwkv_jax.tasks.generate.results import Draft, Generation
-from rwkv_jax.tasks.generate.samples import Keeping, first_draft
+from rwkv_jax.tasks.generate.samples import StateKeeper, first_draft
 from rwkv_jax.tasks.generate.seeds import Seed
 from rwkv_jax.tasks.read import Reading
 
@@ -27,7 +27,7 @@ class Search(Decode):
         reading: Reading,
         settings: Settings,
         seed: Seed | None,
-        keeping: Keeping,
+        keeping: StateKeeper,
         beams: int,
         n: int,
         size: int,

@@ -13,7 +13,7 @@ from rwkv_jax.model.config import special_ids
 from rwkv_jax.model.texts import check_count
 from rwkv_jax.tasks.generate.beams import Search
 from rwkv_jax.tasks.generate.probes import Probes
-from rwkv_jax.tasks.generate.samples import Keeping, Sample, check_prompt
+from rwkv_jax.tasks.generate.samples import Sample, StateKeeper, check_prompt
 from rwkv_jax.tasks.generate.seeds import row_seeds
 from rwkv_jax.tasks.generate.settings import STEPS_CHECKED, row_settings
 from rwkv_jax.tasks.generate.streams import Stream
@@ -43,7 +43,10 @@ class Call:
         if options["patches"] is not None:
             reader = patched_reader(reader, options["patches"], len(texts))
         self._probes = Probes(reader, options)
-        self._reader, self._keeping = reader, Keeping(reader, bool(options["keep_state"]), options["cache"])
+        self._reader, self._keeping = (
+            reader,
+            StateKeeper(reader, bool(options["keep_state"]), options["cache"]),
+        )
         self._n, self._beams, self._rows = options["n"], options["beams"] or 1, options["batch_size"]
         if options["end_ids"] is None:
             options = {**options, "end_ids": list(special_ids(reader.model.config, reader.tokenizer)[1])}

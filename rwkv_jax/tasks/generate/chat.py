@@ -25,7 +25,7 @@ from rwkv_jax.text.reply import THOUGHT_END, THOUGHT_START, ReplyRules, ReplyStr
 TOOLS_KEY = "rwkv_jax.tools"
 
 
-class Wishes(NamedTuple):
+class ChatOptions(NamedTuple):
     """`LanguageModel.chat`'s own options."""
 
     template: Template
@@ -41,28 +41,28 @@ def digest(value: Any) -> str:
 
 
 class Chat:
-    """Wishes that have been checked. `compile` compiles the grammar of the tools."""
+    """ChatOptions that have been checked. `compile` compiles the grammar of the tools."""
 
     def __init__(
-        self, reader: Reader, wishes: Wishes, compile: Callable[[Any], Grammar] | None = None
+        self, reader: Reader, chat_options: ChatOptions, compile: Callable[[Any], Grammar] | None = None
     ) -> None:
         if reader.tokenizer is None:
             raise UsageError("A chat is text, so it needs a tokenizer. Name one.")
-        budget, think = wishes.thinking_budget, wishes.think
+        budget, think = chat_options.thinking_budget, chat_options.think
         if budget is not None and (type(budget) is not int or budget < 0):
             raise UsageError(f"`thinking_budget` is {budget!r:.40}; it must be a whole number, 0 or more.")
         if budget == 0 or (budget and think is None):
             think = budget > 0
         self._tokenizer, self._budget = reader.tokenizer, budget or None
-        self._template = template = wishes.template.thinking(think)
+        self._template = template = chat_options.template.thinking(think)
         self._compile = functools.partial(
             compile_grammar, tokenizer=reader.tokenizer, vocab_size=reader.model.config.vocab_size
         )
-        tools = checked_tools(wishes.tools)
-        allowed, self._must_call = callable_tools(tools, wishes.tool_choice)
+        tools = checked_tools(chat_options.tools)
+        allowed, self._must_call = callable_tools(tools, chat_options.tool_choice)
         self._tools, self._call = tools if allowed else [], None
         if allowed:
-            several = wishes.parallel_tool_calls and not isinstance(wishes.tool_choice, Mapping)
+            several = chat_options.parallel_tool_calls and not isinstance(chat_options.tool_choice, Mapping)
             self._call = (compile or self._compile)(call_grammar(allowed, template.calls, several))
 
     def turn(self, messages: Any, after: Snapshot | None, settings: Settings) -> tuple[str, Settings]:
@@ -132,9 +132,11 @@ class Chat:
         return self._compile(re.compile("".join(f"\\U{ord(character):08x}" for character in text)))
 
 
-def chat(reader: Reader, messages: Any, wishes: Wishes, options: Mapping[str, Any], stream: bool) -> Any:
+def chat(
+    reader: Reader, messages: Any, chat_options: ChatOptions, options: Mapping[str, Any], stream: bool
+) -> Any:
     """`messages` is one conversation or a list of them."""
-    asked = Chat(reader, wishes)
+    asked = Chat(reader, chat_options)
     if is_iterable(messages) and not isinstance(messages, str | Mapping):
         messages = list(messages)
     is_many = isinstance(messages, list) and bool(messages) and isinstance(messages[0], list | tuple)

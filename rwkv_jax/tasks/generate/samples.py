@@ -18,7 +18,7 @@ from rwkv_jax.tasks.read import Reading
 
 
 @dataclasses.dataclass(frozen=True)
-class Keeping:
+class StateKeeper:
     """Where the states of finished samples go: to their results' snapshots, and to a cache."""
 
     reader: Reader
@@ -65,7 +65,7 @@ class Sample(Decode):
         settings: Settings,
         seed: Seed | None,
         index: int,
-        keeping: Keeping,
+        keeping: StateKeeper,
         top: int = 0,
     ) -> None:
         self.draft = first_draft(keeping.reader, reading.prompt, settings, seed, index)

@@ -9,7 +9,7 @@ from rwkv_jax.engine.prefix_cache import Entry
 from rwkv_jax.engine.request import Start
 from rwkv_jax.memory import explaining_memory
 from rwkv_jax.tasks.generate.results import Draft, Generation
-from rwkv_jax.tasks.generate.samples import Keeping, Sample
+from rwkv_jax.tasks.generate.samples import Sample, StateKeeper
 from rwkv_jax.tasks.read import Reading, read_all
 from rwkv_jax.tasks.running import warn_of_failures
 
@@ -17,7 +17,7 @@ from rwkv_jax.tasks.running import warn_of_failures
 class Stream(Iterator[str]):
     """Yields pieces that join to the whole text. `result` is None until it has ended or is closed."""
 
-    def __init__(self, reading: Reading, sample: Sample, keeping: Keeping) -> None:
+    def __init__(self, reading: Reading, sample: Sample, keeping: StateKeeper) -> None:
         self.result: Generation | None = None
         self._reading, self._sample, self._keeping = reading, sample, keeping
         replicas = keeping.reader.replicas
