@@ -16,7 +16,7 @@ from rwkv_jax.engine.sampler import PLAIN
 from rwkv_jax.engine.stops import last_bytes, stop_table
 
 
-class Orders(NamedTuple):
+class BurstInputs(NamedTuple):
     """What each row is to do in one burst: draw that many `tokens`, or read one that is `given`."""
 
     tokens: Int[np.ndarray, " B"]
@@ -29,8 +29,8 @@ class Orders(NamedTuple):
     amounts: Float[np.ndarray, "5 B"]
 
 
-class Burst(NamedTuple):
-    """One that has been sent."""
+class SentBurst(NamedTuple):
+    """A burst that the device is drawing, and whose tokens are yet to be received."""
 
     seats: list[tuple[Decode, list[int]]]
     results: tuple[Array, Array, Array]
@@ -86,12 +86,12 @@ class Batch:
         self.rows = Rows(*states, tables)
         self._free_ended()
 
-    def send(self) -> Burst | None:
+    def send(self) -> SentBurst | None:
         """Start the next burst, if any row has something to do."""
         is_watched, size = any(request.is_watched for request in self.seats), self.size
         longest = self._runner.tuning.burst_for(size)
         self.burst, self.wants_top, self.allowed = 1 if is_watched else longest, False, {}
-        orders = Orders(
+        orders = BurstInputs(
             tokens=np.zeros(size, np.int32),
             given=np.full(size, -1, np.int32),
             resume=np.zeros(size, bool),
@@ -124,9 +124,9 @@ class Batch:
             self._set_bias(bias)
         for part in (*results, *(top or ())):
             part.copy_to_host_async()
-        return Burst(list(self.seats.items()), results, top, is_watched)
+        return SentBurst(list(self.seats.items()), results, top, is_watched)
 
-    def receive(self, burst: Burst) -> int:
+    def receive(self, burst: SentBurst) -> int:
         """Pass a burst's tokens to their requests, and return how many there were."""
         tokens, logprobs, halted = map(np.asarray, burst.results)
         counts, top = (tokens >= 0).sum(1), burst.top and Alternatives(*map(np.asarray, burst.top))

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 from rwkv_jax import devices
 from rwkv_jax.engine.pool import Pool, repeat
 from rwkv_jax.engine.request import MOST_ALTERNATIVES
-from rwkv_jax.engine.sampler import Choice, Rules, Scores, is_steered, sample
+from rwkv_jax.engine.sampler import Rules, SamplerInputs, Scores, is_steered, sample
 from rwkv_jax.engine.stops import DEPTH, Spellings, may_stop
 from rwkv_jax.model.block import is_plain
 from rwkv_jax.model.forward import embed, head, run_block
@@ -267,8 +267,8 @@ def decode(
     def step(c: _Decoding) -> _Decoding:
         active, is_given = ~c.halted & (c.turn < orders.tokens), orders.given >= 0
         temperature, steps = orders.temperature[c.turn], orders.step + c.turn.astype(jnp.uint32)
-        choice = Choice(c.logits, rules, c.counts, temperature, steps, active & ~is_given, allowed)
-        draw, counts = sample(choice, steers)
+        inputs = SamplerInputs(c.logits, rules, c.counts, temperature, steps, active & ~is_given, allowed)
+        draw, counts = sample(inputs, steers)
         token, fed = jnp.where(is_given, orders.given, draw.tokens), draw.fed | (active & is_given)
         found, recent = may_stop(fixed.stop_strings, c.recent, words, token)
         is_last = ~draw.fed | fixed.stops[jnp.arange(size), token] | found

@@ -14,7 +14,7 @@ from rwkv_jax.model.texts import Ids
 from rwkv_jax.snapshots.snapshot import SamplerState
 
 if TYPE_CHECKING:
-    from rwkv_jax.engine.batch import Batch, Orders
+    from rwkv_jax.engine.batch import Batch, BurstInputs
 
 MOST_ALTERNATIVES = 20
 
@@ -160,7 +160,7 @@ class Decode(Request):
     def rows(self) -> int:
         return self.width
 
-    def order(self, batch: "Batch", rows: list[int], orders: "Orders") -> None:
+    def order(self, batch: "Batch", rows: list[int], orders: "BurstInputs") -> None:
         """Say what its rows are to do next."""
         raise NotImplementedError
 

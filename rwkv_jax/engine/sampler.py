@@ -75,7 +75,7 @@ class Draw(NamedTuple):
     fed: Bool[Array, " B"]
 
 
-class Choice(NamedTuple):
+class SamplerInputs(NamedTuple):
     """All that decides each row's next token."""
 
     logits: Scores
@@ -109,56 +109,56 @@ def is_steered(rules: Rules, allowed: UInt8[Array, "B bytes"]) -> Bool[Array, ""
     )
 
 
-def sample(choice: Choice, steers: Bool[Array, ""]) -> tuple[Draw, Scores]:
+def sample(inputs: SamplerInputs, steers: Bool[Array, ""]) -> tuple[Draw, Scores]:
     """A token for each row, which depends on that row alone, and the new counts. `steers` is `is_steered`."""
-    is_large = _is_parallel() and len(choice.logits) >= _MANY_ROWS
+    is_large = _is_parallel() and len(inputs.logits) >= _MANY_ROWS
     tokens, total = (
-        _choose_many(choice, steers) if is_large else (_choose(choice), jax.nn.logsumexp(choice.logits, -1))
+        _choose_many(inputs, steers) if is_large else (_choose(inputs), jax.nn.logsumexp(inputs.logits, -1))
     )
-    logprobs = _at(choice.logits, tokens) - total
-    fed = choice.active & ~_at(choice.rules.ends, tokens) & jnp.isfinite(logprobs)
-    counted = functools.partial(count, rules=choice.rules, tokens=tokens, fed=fed)
+    logprobs = _at(inputs.logits, tokens) - total
+    fed = inputs.active & ~_at(inputs.rules.ends, tokens) & jnp.isfinite(logprobs)
+    counted = functools.partial(count, rules=inputs.rules, tokens=tokens, fed=fed)
     counts = (
-        lax.cond(steers, counted, lambda same: same, choice.counts) if is_large else counted(choice.counts)
+        lax.cond(steers, counted, lambda same: same, inputs.counts) if is_large else counted(inputs.counts)
     )
     return Draw(tokens, logprobs, fed), counts
 
 
-def _choose(choice: Choice) -> Int[Array, " B"]:
-    scores, wanted = choice.steered(), choice.active & ~choice.greedy()
+def _choose(inputs: SamplerInputs) -> Int[Array, " B"]:
+    scores, wanted = inputs.steered(), inputs.active & ~inputs.greedy()
     best = scores.argmax(-1).astype(jnp.int32)
 
     def drawn() -> Array:
         return jnp.where(
-            choice.greedy(), best, _draw(choice.tempered(scores), choice.rules, choice.steps, wanted)
+            inputs.greedy(), best, _draw(inputs.tempered(scores), inputs.rules, inputs.steps, wanted)
         )
 
     # To an accelerator, passing a branch costs about as much as the draw that it might spare.
     return drawn() if _is_parallel() else lax.cond(wanted.any(), drawn, lambda: best)
 
 
-def _choose_many(choice: Choice, steers: Array) -> tuple[Int[Array, " B"], PerRow]:
+def _choose_many(inputs: SamplerInputs, steers: Array) -> tuple[Int[Array, " B"], PerRow]:
     """The same tokens in fewer passes over memory, and each row's log-sum-exp.
 
     One guess settles most rows. The others are gathered, an eighth of the batch at a time.
     """
 
     def guess_once(scores: Scores) -> tuple[Array, Array, Array]:
-        tempered = choice.tempered(scores)
-        noisy = tempered + _noise(choice.rules, choice.steps, scores.shape[1])
-        guess, is_settled = _guess(tempered, noisy, choice.rules, choice.active, 1)
-        tokens = jnp.where(choice.greedy(), scores.argmax(-1).astype(jnp.int32), guess)
-        return tokens, is_settled | choice.greedy(), jax.nn.logsumexp(choice.logits, -1)
+        tempered = inputs.tempered(scores)
+        noisy = tempered + _noise(inputs.rules, inputs.steps, scores.shape[1])
+        guess, is_settled = _guess(tempered, noisy, inputs.rules, inputs.active, 1)
+        tokens = jnp.where(inputs.greedy(), scores.argmax(-1).astype(jnp.int32), guess)
+        return tokens, is_settled | inputs.greedy(), jax.nn.logsumexp(inputs.logits, -1)
 
     def settle_some(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         tokens, is_settled = carry
         rows = jnp.argsort(is_settled)[: len(tokens) // 8]
-        some = jax.tree.map(lambda leaf: leaf[rows], choice._replace(active=~is_settled))
+        some = jax.tree.map(lambda leaf: leaf[rows], inputs._replace(active=~is_settled))
         return tokens.at[rows].set(jnp.where(some.active, _choose(some), tokens[rows])), is_settled.at[
             rows
         ].set(True)
 
-    *first, total = lax.cond(steers, lambda: guess_once(choice.steered()), lambda: guess_once(choice.logits))
+    *first, total = lax.cond(steers, lambda: guess_once(inputs.steered()), lambda: guess_once(inputs.logits))
     return lax.while_loop(lambda carry: ~carry[1].all(), settle_some, tuple(first))[0], total
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from rwkv_jax.engine.batch import Batch, Burst
+from rwkv_jax.engine.batch import Batch, SentBurst
 from rwkv_jax.engine.layout import lay_out, needs_logits
 from rwkv_jax.engine.pool import Pool, copy_rows
 from rwkv_jax.engine.request import Alternatives, Decode, Read, Request, Start
@@ -44,7 +44,7 @@ class Worker:
         self._pool: Pool | None = None
         self._batch: Batch | None = None
         self._unseated: deque[Decode] = deque()
-        self._sent: deque[_SentStep | Burst] = deque()
+        self._sent: deque[_SentStep | SentBurst] = deque()
         self._steps_since_burst = 0
         self.tokens_read = self.tokens_drawn = self.bursts = 0
 

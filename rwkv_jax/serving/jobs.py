@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rwkv_jax.engine import request
-from rwkv_jax.engine.batch import Batch, Orders
+from rwkv_jax.engine.batch import Batch, BurstInputs
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.prefix_cache import PrefixCache
 from rwkv_jax.engine.sampler import Settings
@@ -180,7 +180,7 @@ class _ServedSample(Sample):
 
     job: Job
 
-    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+    def order(self, batch: Batch, rows: list[int], orders: BurstInputs) -> None:
         if self.job.paused_at is None:
             super().order(batch, rows, orders)
 

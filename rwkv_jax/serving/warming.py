@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rwkv_jax.engine.batch import Batch, Orders
+from rwkv_jax.engine.batch import Batch, BurstInputs
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.request import Decode, Pooling, Read, Start
 from rwkv_jax.engine.sampler import PLAIN
@@ -42,7 +42,7 @@ class _Rehearsal(Decode):
         super().__init__(after, PLAIN, sampler_state((0,), 0, None))
         self._left = steps
 
-    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+    def order(self, batch: Batch, rows: list[int], orders: BurstInputs) -> None:
         batch.wants_top, orders.tokens[rows], orders.given[rows] = True, 1, 0
         self.finished, self._left = not self._left, self._left - 1
         if self.finished:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwkv_jax.engine.batch import Batch, Orders
+from rwkv_jax.engine.batch import Batch, BurstInputs
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.prefix_cache import PrefixCache
 from rwkv_jax.engine.request import Decode, Start
@@ -112,7 +112,7 @@ class _Guided(Decode):
         self._pacer = pacer
         self.ends: list[Start] = []
 
-    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+    def order(self, batch: Batch, rows: list[int], orders: BurstInputs) -> None:
         is_ready, token = self._pacer.poll(
             lambda: functools.partial(self._choose, [*map(batch.logits, rows)])
         )

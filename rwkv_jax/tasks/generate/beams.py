@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from rwkv_jax.engine.batch import Batch, Orders
+from rwkv_jax.engine.batch import Batch, BurstInputs
 from rwkv_jax.engine.programs import rules_of
 from rwkv_jax.engine.request import Decode, Start
 from rwkv_jax.engine.sampler import Draw, PerRow, Rules, Scores, Settings, count, steer
@@ -48,7 +48,7 @@ class Search(Decode):
     def results(self) -> list[Generation]:
         return [result for _, result in self._best]
 
-    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+    def order(self, batch: Batch, rows: list[int], orders: BurstInputs) -> None:
         if self._keeping.is_any:
             self._origin = self._origin or batch.take([0])
         while self._ended:
@@ -71,7 +71,7 @@ class Search(Decode):
     def on_end(self, states: list[Start]) -> None:
         self._origin, self._live = [], {}
 
-    def _extend(self, batch: Batch, orders: Orders) -> None:
+    def _extend(self, batch: Batch, orders: BurstInputs) -> None:
         tables = batch.rows.tables
         rules = rules_of(tables, orders)
         totals, parents, draw, counts = _expand(batch.rows.logits, rules, tables.counts, self._totals)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from rwkv_jax.engine.batch import Batch, Orders
+from rwkv_jax.engine.batch import Batch, BurstInputs
 from rwkv_jax.engine.request import Drawn, Start
 from rwkv_jax.engine.sampler import Scores
 from rwkv_jax.errors import UsageError
@@ -96,7 +96,7 @@ class _Probed(Sample):
         super().__init__(*arguments, top=top)  # type: ignore[misc]
         self._bias, self.is_watched = bias, True
 
-    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+    def order(self, batch: Batch, rows: list[int], orders: BurstInputs) -> None:
         if self._bias:
             self._bias.apply_to(batch)
         super().order(batch, rows, orders)

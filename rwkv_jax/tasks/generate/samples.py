@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rwkv_jax.engine.batch import Batch, Orders
+from rwkv_jax.engine.batch import Batch, BurstInputs
 from rwkv_jax.engine.prefix_cache import Entry, PrefixCache
 from rwkv_jax.engine.request import Decode, Drawn, Start
 from rwkv_jax.engine.sampler import Settings, sampler_after
@@ -78,7 +78,7 @@ class Sample(Decode):
         self._most = int(min(settings.max_tokens, reading.prompt.room + 1))
         self._ordered, self._is_halted = 0, False
 
-    def order(self, batch: Batch, rows: list[int], orders: Orders) -> None:
+    def order(self, batch: Batch, rows: list[int], orders: BurstInputs) -> None:
         if self.draft.reason:  # It had nothing to draw.
             self.finished = True
             return
