@@ -99,6 +99,8 @@ def test_a_state_that_is_not_finite_is_a_failed_row(command, lm):
 
 @pytest.mark.parametrize("every", [None, 700])
 def test_a_job_resumes_inside_a_document(command, lm, steps, every):
+    if every is None and lm._reader.replicas.tuning.is_parallel:
+        pytest.skip("an accelerator reads the whole document in one step")
     job = *JOB, *([f"--every={every}"] if every else [])
 
     def of_the_long_one(steps):

@@ -204,14 +204,12 @@ def test_large_products_are_finished_as_in_numpy():
     np.testing.assert_array_equal(chosen == best, targets == exact.argmax(1))
 
 
-def test_reading_and_generating_take_the_fused_kernels(wide, monkeypatch):
-    blocks, used = fusing.fused_blocks(), set()
-    for name in ("run_block", "run_step"):
-        run = getattr(blocks, name)
-        monkeypatch.setattr(blocks, name, lambda *a, name=name, run=run: used.add(name) or run(*a))
-    prompt = np.random.default_rng(0).integers(256, size=70).tolist()
-    out = rj.LanguageModel(wide).generate(prompt, max_tokens=2, seed=0, end_ids=[])
-    assert used == {"run_block", "run_step"}
+def test_reading_and_generating_take_the_fused_kernels(wide):
+    lm, prompt = rj.LanguageModel(wide), np.random.default_rng(0).integers(256, size=70).tolist()
+    compiled = runner.kind_of(wide).compiled
+    compiled.clear()
+    out = lm.generate(prompt, max_tokens=2, seed=0, end_ids=[])
+    assert {(work, mode) for _, _, work, _, mode in compiled} == {("reading", "fused"), ("decoding", "fused")}
     logits, state = rj.forward(wide.replace(dtype=np.dtype("float32")), [[0, *prompt, *out.tokens]])
     assert relative_error(out.snapshot.logits, logits[0, -1]) < ROUNDING
     assert relative_error(out.snapshot.state.layers[1].wkv, state.layers[1].wkv) < ROUNDING

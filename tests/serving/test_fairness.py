@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from rwkv_jax import devices
 from rwkv_jax.engine import runner
 from rwkv_jax.engine.request import Read
 from rwkv_jax.serving import dispatcher, pacing, service
@@ -23,6 +24,7 @@ from tests.checks import as_on_a_gpu
 from tests.tasks.generate.steering import ASKED, TOOLS, writing
 
 ENDLESS = {"max_tokens": 30000, "end_ids": [], "stream": True}
+on_a_cpu = pytest.mark.skipif(not devices.on_cpu(), reason="only a CPU keeps wide requests apart")
 
 
 def short(server, **more):
@@ -30,6 +32,7 @@ def short(server, **more):
     return server.http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"]
 
 
+@on_a_cpu
 def test_wide_requests_leave_a_slot_and_have_a_batch_apart(server, until):
     with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 128}):
         drawn = server.dispatcher._engines[False].tokens_drawn
@@ -37,6 +40,7 @@ def test_wide_requests_leave_a_slot_and_have_a_batch_apart(server, until):
     until(lambda: server.dispatcher.slots_used == 0)
 
 
+@on_a_cpu
 def test_beside_many_prompts_a_newcomer_waits_for_a_small_chunk_and_for_no_new_pool(launch, lm, monkeypatch):
     replicas = lm._reader.replicas
     replicas.runner()._spare.clear()
