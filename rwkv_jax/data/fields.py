@@ -35,12 +35,11 @@ class Fields:
         return (self.text, MESSAGES) if self.text == "text" else (self.text,)
 
     def columns(self, names: Sequence[str]) -> list[str]:
-        """Those of a file's columns that must be read."""
+        """Those of a file's columns that hold the fields."""
         if self.keep_all:
             return list(names)
         text = next((text for text in self.texts if _route(tuple(names), text)), self.text)
-        fields = text, self.id or "id", *self.required, *[TOOLS] * self.chats
-        routes = (_route(tuple(names), wanted) for wanted in fields)
+        routes = (_route(tuple(names), wanted) for wanted in (text, self.id or "id", *self.required))
         return list(dict.fromkeys(route[0] for route in routes if route))
 
     def text_columns(self, names: Sequence[str]) -> list[str]:

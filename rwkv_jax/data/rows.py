@@ -1,6 +1,7 @@
 """Reading any source as a stream of rows."""
 
 import json
+import os
 from collections.abc import Generator
 from contextlib import closing
 from itertools import islice
@@ -62,14 +63,17 @@ def read_rows(source: Source, fields: Fields, first: int = 0) -> Generator[Row, 
             id, text, context, kept = None, None, None, dict.fromkeys(fields.keep)
             try:
                 id, kept = pick(record, fields.id or "id"), _kept(record, fields)
-                text = _text(record, fields.texts, fields.chats)
+                text = _text(record, fields.texts)
                 if fields.context is not None:
-                    context = _text(record, (fields.context,), fields.chats, is_prompt=True)
-                if fields.chats and (is_chat(text) or is_chat(context)):
-                    chat = [text, context, _tools(record)]
-                    text, context, kept[TOOLS] = (
-                        _as_written(chat) if source.format in columnar.FORMATS else chat
-                    )
+                    context = _text(record, (fields.context,))
+                if is_chat(text) or is_chat(context):
+                    chat = with_tools(text, context, record, from_arrow=source.format in columnar.FORMATS)
+                    if fields.chats:
+                        text, context, kept[TOOLS] = chat
+                    elif not _is_writable(texts := list(chat_as_texts(*chat))):
+                        raise ValueError("the conversation holds a lone surrogate, which is not text")
+                    else:
+                        text, context = texts
             except ValueError as fault:
                 error = error or str(fault)
             if not (_is_writable(id) and (not kept or all(map(_is_writable, (*kept, *kept.values()))))):
@@ -112,17 +116,31 @@ def is_chat(value: Any) -> bool:
     return isinstance(value, list | tuple | np.ndarray) and len(value) > 0 and isinstance(value[0], dict)
 
 
-def chat_as_text(value: Any, *, is_prompt: bool = False) -> Any:
-    """A list of messages as the text of that conversation, and anything else as it is.
+def with_tools(text: Any, context: Any, record: dict[str, Any], *, from_arrow: bool) -> list[Any]:
+    """The text, context and tools of a row that holds a conversation. ValueError if the tools are bad."""
+    chat = [text, context, _tools(record)]
+    return _as_written(chat) if from_arrow else chat
 
-    Every model gets the same text, so that their scores can be compared. A prompt ends where a reply begins.
+
+def chat_as_texts(text: Any, context: Any, tools: Any) -> tuple[Any, Any]:
+    """A row's text and context, with its messages written out. ValueError if they are no conversation.
+
+    Every model gets the same text, so that their scores can be compared. A context ends where a reply begins.
     """
-    if not is_chat(value):
-        return value
-    template = choose_template("world")
-    text = template.render(value)
-    is_asked = value[-1]["role"] != "assistant"
-    return text.removesuffix(template.assistant).rstrip() if is_asked and not is_prompt else text
+    template, earlier = choose_template("world"), context if is_chat(context) else []
+    try:
+        prompt = template.render(earlier, tools=tools) if earlier else context
+        if not is_chat(text):
+            return text, prompt
+        whole = template.render([*earlier, *text], tools=tools)
+    except UsageError as error:
+        raise ValueError(f"the row is not a conversation. {error}") from None
+    if text[-1]["role"] != "assistant" or text[-1].get("tool_calls"):
+        whole = whole.removesuffix(template.assistant).rstrip()
+    if not earlier:
+        return whole, context
+    prompt = os.path.commonprefix([prompt, whole])  # noqa: RUF071
+    return whole.removeprefix(prompt), prompt
 
 
 def _read_first(source: Source, fields: Fields) -> None:
@@ -141,7 +159,7 @@ def _kept(record: dict[str, Any], fields: Fields) -> dict[str, Any]:
 def _tools(record: dict[str, Any]) -> Any:
     """Data sets often hold them as JSON text, since schemas have no one type."""
     if not isinstance(tools := pick(record, TOOLS), str):
-        return tools
+        return None if isinstance(tools, float) else tools  # pandas has NaN for a missing value.
     try:
         return json.loads(tools.strip() or "null")
     except (ValueError, RecursionError) as error:
@@ -152,20 +170,15 @@ def _as_written(value: Any) -> Any:
     """Arrow gives each object the keys of all the others in its column, as nulls."""
     if isinstance(value, dict):
         return {key: _as_written(x) for key, x in value.items() if x is not None}
-    return list(map(_as_written, value)) if isinstance(value, list) else value
+    return list(map(_as_written, value)) if isinstance(value, list | tuple | np.ndarray) else value
 
 
-def _text(record: dict[str, Any], names: tuple[str, ...], chats: bool, is_prompt: bool = False) -> str | list:
+def _text(record: dict[str, Any], names: tuple[str, ...]) -> str | list:
     """The value of the first of these fields that has one. ValueError if it is no text."""
     for name in names:
         if (value := pick(record, name)) is None:
             continue
-        if isinstance(value, list):
-            try:
-                value = value if chats else chat_as_text(value, is_prompt=is_prompt)
-            except UsageError as error:
-                raise ValueError(f"field {name!r} is not a conversation. {error}") from None
-        elif not isinstance(value, str):
+        if not isinstance(value, str | list):
             raise ValueError(f"field {name!r} is of type {type(value).__name__}, not text or a list of ids")
         if isinstance(value, str) and not _is_writable(value):
             raise ValueError(f"field {name!r} holds a lone surrogate, which is not text")

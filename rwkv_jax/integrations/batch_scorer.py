@@ -16,7 +16,7 @@ import numpy as np
 from rwkv_jax import __version__
 from rwkv_jax.checkpoints.sources import list_models, locate
 from rwkv_jax.data.fields import Fields, apart_from, dotted_names, pick
-from rwkv_jax.data.rows import chat_as_text
+from rwkv_jax.data.rows import chat_as_texts, is_chat, with_tools
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.errors import RWKVError, UsageError
 from rwkv_jax.jobs.scoring.corpus import encode_row
@@ -97,10 +97,11 @@ class BatchScorer:
         context = None if fields.context is None else pick(row, fields.context)
         if not (is_iterable(text) and (fields.context is None or is_iterable(context))):
             return Document(error="the text or its context is missing")
-        try:
-            text, context = chat_as_text(text), chat_as_text(context, is_prompt=True)
-        except UsageError as error:
-            return Document(error=str(error))
+        if is_chat(text) or is_chat(context):
+            try:
+                text, context = chat_as_texts(*with_tools(text, context, row, from_arrow=True))
+            except ValueError as error:
+                return Document(error=str(error))
         return encode_row(encoder, text, context)
 
     def _columns(self, batch: Any) -> dict[str, Any]:

@@ -57,3 +57,18 @@ def numbered(count):
 
 
 every_table = pytest.mark.parametrize("format", ["jsonl", "json", "csv", "tsv", "parquet", "arrow"])
+
+
+def _calling(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+
+# In Arrow, each of these rows gains the other's keys.
+CALLING = [{"messages": _calling({"a": "x"}), "tools": [{"name": "f"}]}, {"messages": _calling({"b": "y"})}]
+CALLING_TEXTS = [
+    'System: Tools:\n[{"name": "f", "parameters": {"type": "object", "properties": {}}}]\n'
+    "Return only a JSON function call.\n\n"
+    'User: Hi\n\nAssistant: ```json\n{"name": "f", "arguments": {"a": "x"}}\n```',
+    'User: Hi\n\nAssistant: ```json\n{"name": "f", "arguments": {"b": "y"}}\n```',
+]

@@ -12,7 +12,17 @@ from rwkv_jax.data.finding import find_sources
 from rwkv_jax.data.formats import json_values
 from rwkv_jax.data.rows import Fields, check_fields, read_rows, spool_checked
 from rwkv_jax.errors import DataError
-from tests.data.samples import COMPRESS, encode, every_table, numbered, pairs, parquet, read
+from tests.data.samples import (
+    CALLING,
+    CALLING_TEXTS,
+    COMPRESS,
+    encode,
+    every_table,
+    numbered,
+    pairs,
+    parquet,
+    read,
+)
 
 AWKWARD = [
     " lead ",
@@ -343,6 +353,23 @@ def test_a_conversation_is_read_as_its_text(save, format):
         True,
     )
     assert read(source, text="reply", context="messages")[1].context == "User: Hi\n\nAssistant:"
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_a_context_and_a_text_of_messages_are_one_conversation(save, format):
+    ask, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}
+    halves = [([ask], [answer]), ([ask, answer], [ask, answer]), ([ask], [ask])]
+    source = save(f"a.{format}", encode([{"prompt": a, "completion": b} for a, b in halves], format))
+    assert [(row.context, row.text) for row in read(source, text="completion", context="prompt")] == [
+        ("User: Hi\n\nAssistant:", " Yes?"),
+        ("User: Hi\n\nAssistant: Yes?", "\n\nUser: Hi\n\nAssistant: Yes?"),
+        ("User: Hi\n\n", "User: Hi"),
+    ]
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_a_conversation_has_its_own_tools_and_arguments(save, format):
+    assert [row.text for row in read(save(f"a.{format}", encode(CALLING, format)))] == CALLING_TEXTS
 
 
 @every_table

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas
+import pyarrow as pa
 import pytest
 
 import rwkv_jax as rj
 from rwkv_jax.integrations import batch_scorer
+from tests.data.samples import CALLING, CALLING_TEXTS
 
 TEXTS = ["One.", "", "Three, é", "Four " * 5, "5", "Six"]
 
@@ -96,6 +98,12 @@ def test_each_kind_of_batch_scores_as_the_model_does(checkpoint, lm, monkeypatch
     got = rj.BatchScorer(checkpoint, dtype="float32", max_tokens=2)(["One.", [1, 999], 5, [7]])
     assert (got["n_tokens"].tolist(), "999" in got["error"][1]) == ([2, 0, 0, 1], True)
     assert (len(batch_scorer._models), len(pickle.dumps(scorer)) < 1000) == (1, True)
+
+
+def test_conversations_from_arrow_score_as_their_texts_do(checkpoint, lm):
+    scorer, table = rj.BatchScorer(checkpoint, dtype="float32"), pa.Table.from_pylist(CALLING)
+    for batch in (table.to_pydict(), table.to_pandas(), pandas.DataFrame(CALLING)):
+        np.testing.assert_allclose(scorer(batch)["logprob"], lm.score(CALLING_TEXTS).logprob, rtol=1e-4)
 
 
 def test_texts_follow_a_merged_tuned_state(lm, tmp_path, monkeypatch):

@@ -173,6 +173,16 @@ def test_a_shard_with_no_rows_has_its_columns_and_is_finished(tmp_path, lm, suff
     assert rj.filter_files(out, tmp_path / "o.jsonl", best=1).kept == 0
 
 
+@pytest.mark.parametrize("format", ["jsonl", "json"])
+def test_keeping_no_row_keeps_the_columns(tmp_path, lm, format):
+    (source := tmp_path / f"a.{format}").write_bytes(encode([{"n": 1, "text": "One."}], format))
+    lm.score_files(source, scores := tmp_path / "s.parquet", **LANES)
+    for name in ("o.parquet", "o.csv"):
+        assert rj.filter_files(scores, tmp_path / name, max=-1).kept == 0
+    assert pq.read_schema(tmp_path / "o.parquet") == pa.schema({"n": pa.int64(), "text": pa.string()})
+    assert (tmp_path / "o.csv").read_bytes() == b"n,text\r\n"
+
+
 def test_a_field_that_is_not_text_is_copied_or_named(tmp_path, lm):
     source = jsonl(tmp_path / "a.jsonl", [{"text": "a", "title": "\ud800"}])
     lm.score_files(source, tmp_path / "s.csv", **LANES)

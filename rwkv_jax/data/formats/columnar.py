@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rwkv_jax.data import formats
-from rwkv_jax.data.fields import Fields
+from rwkv_jax.data.fields import TOOLS, Fields, matches
 from rwkv_jax.data.formats import NOT_UTF8, Records, too_large
 from rwkv_jax.data.sources import Source, open_stored
 from rwkv_jax.data.urls import explained
@@ -116,7 +116,8 @@ def _opened(source: Source) -> Iterator[BinaryIO]:
 def _columns(schema: pa.Schema, source: Source, fields: Fields) -> list[str]:
     nested = (name for name, _ in field_types(schema) if name not in schema.names)
     fields.require([*schema.names, *dict.fromkeys(nested)], source.name, source.partitions)
-    return fields.columns(schema.names)
+    tools = (schema.names[place] for place in matches(TOOLS, schema.names))  # A conversation may need them.
+    return list(dict.fromkeys([*fields.columns(schema.names), *tools]))
 
 
 def _without_views(batch: pa.RecordBatch) -> pa.RecordBatch:

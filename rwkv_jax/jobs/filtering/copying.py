@@ -5,7 +5,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from rwkv_jax.data.formats import columnar, json_values
 from rwkv_jax.data.ranges import Span, files_in
 from rwkv_jax.data.rows import read_records
 from rwkv_jax.data.sources import Source
+from rwkv_jax.data.tables import Columns, as_table
 from rwkv_jax.errors import DataError
 from rwkv_jax.jobs.filtering.choice import Choice
 from rwkv_jax.jobs.filtering.scored import Scored
@@ -90,19 +91,30 @@ class Copier:
         if isinstance(batch[0], bytes):
             if not (source.partitions or isinstance(output, ParquetFile | CsvFile)):
                 return Block(b"\n".join([*kept, b""]), len(kept))
-            values = (json.loads(line.decode().rstrip()) for line in kept)
-            records = (x if isinstance(x, dict) else {self.scored.fields.text: x} for x in values)
-            kept = [record | source.partitions | record for record in records]
+            kept = [self._parsed(source, line) for line in kept]
         if source.format in ("csv", "tsv"):
             # From one spreadsheet's file to another, cells stay as they are.
             return output.encode(kept, dict.fromkeys(batch[0]), guarded=False)
         try:
-            return output.encode(kept, {})
+            return output.encode(kept, self._columns_if_empty(source, batch))
         except (UnicodeEncodeError, RecursionError) as error:
             raise DataError(
                 f"A row of {source.name} has a field that is not valid Unicode, or is nested too deep. "
                 "Write JSON Lines, which keeps each line as it is."
             ) from error
+
+    def _parsed(self, source: Source, line: bytes) -> dict[str, Any]:
+        value = json.loads(line.decode().rstrip())
+        record = value if isinstance(value, dict) else {self.scored.fields.text: value}
+        return record | source.partitions | record
+
+    def _columns_if_empty(self, source: Source, batch: list[Any]) -> Columns:
+        """Readers take a folder's columns from its first file, so one that keeps no row needs them too."""
+        for row in batch if self.choice.cutoff is None else ():
+            with suppress(ValueError, RecursionError):  # A bad row.
+                table = as_table([self._parsed(source, row) if isinstance(row, bytes) else row], {})
+                return dict(zip(table.column_names, table.schema.types, strict=True))
+        return {}
 
     def _from_table(self, source: Source, table: pa.Table) -> Block:
         for name, value in source.partitions.items():
