@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from rwkv_jax.model.projections import Dense, LoRA, Projection, is_projection
-from rwkv_jax.model.quantized import NF4_LEVELS, Int8Rows, NF4Blocks
+from rwkv_jax.model.quantized import NF4_LEVELS, Fp8Rows, Int8Rows, NF4Blocks
 from rwkv_jax.ops.fused import grouped, matmul, matrices, matvec
 from rwkv_jax.ops.fused.chain import Chain
-from rwkv_jax.ops.fused.launch import F32
+from rwkv_jax.ops.fused.float8 import Float8, to_float8
+from rwkv_jax.ops.fused.launch import BF16, F32
 from rwkv_jax.ops.fused.matvec import Product
 from rwkv_jax.ops.fused.mixes import Tokens
 
@@ -59,6 +62,19 @@ def added(chain: Chain, x: Tokens, matrix: Projection, y: Tokens) -> Tokens:
     return finish(chain, [job])[0]
 
 
+def input_of(chain: Chain, matrix: Projection, item: Any) -> Any:
+    """Tokens, or a product's result, as `matrix` takes them."""
+    if not takes_float8(matrix):
+        return finish(chain, [item])[0]
+    if isinstance(item, Product) and isinstance(item.x, Float8):
+        return to_float8(_float8_sums(item.matrix, item.x), (item.x.scale, item.matrix.scale), item.then)
+    return to_float8(finish(chain, [item])[0])
+
+
+def takes_float8(matrix: Any) -> bool:
+    return isinstance(matrix, Fp8Rows) and matrix.is_native
+
+
 def in_parts(chain: Chain, matrix: Projection, y: Tokens) -> Float[Array, "M parts*D"]:
     return finish(chain, [Product(matrix, y, dtype=F32, parts=PARTS)])[0]
 
@@ -72,7 +88,7 @@ def multiply(job: Product) -> Array:
         return matmul.product_then([(x, matrix.weight) for x, matrix in terms], job.then)
     y = job.onto
     for x, matrix in terms:  # Written in this order, each sum is part of its product.
-        term = matrix(x, F32 if job.then and is_narrow else job.dtype)
+        term = _times(matrix, x, F32 if job.then and is_narrow else job.dtype)
         y = term if y is None else term + y
     assert y is not None
     return (job.then(y.astype(F32)) if job.then else y).astype(job.dtype)
@@ -106,6 +122,16 @@ def are_few(tokens: int, part: Any, wide: Any) -> bool:
 
 def is_large(projection: Any, tokens: int) -> bool:
     return type(projection) is Dense and tokens >= MANY and matmul.fits(tokens, projection.weight)
+
+
+def _times(matrix: Any, x: Tokens | Float8, dtype: DTypeLike) -> Array:
+    if not isinstance(x, Float8):
+        return matrix(x, dtype)
+    return (_float8_sums(matrix, x) * x.scale[:, None] * matrix.scale).astype(dtype)
+
+
+def _float8_sums(matrix: Fp8Rows, x: Float8) -> Float[Array, "M Out"]:
+    return jnp.einsum("ti,oi->to", x.steps, matrix.codes.view(x.steps.dtype), preferred_element_type=BF16)
 
 
 def _is_adapted(job: Product) -> bool:

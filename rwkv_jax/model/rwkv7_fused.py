@@ -25,10 +25,12 @@ from rwkv_jax.ops.fused.launch import BF16, F32
 from rwkv_jax.ops.fused.matvec import Blend, Product
 from rwkv_jax.ops.fused.mixes import Shifted, Tokens, mixes, step_mixes
 from rwkv_jax.ops.segments import NO_SLOT, Segments
+from rwkv_jax.ops.wkv7.modes import interpreting
 
 LONG_STEP = 2048  # From this many tokens on, every step takes the same kernels.
 SMALL_BATCH = 64  # Up to this many rows, a layer's time is mostly the reading of its weights.
 _FEWEST_THAT_LAG = 64
+_ADA = (8, 9)
 _MOST_HEADS_IN_A_CHAIN = 512  # Of all rows together.
 
 
@@ -51,7 +53,7 @@ def prepare(layers: tuple[Block, ...]) -> tuple[Block, ...]:
 
 
 def _native(node: Any) -> Any:
-    has_fp8 = devices.cuda_capability(devices.default_device()) >= (8, 9)  # From Ada on.
+    has_fp8 = bool(interpreting()) or devices.cuda_capability(devices.default_device()) >= _ADA
     return node.replace(is_native=has_fp8) if isinstance(node, Fp8Rows) else node
 
 
@@ -86,14 +88,19 @@ def run_block(
     """A prepared layer, on segments. What it hands on is its own values."""
     att, ffn, chain, slots = layer.att, layer.ffn, Chain(), (segments.sources[0], segments.targets[0])
     x, first_v = x[0], jnp.zeros_like(x[0]) if first_v is None else first_v[0]
-    blends, att_shift = mixes(_shifted(x, layer.att_norm, state.att_shift), _shares(att), *slots)
+    # In float8, the values' blend is made twice, since a low-rank map takes it unrounded.
+    shares = _shares(att) + [att.mix_v] * products.takes_float8(att.value)
+    in_float8 = [products.takes_float8(matrix) for matrix in (att.receptance, att.key, att.value)]
+    in_float8 += [False] * len(shares[3:])
+    blends, att_shift = mixes(_shifted(x, layer.att_norm, state.att_shift), shares, in_float8, *slots)
     projected = _project(att, blends, first_v, functools.partial(products.multiply_all, chain))
     projected = Projected(*products.finish(chain, projected))
     y, wkv = head_sequence(projected, _channels(att), att.epsilon, state.wkv, segments)
-    x = products.added(chain, x, att.output, y)
+    x = products.added(chain, x, att.output, products.input_of(chain, att.output, y))
 
-    (xk,), ffn_shift = mixes(_shifted(x, layer.ffn_norm, state.ffn_shift), [ffn.mix], *slots)
-    (hidden,) = products.finish(chain, [Product(ffn.key, xk, then=_squared_relu)])
+    source = _shifted(x, layer.ffn_norm, state.ffn_shift)
+    (xk,), ffn_shift = mixes(source, [ffn.mix], [products.takes_float8(ffn.key)], *slots)
+    hidden = products.input_of(chain, ffn.value, Product(ffn.key, xk, then=_squared_relu))
     x = products.added(chain, x, ffn.value, hidden)
     return x[None], projected.v[None], BlockState(att_shift, wkv, ffn_shift)
 
@@ -256,12 +263,12 @@ def _project(
     att: Any, blends: list[Any], first_v: Tokens, multiply: Callable[[list[Product]], list[Array]]
 ) -> Projected:
     """The low-rank maps' second halves are left as products to be done."""
-    xr, xk, xv, xw, xa, xg = blends
+    xr, xk, xv, xw, xa, xg, *unrounded_v = blends
     maps = [
         (att.decay, xw, _tanh),
         (att.rate, xa, None),
         (att.gate, xg, jax.nn.sigmoid),
-        (att.residual, xv, None),
+        (att.residual, unrounded_v[0] if unrounded_v else xv, None),
     ]
     downs = [Product(low.down, x, then=then) for low, x, then in maps]
     *narrow, r, k, v = multiply([*downs, *map(Product, (att.receptance, att.key, att.value), (xr, xk, xv))])

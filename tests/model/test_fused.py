@@ -20,6 +20,7 @@ from rwkv_jax.ops.segments import Segments
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7 import parts
 from tests.checks import assert_identical, numbers, random_ids, relative_error
+from tests.model.test_quantized import as_fp8
 
 pytestmark = pytest.mark.usefixtures("kernel")
 
@@ -188,6 +189,32 @@ def test_portable_int8_products_round_only_their_sums(portable):
     x, matrix = normal(0, 24, 192), quantized("int8", Dense(normal(1, 64, 192)))
     got = jax.jit(fusing.fused_blocks().logits)(matrix, x)
     assert relative_error(got, np.asarray(x, np.float64) @ np.asarray(matrix.matrix(), np.float64).T) < 1e-6
+
+
+@pytest.mark.parametrize("width", [256, 72])
+def test_tokens_are_rounded_to_float8_each_by_its_own_scale(width):
+    from rwkv_jax.ops.fused.float8 import to_float8
+
+    x = np.array(normal(0, 5, width)) * np.array([[1], [2**20], [2**-20], [0], [1]], jnp.bfloat16)
+    x[4, 7] = np.nan
+    scales = np.float32(2 ** np.arange(5)), np.float32(2 ** (np.arange(width) % 3))
+    exact = np.float32(x), np.abs(np.float32(x) * scales[0][:, None] * scales[1])
+    for got, wanted in zip((to_float8(x), to_float8(x, scales, jnp.abs)), exact, strict=True):
+        values = np.float32(got.steps) * np.float32(got.scale)[:, None]
+        np.testing.assert_allclose(values[:4], as_fp8(wanted[:4]), rtol=1e-6)
+        assert np.isnan(values[4]).any()
+
+
+def test_reading_in_float8_is_as_near_to_the_plain_block_as_its_own_rounding(wide):
+    def in_fp8(part):
+        return part.replace(**{n: quantized("fp8", x) for n, x in vars(part).items() if type(x) is Dense})
+
+    layer = wide.layers[1]
+    trial = fusing_check.make_trial(layer.replace(att=in_fp8(layer.att), ffn=in_fp8(layer.ffn)), 1, 128)
+    fused, exact = fusing_check.fused_trial(trial), fusing_check.plain_trial(trial)
+    plain = run_block(trial.layer, trial.x, trial.first_v, trial.state, trial.span, "rnn")
+    for name, own in fusing_check._by_name(trial, *plain).items():
+        assert relative_error(fused[name], exact[name]) < 1.2 * relative_error(own, exact[name])
 
 
 def test_large_products_are_finished_as_in_numpy():

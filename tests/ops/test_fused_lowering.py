@@ -13,6 +13,8 @@ import rwkv_jax as rj
 from rwkv_jax import devices
 from rwkv_jax.model import fusing
 from rwkv_jax.model.model import map_weights, outline
+from rwkv_jax.model.projections import Dense
+from rwkv_jax.model.quantized import Fp8Rows
 from rwkv_jax.model.quantizing import quantize_matrix
 from rwkv_jax.ops.segments import Segments
 
@@ -104,6 +106,17 @@ def test_only_cards_that_have_float8_multiply_in_it(monkeypatch, capability, is_
         lambda layer, x: fusing.fused_blocks().prepare((layer,))[0].ffn.key(x), layer, like(16, 768)
     )
     assert bool(re.search(r"dot_general.*f8E4M3FN", text)) == is_native
+
+
+@pytest.mark.parametrize("width", [min(BY_WIDTH), max(BY_WIDTH)])
+def test_reading_in_float8(hopper, width):
+    def in_fp8(matrix):
+        codes, scale = like(*matrix.shape, dtype=jnp.int8), like(matrix.shape[0], dtype=jnp.float32)
+        return Fp8Rows(codes, scale, like(16, dtype=jnp.uint8), matrix.shape)
+
+    model, is_dense = abstract(width), lambda node: isinstance(node, Dense)
+    layers = jax.tree.map(lambda x: in_fp8(x) if is_dense(x) else x, model.layers, is_leaf=is_dense)
+    assert reading(model.replace(layers=layers), 4096, 32) == 5
 
 
 def test_portable_int8_products_do_not_subtract_in_bfloat16(ampere):

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused.chain import Chain, Wait
+from rwkv_jax.ops.fused.float8 import Float8
 from rwkv_jax.ops.fused.launch import BF16, F32, flat, kernel, load, rounded
 from rwkv_jax.ops.segments import BAND
 from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
@@ -60,8 +61,12 @@ def keep_newest(now: Array, slot: Array, newest: Ref) -> None:
 
 
 def mixes(
-    source: Shifted, shares: Sequence[Vector], sources: Int[Array, " M"], targets: Int[Array, " M"]
-) -> tuple[list[Tokens], Float[Array, "slots D"]]:
+    source: Shifted,
+    shares: Sequence[Vector],
+    in_float8: Sequence[bool],
+    sources: Int[Array, " M"],
+    targets: Int[Array, " M"],
+) -> tuple[list[Tokens | Float8], Float[Array, "slots D"]]:
     """The normed tokens, each moved toward its predecessor by each share; and the next `last`.
 
     `sources` and `targets` are as in `Segments`. A program takes one band, so only its first token can
@@ -88,7 +93,8 @@ def mixes(
         lax.fori_loop(0, BAND, lambda index, carry: step(first + index, *carry), (previous, token))
 
     newest = jax.new_ref(source.last)
-    run = kernel(norm_and_shift, [source.x] * len(shares), {"band": length // BAND})
+    blends = [Float8.like(source.x) if is_rounded else source.x for is_rounded in in_float8]
+    run = kernel(norm_and_shift, blends, {"band": length // BAND})
     return run(source, list(shares), sources, targets, newest), jax.freeze(newest)
 
 
