@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import os
 import random
@@ -6,6 +7,7 @@ import secrets
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from typer.testing import CliRunner
@@ -55,6 +57,21 @@ def private_cache(tmp_path_factory):
     """Commands that the tests start share a compilation cache, and leave the user's alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreters():
+    """Pallas's interpreters call the host at each access. Most of their time would go to making arrays."""
+    index = functools.cache(lambda value: jax.device_put(np.int32(value)))
+
+    def call(*arguments, callback, **_):
+        given = (index(int(x)) if (x.shape, x.dtype) == ((), np.int32) else np.array(x) for x in arguments)
+        return jax.tree.map(np.asarray, callback(*given))
+
+    with pytest.MonkeyPatch.context() as patch:
+        if devices.on_cpu():
+            patch.setattr("jax._src.callback.io_callback_impl", call)
         yield
 
 

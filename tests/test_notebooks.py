@@ -47,7 +47,7 @@ def test_notebook_runs(path, tmp_path, tmp_path_factory, monkeypatch, request):
     # The notebooks compile much the same programs, so they share them, across workers too.
     base = tmp_path_factory.getbasetemp()
     shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "notebook-programs"
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(shared))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", os.environ.get("JAX_COMPILATION_CACHE_DIR", str(shared)))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
