@@ -72,7 +72,7 @@ def input_of(chain: Chain, matrix: Projection, item: Any) -> Any:
 
 
 def takes_float8(matrix: Any) -> bool:
-    return isinstance(matrix, Fp8Rows) and matrix.is_native
+    return isinstance(matrix, Fp8Rows) and matrix.is_native and matrix.shape[1] % grouped.MULTIPLE == 0
 
 
 def in_parts(chain: Chain, matrix: Projection, y: Tokens) -> Float[Array, "M parts*D"]:

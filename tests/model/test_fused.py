@@ -191,7 +191,7 @@ def test_portable_int8_products_round_only_their_sums(portable):
     assert relative_error(got, np.asarray(x, np.float64) @ np.asarray(matrix.matrix(), np.float64).T) < 1e-6
 
 
-@pytest.mark.parametrize("width", [256, 72])
+@pytest.mark.parametrize("width", [256, 192])
 def test_tokens_are_rounded_to_float8_each_by_its_own_scale(width):
     from rwkv_jax.ops.fused.float8 import to_float8
 

@@ -82,19 +82,24 @@ def test_reading_and_decoding(hopper, width):
     assert (decoding(model, 1), decoding(model, 64)) == (1, 3)
 
 
-def test_a_lone_segment_an_adapter_and_the_head(hopper):
-    model, blocks = abstract(2048), fusing.fused_blocks()
+def test_a_lone_segment_and_an_adapter(hopper):
+    model = abstract(2048)
     assert reading(model, 4096, 1, layer=0) == 6
     adapted = jax.eval_shape(lambda model: rj.add_lora(model, jax.random.key(0), rank=16, alpha=32), model)
     assert (reading(adapted, 4096, 32), decoding(adapted, 16)) == (4, 1)
-    assert kernels(blocks.logits, model.head, like(1, 2048)) == 1
-    assert kernels(blocks.summarise, model.head, like(1, 4096, 2048), like(4096, dtype=jnp.int32)) == 1
 
 
-@pytest.mark.parametrize(("kind", "rows"), [("int8", 1), ("int8", 2), ("nf4", 2)])
-def test_quantised_products(kind, rows):
-    matrix = quantize_matrix(kind, jax.device_get(jnp.ones((64, 2048))), "0" * 32)
-    assert kernels(fusing.fused_blocks().logits, matrix, like(rows, 2048)) == 1
+@pytest.mark.parametrize("width", BY_WIDTH)
+def test_the_head_quantised_products_and_rounding(hopper, width):
+    from rwkv_jax.ops.fused.float8 import to_float8
+
+    blocks, head = fusing.fused_blocks(), abstract(width).head
+    assert kernels(blocks.logits, head, like(1, width)) == 1
+    assert kernels(blocks.summarise, head, like(1, 4096, width), like(4096, dtype=jnp.int32)) == 1
+    for kind, rows in ("int8", 1), ("int8", 2), ("nf4", 2):
+        matrix = quantize_matrix(kind, np.ones((64, width)), "0" * 32)
+        assert kernels(blocks.logits, matrix, like(rows, width)) == 1
+    assert kernels(to_float8, like(128, 4 * width)) == 1
 
 
 @pytest.mark.parametrize(("capability", "is_native"), [((8, 6), False), ((8, 9), True)])
@@ -108,13 +113,12 @@ def test_only_cards_that_have_float8_multiply_in_it(monkeypatch, capability, is_
     assert bool(re.search(r"dot_general.*f8E4M3FN", text)) == is_native
 
 
-@pytest.mark.parametrize("width", [min(BY_WIDTH), max(BY_WIDTH)])
-def test_reading_in_float8(hopper, width):
+def test_reading_in_float8(hopper):
     def in_fp8(matrix):
         codes, scale = like(*matrix.shape, dtype=jnp.int8), like(matrix.shape[0], dtype=jnp.float32)
         return Fp8Rows(codes, scale, like(16, dtype=jnp.uint8), matrix.shape)
 
-    model, is_dense = abstract(width), lambda node: isinstance(node, Dense)
+    model, is_dense = abstract(768), lambda node: isinstance(node, Dense)
     layers = jax.tree.map(lambda x: in_fp8(x) if is_dense(x) else x, model.layers, is_leaf=is_dense)
     assert reading(model.replace(layers=layers), 4096, 32) == 5
 

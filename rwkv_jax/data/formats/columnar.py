@@ -116,8 +116,11 @@ def _opened(source: Source) -> Iterator[BinaryIO]:
 def _columns(schema: pa.Schema, source: Source, fields: Fields) -> list[str]:
     nested = (name for name, _ in field_types(schema) if name not in schema.names)
     fields.require([*schema.names, *dict.fromkeys(nested)], source.name, source.partitions)
-    tools = (schema.names[place] for place in matches(TOOLS, schema.names))  # A conversation may need them.
-    return list(dict.fromkeys([*fields.columns(schema.names), *tools]))
+    columns = fields.columns(schema.names)
+    texts = fields.text_columns(schema.names)
+    if any(pa.types.is_nested(field.type) for field in schema if field.name in texts):  # Perhaps messages.
+        columns += (schema.names[place] for place in matches(TOOLS, schema.names))
+    return list(dict.fromkeys(columns))
 
 
 def _without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
