@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int8, UInt8
 
 from rwkv_jax import devices
 from rwkv_jax.model.layers import stored
-from rwkv_jax.ops.matmul import einsum
+from rwkv_jax.ops.matmul import FP8, FP8_MAX, einsum
 from rwkv_jax.ops.streamed import FEW_TOKENS, can_stream, project, streamed_product
 
 NF4_BLOCK = 64
@@ -24,7 +24,6 @@ NF4_LEVELS = np.array([
 ], np.float32)  # fmt: skip
 # Each byte's two levels. The earlier weight is in the low half.
 _NF4_PAIRS = np.stack([np.tile(NF4_LEVELS, 16), np.repeat(NF4_LEVELS, 16)], -1)
-FP8, FP8_MAX = jnp.float8_e4m3fn, 448
 _CPU_TILE = 2**20
 _TIE_HOLDS = (0, 12, 2)
 

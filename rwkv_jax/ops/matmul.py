@@ -12,6 +12,8 @@ from jaxtyping import Array
 
 from rwkv_jax import devices
 
+FP8, FP8_MAX = jnp.float8_e4m3fn, 448
+
 
 def einsum(spec: str, x: Array, y: Array, *, out: DTypeLike = jnp.float32) -> Array:
     """Multiply in `x`'s dtype. Float32 means float32: accelerators default to less."""

@@ -10,9 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from rwkv_jax.ops.fused.launch import F32, flat, kernel, load, rounded, store
+from rwkv_jax.ops.matmul import FP8, FP8_MAX
 
-FP8 = jnp.float8_e4m3fn
-_LARGEST = float(jnp.finfo(FP8).max)
 _SMALLEST_SCALE = 1e-30  # Its reciprocal is finite.
 
 
@@ -31,7 +30,7 @@ class Float8(struct.PyTreeNode):
 
     def __setitem__(self, at: Array, token: Float[Array, " D"]) -> None:
         wide = token.astype(F32)
-        scale = jnp.maximum(jnp.abs(wide).max() / _LARGEST, _SMALLEST_SCALE)
+        scale = jnp.maximum(jnp.abs(wide).max() / FP8_MAX, _SMALLEST_SCALE)
         store(self.steps.at[at], (wide * (1 / scale)).astype(FP8))
         self.scale[at] = scale
 
