@@ -38,6 +38,7 @@ from rwkv_jax.text import Tokenizer
 GROUP = 16  # The slots that one call copies or predicts for.
 _FUSED_LANES = 32
 _SHORTEST_IN_PARTS, _MOST_IN_TWO_CALLS = 4096, 1152  # Tokens in a fused step.
+_SKIPPING_SHARE = 8  # The copy that speeds up one row may take this fraction of the free memory.
 
 _serials = itertools.count()
 faults: dict[Hashable, str] = {}  # Why the fused kernels failed, by the kind of model and of work.
@@ -288,18 +289,27 @@ class Runner:
             layers=jax.device_put(fused_blocks().prepare(self._plain.layers), self._sharding)
         )
 
+    @functools.cached_property
+    def _skipping(self) -> Model | None:
+        """The fused model for decoding one row, if there is one and memory to spare for it."""
+        size = fused_blocks().skipping_bytes(self._plain.layers)
+        if size is None or size > devices.free_bytes() / _SKIPPING_SHARE:
+            return None
+        return self._fused.replace(layers=fused_blocks().skipping(self._fused.layers))
+
     def _run(
         self, work: str, what: str, shape: Hashable, stream: tuple[int, int], run: Callable[..., Any]
     ) -> Any:
         """Call `run`, having compiled its programs. If the fused ones fail, the plain ones run."""
         is_fused = self._is_fused and (self._kind, work) not in faults
-        model, mode = (self._fused, FUSED) if is_fused else (self._plain, self._mode)
-        key = self._kind[1:], self.tuning, work, shape, mode
+        skipping = self._skipping if is_fused and stream == (1, 1) else None
+        model, mode = (skipping or self._fused, FUSED) if is_fused else (self._plain, self._mode)
+        key = self._kind[1:], self.tuning, work, (shape, skips := skipping is not None), mode
         if key not in self._compiled and self._mesh is None:
             try:
                 calls = functools.partial(run, model=model, mode=mode)
                 self._compiled[key] = (
-                    self._compile_fused(what, calls, stream)
+                    self._compile_fused(what, calls, stream, skips)
                     if is_fused
                     else compile_all(what, calls, self._sharding, False)
                 )
@@ -316,7 +326,7 @@ class Runner:
         executables = iter(self._compiled[key])
         return run(lambda _, *arguments, **static: next(executables)(*arguments), model, mode)
 
-    def _compile_fused(self, what: str, calls: Callable[..., Any], stream: tuple[int, int]) -> list[Any]:
+    def _compile_fused(self, what: str, calls: Callable[..., Any], stream: tuple[int, int], skips: bool) -> list[Any]:
         """With the first step to take some kernels, compare each kind of block with the plain one."""
         if interpreting():  # A trial would take minutes.
             return compile_all(what, calls, self._sharding, True)
@@ -324,14 +334,14 @@ class Runner:
         trials = {
             check: self.place(fusing_check.make_trial(layer, *shape))
             for kind, layer in fusing_check.kinds_of_layer(self._plain.layers).items()
-            if not has_passed(check := f"{kind} {shape}", self._sharding)
+            if not has_passed(check := f"{kind} {shape} {skips}", self._sharding)
         }
 
         def with_trials(call: Callable[..., Any]) -> None:
             calls(call)
             for trial in trials.values():
                 call(fusing_check.plain_trial, trial)
-                call(fusing_check.fused_trial, trial)
+                call(fusing_check.fused_trial, trial, skips=skips)
 
         executables = compile_all(what, with_trials, self._sharding, True)
         for check, trial in reversed(trials.items()):

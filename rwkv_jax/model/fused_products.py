@@ -16,6 +16,7 @@ from rwkv_jax.ops.fused.float8 import Float8, to_float8
 from rwkv_jax.ops.fused.launch import BF16, F32
 from rwkv_jax.ops.fused.matvec import Product
 from rwkv_jax.ops.fused.mixes import Tokens
+from rwkv_jax.ops.fused.sparse import Columns
 
 MANY = 1024  # From this many tokens on, a product costs only its arithmetic.
 # The tensor cores' kernel does not expand four bits. Otherwise it loses only with one token, and while a few
@@ -118,6 +119,15 @@ def are_few(tokens: int, part: Any, wide: Any) -> bool:
     if tokens > (_FEW_IN_FOUR_BITS if any(isinstance(p, NF4Blocks) for p in every) else most):
         return False
     return not any(p.shape[1] % matrices.MULTIPLE for p in _projections(wide))
+
+
+def can_skip(matrix: Any) -> bool:
+    return type(matrix) in (Dense, Int8Rows) and can_group(matrix, 8, PARTS)
+
+
+@jax.jit
+def by_columns(matrix: Projection) -> Columns:
+    return Columns.of(_matrix(matrix))
 
 
 def is_large(projection: Any, tokens: int) -> bool:

@@ -102,10 +102,11 @@ def _two_segments(size: int) -> tuple[Any, Any]:
 _jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
 
 
-@_jit
-def fused_trial(trial: Trial) -> dict[str, Array]:
+@functools.partial(_jit, static_argnames="skips")
+def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
     blocks = fused_blocks()
     layer = blocks.prepare((trial.layer,) * (1 if trial.layer.att.residual is None else 2))[-1]
+    layer = blocks.skipping([layer])[0] if skips else layer
     if isinstance(trial.span, Segments):
         return _by_name(trial, *blocks.run_block(layer, trial.x, trial.first_v, trial.state, trial.span))
     x, first_v, fed, lags = (

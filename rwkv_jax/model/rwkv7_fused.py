@@ -16,7 +16,7 @@ from rwkv_jax.model.layers import NORM_EPSILON, Norm
 from rwkv_jax.model.projections import Dense, LoRA, LowRank, Projection
 from rwkv_jax.model.quantized import Fp8Rows, is_quantized
 from rwkv_jax.model.rwkv7 import BlockState
-from rwkv_jax.ops.fused import grouped, matmul
+from rwkv_jax.ops.fused import grouped, matmul, sparse
 from rwkv_jax.ops.fused.chain import Chain, Counters, zero_counters
 from rwkv_jax.ops.fused.head_sequence import head_sequence
 from rwkv_jax.ops.fused.head_step import Lag, Update, behind_after, head_step, no_updates
@@ -50,6 +50,20 @@ def prepare(layers: tuple[Block, ...]) -> tuple[Block, ...]:
             down, up = _turned(node.down, node.up)
             nodes[index] = LowRank(down, up, node.bias)
     return jax.tree.map(_native, jax.tree.unflatten(structure, nodes), is_leaf=is_quantized)
+
+
+def skipping_bytes(layers: Sequence[Block]) -> int | None:
+    """The memory that `skipping` takes, or None if it cannot serve these layers."""
+    values = [layer.ffn.value for layer in layers]
+    rests = [layer.replace(ffn=layer.ffn.replace(value=None)) for layer in layers]
+    if all(map(products.can_skip, values)) and all(products.are_few(1, rest, rest.ffn) for rest in rests):
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(values))
+    return None
+
+
+def skipping(layers: Sequence[Block]) -> tuple[Block, ...]:
+    """Prepared layers for one row, which skip the neurons that are zero. That takes a copy of a matrix."""
+    return tuple(each.replace(ffn=each.ffn.replace(value=products.by_columns(each.ffn.value))) for each in layers)
 
 
 def _native(node: Any) -> Any:
@@ -154,6 +168,8 @@ def run_step(
         )
     )
     parts = jnp.zeros((len(x), products.PARTS * width), F32) if is_cut else None
+    if isinstance(value := layers[0].ffn.value, sparse.Columns):
+        parts = value.no_parts()
     passed = _Passed(x, parts, zero_counters() if is_small else None)
     behind: Any = lags and behind_after(lags.behind, fed, goes_on)
     after, kept = [], []
@@ -241,10 +257,11 @@ def _stages(
 
 
 def _stages_for_few(
-    chain: Chain, layer: Block, x: Any, _: Any, first_v: Tokens, state: Any, targets: Array, lag: Lag | None
+    chain: Chain, layer: Block, x: Any, parts: Any, first_v: Tokens, state: Any, targets: Array, lag: Lag | None
 ) -> tuple[Any, Any, Any]:
     """The same in five stages. Each program blends its own tokens, and each head ends its low-rank maps."""
     att, ffn, multiply = layer.att, layer.ffn, functools.partial(products.multiply_few, chain)
+    x = x if parts is None else sparse.add_parts(chain, x, parts)
     source = _shifted(x, layer.att_norm, state.att_shift)
     projected = _project(att, [Blend(source, share) for share in _shares(att)], first_v, multiply)
     pending = Projected(
@@ -255,6 +272,8 @@ def _stages_for_few(
 
     source = _shifted(x, layer.ffn_norm, state.ffn_shift)
     (hidden,) = multiply([Product(ffn.key, Blend(source, ffn.mix), then=_squared_relu)])
+    if parts is not None:
+        return x, sparse.product(chain, ffn.value, hidden, (source, targets)), projected.v
     (x,) = multiply([Product(ffn.value, hidden, onto=x)], (source, targets))
     return x, None, projected.v
 

@@ -301,3 +301,29 @@ def test_only_what_the_kernels_implement_is_fused(wide):
     for name in ("first_norm", "last_norm", "head"):
         changed = wide.replace(**{name: Own(getattr(wide, name).weight)})
         assert "parts of its own" in fusing.fusing_obstacle(changed)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "int8"])
+def test_skipping_zeros_reads_only_the_other_columns_and_rounds_only_the_sum(kind):
+    blocks, dense, stream = fusing.fused_blocks(), Dense(normal(1, 256, 128)), normal(2, 1, 256)
+    matrix = dense if kind == "bfloat16" else quantized(kind, dense)
+    weights = np.asarray(dense.weight if kind == "bfloat16" else matrix.matrix(), np.float64)
+    # The four programs have no input, all of theirs, only the last, and every third.
+    x = np.array(normal(0, 1, 128))
+    x[0, :32] = x[0, 64:95] = x[0, 96::3] = x[0, 97::3] = 0
+    if kind == "bfloat16":
+        matrix = Dense(jnp.where(x == 0, np.nan, dense.weight))
+
+    @jax.jit
+    def run(matrix, x, stream):
+        source = blocks.Shifted(stream, stream[0], stream[0], jax.new_ref(jnp.zeros((1, 256))), 1e-5)
+        columns, shift = blocks.products.by_columns(matrix), (source, jnp.zeros(1, jnp.int32))
+        parts = blocks.sparse.product(blocks.Chain(), columns, x, shift)
+        return parts, blocks.sparse.add_parts(blocks.Chain(), stream, parts)
+
+    parts, total = run(matrix, x, stream)
+    exact = np.asarray(x, np.float64) @ weights.T
+    assert relative_error(parts.sum(0), exact[0]) < 1e-6
+    assert relative_error(total, exact + np.asarray(stream, np.float64)) < 2**-8
+    x[0, 70] = np.nan
+    assert np.isnan(np.float32(run(matrix, x, stream)[1])).all()

@@ -53,7 +53,7 @@ class Matrix(struct.PyTreeNode):
         """What a program copies."""
         return [self.weights.at[own]]
 
-    def factor(self, own: pl.Slice) -> Array | float:
+    def factor(self, own: pl.Slice, layout: Layout) -> Array | float:
         return 1.0
 
     def times(self, x: Ref, held: Sequence[Ref], start: int) -> Array:
@@ -79,8 +79,8 @@ class Int8(Matrix):
 
     scale: Ref
 
-    def factor(self, own: pl.Slice) -> Array | float:
-        return load(self.scale.at[own], self.result_layout)
+    def factor(self, own: pl.Slice, layout: Layout) -> Array | float:
+        return load(self.scale.at[own], layout)
 
     def widened(self, weights: Array) -> Array:
         # Added to the bits of 1.5 * 2^23, an integer becomes a float. Converting it is four times slower.

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused.chain import Chain, Wait
 from rwkv_jax.ops.fused.launch import BF16, flat, has_room, in_turn, load, rounded, store
-from rwkv_jax.ops.fused.mixes import Shifted, Vector, blended, keep_newest
+from rwkv_jax.ops.fused.mixes import Shifted, Vector, blended, keep_token
 from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 
@@ -51,7 +51,7 @@ def products(
             if index < len(jobs):
                 _share(jobs[index], place, wait, outs[index])
             elif shift is not None:
-                _shift(place, wait, *shift)
+                keep_token(place, wait, *shift)
 
         in_turn(counts, work, program)
 
@@ -59,12 +59,6 @@ def products(
     counts = [job.matrix.outputs // job.matrix.share for job in jobs] + [rows] * (shift is not None)
     outs = [jax.ShapeDtypeStruct((rows, job.matrix.outputs), job.dtype) for job in jobs]
     return chain.add(matvec, outs, sum(counts), list(jobs), shift)
-
-
-def _shift(row: Array, wait: Wait, source: Shifted, targets: Ref) -> None:
-    normed, slot = source.norm(), targets[row]
-    wait()
-    keep_newest(normed(source.token(row)), slot, source.last)
 
 
 def _share(job: Product, program: Array, wait: Wait, out: Ref) -> None:
@@ -78,7 +72,7 @@ def _share(job: Product, program: Array, wait: Wait, out: Ref) -> None:
     def multiply(held: list[Ref], staged: Ref, arrived: Ref) -> None:
         for source, target in zip(parts, held, strict=False):
             tiles.fetch(source, target, arrived, is_run=True)
-        factor = matrix.factor(own)
+        factor = matrix.factor(own, matrix.result_layout)
 
         @pl.loop(0, out.shape[0])
         def each_token(row: Array) -> None:
