@@ -326,7 +326,9 @@ class Runner:
         executables = iter(self._compiled[key])
         return run(lambda _, *arguments, **static: next(executables)(*arguments), model, mode)
 
-    def _compile_fused(self, what: str, calls: Callable[..., Any], stream: tuple[int, int], skips: bool) -> list[Any]:
+    def _compile_fused(
+        self, what: str, calls: Callable[..., Any], stream: tuple[int, int], skips: bool
+    ) -> list[Any]:
         """With the first step to take some kernels, compare each kind of block with the plain one."""
         if interpreting():  # A trial would take minutes.
             return compile_all(what, calls, self._sharding, True)

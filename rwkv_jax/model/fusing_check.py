@@ -74,16 +74,19 @@ def make_trial(layer: Block, rows: int, length: int) -> Trial:
             return like
         return random(like, 0.2, 0.5) if like.ndim == 1 else random(like, 1 / math.sqrt(max(like.shape)))
 
-    span, counted = _two_segments(length) if length > 1 else _one_token(rows)
+    span, counted = _two_segments(length) if length > 1 else _few_tokens(rows)
     state = jax.eval_shape(lambda: layer.att.empty_state(3 if length > 1 else rows))
-    stream = jax.ShapeDtypeStruct((rows, length, state.att_shift.shape[1]), jnp.bfloat16)
+    stream = jax.ShapeDtypeStruct((*counted.shape, state.att_shift.shape[1]), jnp.bfloat16)
     layer = jax.tree.map(weight, layer, is_leaf=is_quantized)
     # A small stream, so that the result is mostly what the block adds to it.
     return Trial(layer, random(stream, 0.05), random(stream), jax.tree.map(random, state), span, counted)
 
 
-def _one_token(rows: int) -> tuple[Any, Any]:
-    is_fed: Any = np.arange(rows)[:, None] != 1
+def _few_tokens(rows: int) -> tuple[Any, Any]:
+    """The second row rests. Where states lag, there are several tokens, and only the first row has the last."""
+    tokens = 5 if rows >= fused_blocks().FEWEST_THAT_LAG else 1
+    lengths = np.array([tokens, 0, *[max(tokens - 1, 1)] * rows])[:rows]
+    is_fed: Any = np.arange(tokens) < lengths[:, None]
     return Span(is_fed, None), is_fed
 
 
@@ -109,16 +112,16 @@ def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
     layer = blocks.skipping([layer])[0] if skips else layer
     if isinstance(trial.span, Segments):
         return _by_name(trial, *blocks.run_block(layer, trial.x, trial.first_v, trial.state, trial.span))
-    x, first_v, fed, lags = (
-        trial.x[:, 0],
-        trial.first_v[:, 0],
-        trial.counted[:, 0],
-        blocks.no_lags([trial.state]),
-    )
-    y, states, lags = blocks.run_step([layer], x, [trial.state], fed, lags, jnp.arange(len(x)) != 0, first_v)
-    if lags is not None:  # Rows that rest catch up.
-        states = blocks.run_step([layer], x, states, fed & False, lags, fed & False, first_v)[1]
-    return _by_name(trial, y[:, None], None, states[0])
+
+    def step(carry: Any, token: Any) -> Any:
+        x, first_v, fed, goes_on = token
+        y, *after = blocks.run_step([layer], x, carry[0], fed, carry[1], fed & goes_on, first_v)
+        return tuple(after), y
+
+    tokens = jax.tree.map(lambda each: each.swapaxes(0, 1), (trial.x, trial.first_v, trial.counted))
+    goes_on = jnp.arange(trial.x.shape[1])[::-1] > 0
+    (states, _), y = jax.lax.scan(step, ((trial.state,), blocks.no_lags([trial.state])), (*tokens, goes_on))
+    return _by_name(trial, y.swapaxes(0, 1), None, states[0])
 
 
 @_jit

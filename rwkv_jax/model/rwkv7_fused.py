@@ -16,10 +16,10 @@ from rwkv_jax.model.layers import NORM_EPSILON, Norm
 from rwkv_jax.model.projections import Dense, LoRA, LowRank, Projection
 from rwkv_jax.model.quantized import Fp8Rows, is_quantized
 from rwkv_jax.model.rwkv7 import BlockState
-from rwkv_jax.ops.fused import grouped, matmul, sparse
+from rwkv_jax.ops.fused import grouped, lagging, matmul, sparse
 from rwkv_jax.ops.fused.chain import Chain, Counters, zero_counters
 from rwkv_jax.ops.fused.head_sequence import head_sequence
-from rwkv_jax.ops.fused.head_step import Lag, Update, behind_after, head_step, no_updates
+from rwkv_jax.ops.fused.head_step import head_step
 from rwkv_jax.ops.fused.heads import Channels, Projected
 from rwkv_jax.ops.fused.launch import BF16, F32
 from rwkv_jax.ops.fused.matvec import Blend, Product
@@ -29,7 +29,7 @@ from rwkv_jax.ops.wkv7.modes import interpreting
 
 LONG_STEP = 2048  # From this many tokens on, every step takes the same kernels.
 SMALL_BATCH = 64  # Up to this many rows, a layer's time is mostly the reading of its weights.
-_FEWEST_THAT_LAG = 64
+FEWEST_THAT_LAG = 64
 _ADA = (8, 9)
 _MOST_HEADS_IN_A_CHAIN = 512  # Of all rows together.
 
@@ -63,7 +63,9 @@ def skipping_bytes(layers: Sequence[Block]) -> int | None:
 
 def skipping(layers: Sequence[Block]) -> tuple[Block, ...]:
     """Prepared layers for one row, which skip the neurons that are zero. That takes a copy of a matrix."""
-    return tuple(each.replace(ffn=each.ffn.replace(value=products.by_columns(each.ffn.value))) for each in layers)
+    return tuple(
+        each.replace(ffn=each.ffn.replace(value=products.by_columns(each.ffn.value))) for each in layers
+    )
 
 
 def _native(node: Any) -> Any:
@@ -120,18 +122,18 @@ def run_block(
 
 
 class Lags(NamedTuple):
-    """The updates that each layer's state has yet to take, and their number in each row."""
+    """The updates that each layer's state has yet to take, and each row's stage."""
 
-    kept: tuple[Update, ...]
-    behind: Int[Array, " B"]
+    kept: tuple[lagging.Kept, ...]
+    stages: Int[Array, " B"]
 
 
 def no_lags(states: Sequence[BlockState]) -> Lags | None:
     """None for a batch too small to gain by lagging."""
     rows, heads = states[0].wkv.shape[:2]
-    if rows < _FEWEST_THAT_LAG:
+    if rows < FEWEST_THAT_LAG or heads % lagging.HEADS:
         return None
-    return Lags(tuple(no_updates(rows, heads) for _ in states), jnp.zeros(rows, jnp.int32))
+    return Lags(tuple(lagging.room_to_keep(rows, heads) for _ in states), jnp.zeros(rows, jnp.int32))
 
 
 class _Passed(NamedTuple):
@@ -171,12 +173,18 @@ def run_step(
     if isinstance(value := layers[0].ffn.value, sparse.Columns):
         parts = value.no_parts()
     passed = _Passed(x, parts, zero_counters() if is_small else None)
-    behind: Any = lags and behind_after(lags.behind, fed, goes_on)
+    lag: Any = lags and lagging.next_lag(lags.stages, fed, goes_on)
     after, kept = [], []
     for index, (layer, state) in enumerate(zip(layers, states, strict=True)):
-        lag = lags and Lag(lags.kept[index], lags.behind, behind)
         passed, v, state, own = _step(
-            layer, passed, x if first_v is None else first_v, state, targets, lag, is_few
+            layer,
+            passed,
+            x if first_v is None else first_v,
+            state,
+            targets,
+            lags and lags.kept[index],
+            lag,
+            is_few,
         )
         first_v = v if first_v is None else first_v
         after.append(state)
@@ -184,7 +192,7 @@ def run_step(
     x = passed.x
     if passed.parts is not None:
         x = (x + passed.parts.reshape(len(x), -1, width).sum(1)).astype(BF16)
-    return x[:rows], tuple(after), lags and Lags(tuple(kept), behind)
+    return x[:rows], tuple(after), lags and Lags(tuple(kept), lag.after)
 
 
 def logits(head: Projection, hidden: Tokens) -> Float[Array, "M V"]:
@@ -211,14 +219,13 @@ def _step(
     first_v: Tokens,
     state: BlockState,
     targets: Int[Array, " B"],
-    lag: Lag | None,
+    kept: lagging.Kept | None,
+    lag: lagging.Lag | None,
     is_few: bool,
-) -> tuple[_Passed, Tokens, BlockState, Update | None]:
-    chain, held = Chain(passed.counters), jax.tree.map(jax.new_ref, (state, lag and lag.kept))
-    lag = lag and lag._replace(kept=held[1])
-    results = (_stages_for_few if is_few else _stages)(
-        chain, layer, *passed[:2], first_v, held[0], targets, lag
-    )
+) -> tuple[_Passed, Tokens, BlockState, lagging.Kept | None]:
+    chain, held = Chain(passed.counters), jax.tree.map(jax.new_ref, (state, kept))
+    given = chain, layer, passed.x, passed.parts, first_v, held[0], targets
+    results = _stages_for_few(*given) if is_few else _stages(*given, held[1], lag)
     x, parts, v = chain.run(results)
     state, kept = jax.tree.map(jax.freeze, held)
     return _Passed(x, parts, chain.counters), v, state, kept
@@ -232,7 +239,8 @@ def _stages(
     first_v: Tokens,
     state: Any,
     targets: Array,
-    lag: Lag | None,
+    kept: Any,
+    lag: lagging.Lag | None,
 ) -> tuple[Any, Any, Any]:
     att, ffn, is_cut = layer.att, layer.ffn, parts is not None
 
@@ -246,9 +254,12 @@ def _stages(
     x, blends = step_mixes(chain, _shifted(x, layer.att_norm, state.att_shift), parts, _shares(att), targets)
     projected = _project(att, blends, first_v, functools.partial(products.multiply_all, chain))
     projected = Projected(*products.finish(chain, projected))
-    is_alone = len(targets) * state.wkv.shape[1] > _MOST_HEADS_IN_A_CHAIN
-    with chain.apart() if is_alone else contextlib.nullcontext():
-        y = head_step(chain, projected, _channels(att), att.epsilon, state.wkv, targets, lag)
+    if lag is not None:
+        y = lagging.lagging_step(chain.run(projected), _channels(att), att.epsilon, state.wkv, kept, lag)
+    else:
+        is_alone = len(targets) * state.wkv.shape[1] > _MOST_HEADS_IN_A_CHAIN
+        with chain.apart() if is_alone else contextlib.nullcontext():
+            y = head_step(chain, projected, _channels(att), att.epsilon, state.wkv, targets)
     x, parts = add(x, att.output, y)
 
     x, (xk,) = step_mixes(chain, _shifted(x, layer.ffn_norm, state.ffn_shift), parts, [ffn.mix], targets)
@@ -257,7 +268,7 @@ def _stages(
 
 
 def _stages_for_few(
-    chain: Chain, layer: Block, x: Any, parts: Any, first_v: Tokens, state: Any, targets: Array, lag: Lag | None
+    chain: Chain, layer: Block, x: Any, parts: Any, first_v: Tokens, state: Any, targets: Array
 ) -> tuple[Any, Any, Any]:
     """The same in five stages. Each program blends its own tokens, and each head ends its low-rank maps."""
     att, ffn, multiply = layer.att, layer.ffn, functools.partial(products.multiply_few, chain)
@@ -267,7 +278,7 @@ def _stages_for_few(
     pending = Projected(
         *(t.replace(matrix=t.matrix.weight) if isinstance(t, Product) else t for t in projected)
     )
-    y = head_step(chain, pending, _channels(att), att.epsilon, state.wkv, targets, lag)
+    y = head_step(chain, pending, _channels(att), att.epsilon, state.wkv, targets)
     (x,) = multiply([Product(att.output, y, onto=x)], (source, targets))
 
     source = _shifted(x, layer.ffn_norm, state.ffn_shift)

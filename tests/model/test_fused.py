@@ -123,31 +123,36 @@ def test_a_batchs_layers_hand_on_their_parts_with_int8_and_an_adapter(wide):
     compare_steps(wide, [layer, other], np.array([[False, True]]), np.zeros((1, 2), bool))
 
 
-def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token():
-    from rwkv_jax.ops.fused import head_step as kernel
-    from rwkv_jax.ops.fused.chain import Chain
-
+def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token(monkeypatch):
+    blocks = fusing.fused_blocks()
+    monkeypatch.setattr(lagging := blocks.lagging, "_MOST_KEPT", 2)
     # One row passes a write and stops two tokens later. The other turns out to have had its last token.
     fed = np.array([[1, 1], [1, 1], [1, 0], [1, 0], [1, 0], [1, 0]], bool)
     goes_on = np.array([[1, 1], [1, 1], [1, 0], [1, 0], [1, 0], [0, 0]], bool)
-    weights = kernel.Channels(*normal(0, 8, 64))
+    weights = blocks.Channels(*normal(0, 8, 256))
 
     @jax.jit
-    def step(x, state, kept, before, fed, goes_on):
-        held, after = jax.tree.map(jax.new_ref, (state, kept)), kernel.behind_after(before, fed, goes_on)
-        targets, lag = jnp.where(fed, jnp.arange(2), -1), kernel.Lag(held[1], before, after)
-        y = kernel.head_step(Chain(), kernel.Projected(*x), weights, 1e-3, held[0], targets, lag)
-        return y, *jax.tree.map(jax.freeze, held), after
+    def step(x, state, kept, stages, fed, goes_on):
+        held, lag = jax.tree.map(jax.new_ref, (state, kept)), lagging.next_lag(stages, fed, goes_on)
+        y = lagging.lagging_step(blocks.Projected(*x), weights, 1e-3, *held, lag)
+        return y, *jax.tree.map(jax.freeze, held), lag.after
 
-    start = normal(1, 2, 1, 64, 64, dtype=jnp.float32), kernel.no_updates(2, 1), jnp.zeros(2, jnp.int32)
-    lagging, written, behind = start, start, []
+    start = normal(1, 2, 4, 64, 64, dtype=jnp.float32), lagging.room_to_keep(2, 4), jnp.zeros(2, jnp.int32)
+    late, written, stages = start, start, []
     for seed, (is_fed, has_more) in enumerate(zip(fed, goes_on, strict=True)):
-        y, *lagging = step(normal(seed, 8, 2, 64), *lagging, is_fed, has_more)
-        wanted, *written = step(normal(seed, 8, 2, 64), *written, is_fed, has_more & False)
-        assert_identical(y[is_fed], wanted[is_fed])
-        behind.append(lagging[2].tolist())
-    assert behind == [[1, 1], [2, 2], [3, 0], [0, 0], [1, 0], [0, 0]]
-    assert_identical(lagging[0], written[0])
+        y, *late = step(normal(seed, 8, 2, 256), *late, is_fed, has_more)
+        wanted, *written = step(normal(seed, 8, 2, 256), *written, is_fed, has_more & False)
+        assert relative_error(y[is_fed], wanted[is_fed]) < 2**-8
+        stages.append(late[2].tolist())
+    assert stages == [[1, 1], [2, 2], [3, 0], [1, 0], [2, 0], [0, 0]]
+    assert_identical(late[0], written[0])
+
+
+def test_a_step_with_states_that_lag_is_the_plain_one(wide, monkeypatch):
+    monkeypatch.setattr(fusing.fused_blocks(), "FEWEST_THAT_LAG", 2)
+    trial = fusing_check.make_trial(wide.layers[1], 3, 1)
+    assert trial.counted.sum(1).tolist() == [5, 0, 4]
+    assert_rounded(fusing_check.fused_trial(trial), fusing_check.plain_trial(trial))
 
 
 def test_segments_with_an_adapter_are_the_plain_block_on_each_alone(wide):

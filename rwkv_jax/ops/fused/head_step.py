@@ -1,17 +1,13 @@
-"""One token of RWKV-7 between its projections. The state is read once, and changed in place.
-
-In a large batch, moving the states takes most of a step. So a state may lag: the last few tokens' updates
-are kept beside it, and applied again in registers at each token, until one of those writes it.
-"""
+"""One token of RWKV-7 between its projections. The state is read once, and changed in place."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused import heads
 from rwkv_jax.ops.fused.chain import ROOM, Chain, Wait
@@ -21,44 +17,8 @@ from rwkv_jax.ops.fused.matvec import Product
 from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 
-_MOST_BEHIND = 3  # With more, reading the updates would cost what was saved.
 _STATE = by_rows(8, 4)
 _BY_KEY, _BY_VALUE, _VECTOR = _STATE.reduce(0), _STATE.reduce(1), flat(N)
-
-
-class Update(NamedTuple):
-    """S <- S diag(decay) + erased b^T + v k^T. Those that are kept have the axes [B, H, token, N]."""
-
-    decay: Any
-    erased: Any
-    b: Any
-    v: Any
-    k: Any
-
-    def applied(self, s: Array) -> Array:
-        decay, erased, b, v, k = (t.astype(F32) for t in self)
-        return s * _down(decay) + _across(erased) * _down(b) + _across(v) * _down(k)
-
-
-_LAYOUTS = Update(_BY_KEY, _BY_VALUE, _BY_KEY, _BY_VALUE, _BY_KEY)
-
-
-def no_updates(rows: int, count: int) -> Update:
-    """Room for those of `count` heads. The last three are bfloat16 already, so none is rounded."""
-    return Update(*(lax.empty((rows, count, _MOST_BEHIND, N), t) for t in (F32, F32, BF16, BF16, BF16)))
-
-
-def behind_after(behind: Int[Array, " B"], fed: Bool[Array, " B"], goes_on: Bool[Array, " B"]) -> Array:
-    """How many updates each row keeps after this token. One that may stop keeps none."""
-    return jnp.where(fed & goes_on & (behind < _MOST_BEHIND), behind + 1, 0)
-
-
-class Lag(NamedTuple):
-    """A reference to the kept updates, and each row's number of them before and after this token."""
-
-    kept: Update
-    before: Any
-    after: Any
 
 
 def head_step(
@@ -68,7 +28,6 @@ def head_step(
     epsilon: float,
     state: Ref,
     targets: Int[Array, " B"],
-    lag: Lag | None,
 ) -> Float[Array, "M D"]:
     """What the output projection reads. A row's state takes the token unless its target is `NO_SLOT`.
 
@@ -85,9 +44,8 @@ def head_step(
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         if 2 * N * sum(sizes[each] for each in (*held, name)) < ROOM:
             held[name] = plgpu.SMEM((N, sizes[name]), BF16)
-    kept = [plgpu.SMEM(t.shape[2:], t.dtype) for t in lag.kept] if lag else []
-    scratch = plgpu.SMEM((6, N), F32), held, kept, plgpu.Barrier(num_arrivals=max(len(held) + len(kept), 1))
-    return chain.add(wkv7_step, x.r, batch * count, x, weights, state, targets, lag, scratch=scratch)
+    scratch = plgpu.SMEM((6, N), F32), held, plgpu.Barrier(num_arrivals=max(len(held), 1))
+    return chain.add(wkv7_step, x.r, batch * count, x, weights, state, targets, scratch=scratch)
 
 
 def _step(
@@ -99,11 +57,9 @@ def _step(
     weights: Channels,
     state: Ref,
     targets: Ref,
-    lag: Lag | None,
     out: Ref,
     turn: Ref,
     held: dict[str, Ref],
-    kept: list[Ref],
     arrived: Ref,
 ) -> None:
     """A thread works out two entries of each vector. They pass through `turn` to meet the state."""
@@ -117,58 +73,34 @@ def _step(
             turn[index] = vector
         return [load(turn.at[index], layout) for index, layout in enumerate(layouts)]
 
-    def replay(at: Array, s: Array) -> Array:
-        return Update(
-            *(load(ref.at[at], layout) for ref, layout in zip(kept, _LAYOUTS, strict=True))
-        ).applied(s)
-
     pending = {name: job for name, job in x._asdict().items() if isinstance(job, Product)}
     for name, buffer in held.items():
         tiles.fetch(pending[name].matrix.at[own], buffer, arrived, is_run=True)
-    for source, buffer in zip(lag.kept if lag else (), kept, strict=True):
-        tiles.fetch(source.at[row, head], buffer, arrived, is_run=True)
     s, is_fed = load(state.at[row, head], _STATE), targets[row] >= 0
     weights = Channels(*(load(ref.at[own], _VECTOR) for ref in weights))
-    if lag is not None:
-        before, after = lag.before[row], lag.after[row]
     wait()
     given = {name: load(t.at[row, own], _VECTOR) for name, t in x._asdict().items() if name not in pending}
     # Waiting for the copies makes the threads meet, so all that can be asked of memory is asked before that.
     narrow = {name: load(job.x.at[row], _BY_KEY) for name, job in pending.items()}
-    if held or kept:
+    if held:
         tiles.await_fetched(arrived)
     made = [
         _times(load(held.get(name, pending[name].matrix.at[own]), _STATE), t) for name, t in narrow.items()
     ]
     given |= dict(zip(pending, turned(made, [_VECTOR] * len(made)), strict=True))
-    if lag is not None:
-        s = lax.fori_loop(0, before, replay, s)
-
-        @pl.when(~is_fed & (before > 0))
-        def catch_up() -> None:
-            state[row, head] = s
-
     x = Projected(**given)
     r, v, (k, a, b) = read(x.r), heads.values(x, weights, read), heads.keys(x, weights, read, jnp.sum)
     bonus, decay = (r * k * read(weights.bonus)).sum() * v, jnp.exp(heads.log_decay(x, weights, read))
     r, a, decay, b, k, v = turned([r, a, decay, b, k, v], [_BY_KEY] * 5 + [_BY_VALUE])
-    update = Update(decay, (s * _down(a)).sum(1), b, v, k)
-    new = update.applied(s)
+    new = s * _down(decay) + _across((s * _down(a)).sum(1)) * _down(b) + _across(v) * _down(k)
     (y,) = turned([rounded((new * _down(r)).sum(1))], [_VECTOR])
     store(
         out.at[row, own], ((heads.normed(y, weights, read, jnp.sum, epsilon) + bonus) * x.gate).astype(BF16)
     )
 
-    @pl.when(is_fed if lag is None else is_fed & (after == 0))
+    @pl.when(is_fed)
     def write() -> None:
         state[row, head] = new
-
-    if lag is not None:
-
-        @pl.when(after > 0)
-        def keep() -> None:
-            for ref, value in zip(lag.kept, update, strict=True):
-                store(ref.at[row, head, before], value.astype(ref.dtype))
 
 
 def _down(key: Array) -> Array:
