@@ -39,6 +39,11 @@ def on_cpu() -> bool:
     return default_device().platform == "cpu"
 
 
+def memory_limit(device: jax.Device) -> int:
+    """What JAX may take of a device's memory. Where it does not say, that is plenty."""
+    return (device.memory_stats() or {}).get("bytes_limit") or 2**40
+
+
 def free_bytes() -> float:
     """The memory that is free on the default device, which for a CPU is the host's."""
     if device := default_device().memory_stats():

@@ -38,7 +38,8 @@ from rwkv_jax.text import Tokenizer
 GROUP = 16  # The slots that one call copies or predicts for.
 _FUSED_LANES = 32
 _SHORTEST_IN_PARTS, _MOST_IN_TWO_CALLS = 4096, 1152  # Tokens in a fused step.
-_SKIPPING_SHARE = 8  # The copy that speeds up one row may take this fraction of the free memory.
+_ONE_ROW = "decoding one row"
+_SKIPPING_SHARE = 1 / 8  # Of the memory beside the weights, for the copy that speeds up one row.
 
 _serials = itertools.count()
 faults: dict[Hashable, str] = {}  # Why the fused kernels failed, by the kind of model and of work.
@@ -290,21 +291,25 @@ class Runner:
         )
 
     @functools.cached_property
-    def _skipping(self) -> Model | None:
-        """The fused model for decoding one row, if there is one and memory to spare for it."""
-        size = fused_blocks().skipping_bytes(self._plain.layers)
-        if size is None or size > devices.free_bytes() / _SKIPPING_SHARE:
-            return None
+    def _skipping(self) -> Model:
         return self._fused.replace(layers=fused_blocks().skipping(self._fused.layers))
+
+    @functools.cached_property
+    def _can_skip(self) -> bool:
+        """It depends only on the model and the card, since the two ways round differently."""
+        size, (device,) = fused_blocks().skipping_bytes(self._plain.layers), self._plain.embedding.devices()
+        spare = devices.memory_limit(device) - sum(leaf.nbytes for leaf in jax.tree.leaves(self._plain))
+        return size is not None and size <= spare * _SKIPPING_SHARE
 
     def _run(
         self, work: str, what: str, shape: Hashable, stream: tuple[int, int], run: Callable[..., Any]
     ) -> Any:
         """Call `run`, having compiled its programs. If the fused ones fail, the plain ones run."""
         is_fused = self._is_fused and (self._kind, work) not in faults
-        skipping = self._skipping if is_fused and stream == (1, 1) else None
-        model, mode = (skipping or self._fused, FUSED) if is_fused else (self._plain, self._mode)
-        key = self._kind[1:], self.tuning, work, (shape, skips := skipping is not None), mode
+        skips = is_fused and stream == (1, 1) and (self._kind, _ONE_ROW) not in faults and self._can_skip
+        model = self._skipping if skips else self._fused if is_fused else self._plain
+        mode = FUSED if is_fused else self._mode
+        key = self._kind[1:], self.tuning, work, (shape, skips), mode
         if key not in self._compiled and self._mesh is None:
             try:
                 calls = functools.partial(run, model=model, mode=mode)
@@ -316,9 +321,10 @@ class Runner:
             except Exception as error:  # A compiler may raise anything.
                 if not is_fused:
                     raise
-                fault = faults[self._kind, work] = f"{type(error).__name__}: {str(error).strip():.300}"
+                slower = _ONE_ROW if skips else work
+                fault = faults[self._kind, slower] = f"{type(error).__name__}: {str(error).strip():.300}"
                 warnings.warn(
-                    f"The fused kernels failed their check, so {work} is slower: {fault}", stacklevel=2
+                    f"The fused kernels failed their check, so {slower} is slower: {fault}", stacklevel=2
                 )
                 return self._run(work, what, shape, stream, run)
         if not is_fused:

@@ -60,7 +60,7 @@ def tune(model: Model, state_bytes: int) -> Tuning:
         return Tuning((16, 128, 512), overhead, 1, slots, (1, 2, 4, 8, 16), 1, False).up_to(most)
     most = _power_of_two(_STREAM_ON_ACCELERATOR // width, 8192, 32768)
     lanes = min(max(_PROGRAMS * devices.axis_size(model.mesh, devices.MODEL) // model.config.heads, 8), 64)
-    memory = (devices.default_device().memory_stats() or {}).get("bytes_limit") or 2**40
+    memory = devices.memory_limit(devices.default_device())
     slots = _slots(min(_POOL_ON_ACCELERATOR, memory // 16), state_bytes)
     batch_sizes = 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024
     # The middle sizes are a little over a power of two, to leave room for start tokens.

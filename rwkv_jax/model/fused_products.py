@@ -12,7 +12,7 @@ from rwkv_jax.model.projections import Dense, LoRA, Projection, is_projection
 from rwkv_jax.model.quantized import NF4_LEVELS, Fp8Rows, Int8Rows, NF4Blocks
 from rwkv_jax.ops.fused import grouped, matmul, matrices, matvec
 from rwkv_jax.ops.fused.chain import Chain
-from rwkv_jax.ops.fused.float8 import Float8, to_float8
+from rwkv_jax.ops.fused.float8 import Float8, Sums, to_float8
 from rwkv_jax.ops.fused.launch import BF16, F32
 from rwkv_jax.ops.fused.matvec import Product
 from rwkv_jax.ops.fused.mixes import Tokens
@@ -68,8 +68,13 @@ def input_of(chain: Chain, matrix: Projection, item: Any) -> Any:
     if not takes_float8(matrix):
         return finish(chain, [item])[0]
     if isinstance(item, Product) and isinstance(item.x, Float8):
-        return to_float8(_float8_sums(item.matrix, item.x), (item.x.scale, item.matrix.scale), item.then)
+        return to_float8(float8_sums(item.matrix, item.x), item.then)
     return to_float8(finish(chain, [item])[0])
+
+
+def float8_sums(matrix: Fp8Rows, x: Float8) -> Sums:
+    sums = jnp.einsum("ti,oi->to", x.steps, matrix.codes.view(x.steps.dtype), preferred_element_type=BF16)
+    return Sums(sums, (x.scale, matrix.scale))
 
 
 def takes_float8(matrix: Any) -> bool:
@@ -122,12 +127,13 @@ def are_few(tokens: int, part: Any, wide: Any) -> bool:
 
 
 def can_skip(matrix: Any) -> bool:
-    return type(matrix) in (Dense, Int8Rows) and can_group(matrix, 8, PARTS)
+    """Quantised weights gain nothing by it, and are chosen to save memory."""
+    return type(matrix) is Dense and can_group(matrix, 8, PARTS)
 
 
 @jax.jit
-def by_columns(matrix: Projection) -> Columns:
-    return Columns.of(_matrix(matrix))
+def by_columns(matrix: Dense) -> Columns:
+    return Columns(matrix.weight.T)
 
 
 def is_large(projection: Any, tokens: int) -> bool:
@@ -137,11 +143,7 @@ def is_large(projection: Any, tokens: int) -> bool:
 def _times(matrix: Any, x: Tokens | Float8, dtype: DTypeLike) -> Array:
     if not isinstance(x, Float8):
         return matrix(x, dtype)
-    return (_float8_sums(matrix, x) * x.scale[:, None] * matrix.scale).astype(dtype)
-
-
-def _float8_sums(matrix: Fp8Rows, x: Float8) -> Float[Array, "M Out"]:
-    return jnp.einsum("ti,oi->to", x.steps, matrix.codes.view(x.steps.dtype), preferred_element_type=BF16)
+    return (float8_sums(matrix, x).values * x.scale[:, None] * matrix.scale).astype(dtype)
 
 
 def _is_adapted(job: Product) -> bool:

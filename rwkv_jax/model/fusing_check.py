@@ -83,8 +83,9 @@ def make_trial(layer: Block, rows: int, length: int) -> Trial:
 
 
 def _few_tokens(rows: int) -> tuple[Any, Any]:
-    """The second row rests. Where states lag, there are several tokens, and only the first row has the last."""
-    tokens = 5 if rows >= fused_blocks().FEWEST_THAT_LAG else 1
+    """The second row rests. Where states lag, the rest have several tokens, and the first has one more."""
+    blocks = fused_blocks()
+    tokens = blocks.lagging.MOST_KEPT + 3 if rows >= blocks.FEWEST_THAT_LAG else 1
     lengths = np.array([tokens, 0, *[max(tokens - 1, 1)] * rows])[:rows]
     is_fed: Any = np.arange(tokens) < lengths[:, None]
     return Span(is_fed, None), is_fed
@@ -113,21 +114,30 @@ def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
     if isinstance(trial.span, Segments):
         return _by_name(trial, *blocks.run_block(layer, trial.x, trial.first_v, trial.state, trial.span))
 
+    start = (trial.state,) * _depth(trial)
+
     def step(carry: Any, token: Any) -> Any:
         x, first_v, fed, goes_on = token
-        y, *after = blocks.run_step([layer], x, carry[0], fed, carry[1], fed & goes_on, first_v)
+        y, *after = blocks.run_step([layer] * len(start), x, carry[0], fed, carry[1], fed & goes_on, first_v)
         return tuple(after), y
 
     tokens = jax.tree.map(lambda each: each.swapaxes(0, 1), (trial.x, trial.first_v, trial.counted))
     goes_on = jnp.arange(trial.x.shape[1])[::-1] > 0
-    (states, _), y = jax.lax.scan(step, ((trial.state,), blocks.no_lags([trial.state])), (*tokens, goes_on))
-    return _by_name(trial, y.swapaxes(0, 1), None, states[0])
+    (states, _), y = jax.lax.scan(step, (start, blocks.no_lags(start)), (*tokens, goes_on))
+    return _by_name(trial, y.swapaxes(0, 1), None, states[-1])
 
 
 @_jit
 def plain_trial(trial: Trial) -> dict[str, Array]:
     x = trial.x.astype(jnp.float32)
-    return _by_name(trial, *run_block(trial.layer, x, trial.first_v, trial.state, trial.span, "rnn"))
+    for _ in range(_depth(trial)):
+        x, _, state = run_block(trial.layer, x, trial.first_v, trial.state, trial.span, "rnn")
+    return _by_name(trial, x, None, state)
+
+
+def _depth(trial: Trial) -> int:
+    """How often the block is run. With one row, a layer's last sum may be left to the next."""
+    return 2 if trial.x.shape[:2] == (1, 1) else 1
 
 
 def _by_name(trial: Trial, x: Stream, _: Any, state: Any) -> dict[str, Array]:

@@ -18,6 +18,7 @@ from rwkv_jax.model.quantized import Fp8Rows, is_quantized
 from rwkv_jax.model.rwkv7 import BlockState
 from rwkv_jax.ops.fused import grouped, lagging, matmul, sparse
 from rwkv_jax.ops.fused.chain import Chain, Counters, zero_counters
+from rwkv_jax.ops.fused.float8 import Float8
 from rwkv_jax.ops.fused.head_sequence import head_sequence
 from rwkv_jax.ops.fused.head_step import head_step
 from rwkv_jax.ops.fused.heads import Channels, Projected
@@ -111,6 +112,9 @@ def run_block(
     blends, att_shift = mixes(_shifted(x, layer.att_norm, state.att_shift), shares, in_float8, *slots)
     projected = _project(att, blends, first_v, functools.partial(products.multiply_all, chain))
     projected = Projected(*products.finish(chain, projected))
+    for name, matrix, blend in ("r", att.receptance, blends[0]), ("k", att.key, blends[1]):
+        if isinstance(blend, Float8):  # The kernel scales these as it reads them.
+            projected = projected._replace(**{name: products.float8_sums(matrix, blend)})
     y, wkv = head_sequence(projected, _channels(att), att.epsilon, state.wkv, segments)
     x = products.added(chain, x, att.output, products.input_of(chain, att.output, y))
 
@@ -270,16 +274,16 @@ def _stages(
 def _stages_for_few(
     chain: Chain, layer: Block, x: Any, parts: Any, first_v: Tokens, state: Any, targets: Array
 ) -> tuple[Any, Any, Any]:
-    """The same in five stages. Each program blends its own tokens, and each head ends its low-rank maps."""
+    """The same in fewer stages. Each head ends its low-rank maps, and the key's programs blend its input."""
     att, ffn, multiply = layer.att, layer.ffn, functools.partial(products.multiply_few, chain)
     x = x if parts is None else sparse.add_parts(chain, x, parts)
-    source = _shifted(x, layer.att_norm, state.att_shift)
-    projected = _project(att, [Blend(source, share) for share in _shares(att)], first_v, multiply)
+    _, blends = step_mixes(chain, _shifted(x, layer.att_norm, state.att_shift), None, _shares(att), targets)
+    projected = _project(att, blends, first_v, multiply)
     pending = Projected(
         *(t.replace(matrix=t.matrix.weight) if isinstance(t, Product) else t for t in projected)
     )
     y = head_step(chain, pending, _channels(att), att.epsilon, state.wkv, targets)
-    (x,) = multiply([Product(att.output, y, onto=x)], (source, targets))
+    (x,) = multiply([Product(att.output, y, onto=x)])
 
     source = _shifted(x, layer.ffn_norm, state.ffn_shift)
     (hidden,) = multiply([Product(ffn.key, Blend(source, ffn.mix), then=_squared_relu)])

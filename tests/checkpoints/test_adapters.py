@@ -142,7 +142,8 @@ def test_web_rwkvs_names_for_rwkv_6(write):
     lora = {"path": write("a.st", theirs), "alpha": 2, "merge": True}
     wanted = old | {f"{att}.{x}": new[f"{att}.{x}"] for x in ("time_faaaa", "time_maa_x", "time_maa_w2")}
     wanted[f"{att}.gate.weight"] = old[f"{att}.gate.weight"] + 2
-    assert_equal(official_tensors(rj.load_model(write("m.safetensors", old), lora=lora)), wanted)
+    model = rj.load_model(write("m.safetensors", old), lora=lora, dtype="float32")
+    assert_equal(official_tensors(model), wanted)
 
 
 def test_qwens_names_over_a_quantised_hybrid(write, tmp_path):

@@ -37,7 +37,7 @@ def fla(data):
 @pytest.mark.parametrize("name", SMALL)
 def test_each_converters_file_is_the_same_model(data, small, name):
     assert_same(official(data / "layouts" / name), small)
-    lm = rj.load(data / "layouts" / name)
+    lm = rj.load(data / "layouts" / name, dtype="float32")
     assert lm.fingerprint == rj.load(data / "layouts/v7-small.pth").fingerprint
     golden = np.load(data / "golden/v7-small.npz")
     assert_equal(logits_of(lm.model, golden["tokens"])[golden["logit_positions"]], golden["logits"])

@@ -111,7 +111,7 @@ def test_adapters_patches_and_a_tuned_state_are_kept(model, used, tmp_path):
 
 
 def test_quantised_matrices_keep_their_values(checkpoint, used, tmp_path):
-    model = rj.load_model(checkpoint, quantize="12")
+    model = rj.load_model(checkpoint, quantize="12", dtype="float32")
     with pytest.warns(UserWarning, match="full size"):
         run = exported(model, tmp_path)
     assert_equal(run(TOKENS, used), rj.forward(model, TOKENS, used))
@@ -131,7 +131,7 @@ def test_bfloat16_is_widened_for_onnx_and_kept_in_stablehlo(checkpoint, used, tm
 
 def test_a_hybrid_is_exported_unless_it_has_attention(tmp_path):
     tensors = hybrid_oracle.random_tensors("rr")
-    run = exported(rj.load_model(hybrid_oracle.write_folder(tmp_path, tensors)), tmp_path)
+    run = exported(rj.load_model(hybrid_oracle.write_folder(tmp_path, tensors), dtype="float32"), tmp_path)
     assert_equal(run(TOKENS)[0][0], hybrid_oracle.forward(tensors, TOKENS[0])[0])
     hybrid_oracle.write_folder(tmp_path, hybrid_oracle.random_tensors("ra"))
     with pytest.raises(rj.RWKVError, match="attention layers"):
@@ -140,7 +140,8 @@ def test_a_hybrid_is_exported_unless_it_has_attention(tmp_path):
 
 @pytest.mark.parametrize("name", ["v7-random", "v4-random"])
 def test_stablehlo_reproduces_the_goldens(data, tmp_path, name):
-    model, wanted = rj.load_model(data / f"models/{name}.pth"), np.load(data / f"golden/{name}.npz")
+    model = rj.load_model(data / f"models/{name}.pth", dtype="float32")
+    wanted = np.load(data / f"golden/{name}.npz")
     graph, tokens = stablehlo(rj.export_model(model, tmp_path / "m.stablehlo")[0]), wanted["tokens"]
     state, pieces = jax.tree.leaves(rj.init_state(model, 2)), []
     for half in np.split(np.stack([tokens[::-1], tokens]).astype(np.int32), 2, 1):

@@ -58,7 +58,7 @@ def train(net, loss, wrt, steps=1):
 
 @needs_nnx
 def test_an_optimizer_takes_the_step_of_the_pure_functions(shallow):
-    model, tensors = rj.load_model(shallow[0]), shallow[1]
+    model, tensors = rj.load_model(shallow[0], dtype="float32"), shallow[1]
     net = nnx.merge(*nnx.split(RWKV(model)))
     logits, state = net(TOKENS, rj.init_state(model, 2))
     assert_equal(net(TOKENS, state)[0][0], oracle.forward(tensors, np.tile(TOKENS[0], 2))[0][7:])
@@ -102,7 +102,8 @@ def test_a_chain_of_blocks_is_the_model(model, tmp_path, kind):
     if kind == "tuned":
         model = rj.merge_state(model, rj.forward(model, TOKENS, rj.init_state(model, 2))[1][0])
     else:
-        model = rj.load_model(hybrid_oracle.write_folder(tmp_path, hybrid_oracle.random_tensors("ra")))
+        folder = hybrid_oracle.write_folder(tmp_path, hybrid_oracle.random_tensors("ra"))
+        model = rj.load_model(folder, dtype="float32")
     assert_identical(nnx.clone(RWKV(model)).model, model)
 
     chain, states, state = [RWKVBlock(model, 0), RWKVBlock(model, -1)], [None, None], rj.init_state(model, 2)
@@ -161,4 +162,5 @@ def test_the_manuals_network_learns(tmp_path, monkeypatch):
     (code,), names = blocks(Path(__file__).parents[2] / "docs/ecosystem.md", "py"), {}
     exec(code, names)
     assert names["losses"][-1] < 0.1 * names["losses"][0]
-    assert_identical(rj.load_model("trained.safetensors"), names["net"].body.model)
+    saved = rj.load_model("trained.safetensors", dtype="float32")
+    assert_identical(jax.tree.leaves(saved), jax.tree.leaves(names["net"].body.model))

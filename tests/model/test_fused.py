@@ -125,7 +125,7 @@ def test_a_batchs_layers_hand_on_their_parts_with_int8_and_an_adapter(wide):
 
 def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token(monkeypatch):
     blocks = fusing.fused_blocks()
-    monkeypatch.setattr(lagging := blocks.lagging, "_MOST_KEPT", 2)
+    monkeypatch.setattr(lagging := blocks.lagging, "MOST_KEPT", 2)
     # One row passes a write and stops two tokens later. The other turns out to have had its last token.
     fed = np.array([[1, 1], [1, 1], [1, 0], [1, 0], [1, 0], [1, 0]], bool)
     goes_on = np.array([[1, 1], [1, 1], [1, 0], [1, 0], [1, 0], [0, 0]], bool)
@@ -150,8 +150,9 @@ def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token(mon
 
 def test_a_step_with_states_that_lag_is_the_plain_one(wide, monkeypatch):
     monkeypatch.setattr(fusing.fused_blocks(), "FEWEST_THAT_LAG", 2)
+    monkeypatch.setattr(fusing.fused_blocks().lagging, "MOST_KEPT", 1)
     trial = fusing_check.make_trial(wide.layers[1], 3, 1)
-    assert trial.counted.sum(1).tolist() == [5, 0, 4]
+    assert trial.counted.sum(1).tolist() == [4, 0, 3]
     assert_rounded(fusing_check.fused_trial(trial), fusing_check.plain_trial(trial))
 
 
@@ -167,9 +168,9 @@ def test_a_lone_segment_in_parts_is_the_plain_one(wide, monkeypatch):
     compare_segments(wide, wide.layers[1], 256, 1, [(0, 230, 1, 2)])
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", "int8", "nf4"])
-def test_few_tokens_products_round_only_their_sums(kind):
-    blocks, x, dense = fusing.fused_blocks(), normal(0, 2, 2304), Dense(normal(1, 32, 2304))
+@pytest.mark.parametrize(("kind", "width"), [("bfloat16", 2048), ("int8", 2304), ("nf4", 2304)])
+def test_few_tokens_products_round_only_their_sums(kind, width):
+    blocks, x, dense = fusing.fused_blocks(), normal(0, 2, width), Dense(normal(1, 32, width))
     matrix = dense if kind == "bfloat16" else quantized(kind, dense)
     weights = np.asarray(matrix.matrix() if kind in ("int8", "nf4") else dense.weight, np.float64)
     (got,) = jax.jit(lambda job: blocks.products.multiply_few(blocks.Chain(), [job]))(
@@ -198,13 +199,13 @@ def test_portable_int8_products_round_only_their_sums(portable):
 
 @pytest.mark.parametrize("width", [256, 192])
 def test_tokens_are_rounded_to_float8_each_by_its_own_scale(width):
-    from rwkv_jax.ops.fused.float8 import to_float8
+    from rwkv_jax.ops.fused.float8 import Sums, to_float8
 
     x = np.array(normal(0, 5, width)) * np.array([[1], [2**20], [2**-20], [0], [1]], jnp.bfloat16)
     x[4, 7] = np.nan
     scales = np.float32(2 ** np.arange(5)), np.float32(2 ** (np.arange(width) % 3))
     exact = np.float32(x), np.abs(np.float32(x) * scales[0][:, None] * scales[1])
-    for got, wanted in zip((to_float8(x), to_float8(x, scales, jnp.abs)), exact, strict=True):
+    for got, wanted in zip((to_float8(x), to_float8(Sums(x, scales), jnp.abs)), exact, strict=True):
         values = np.float32(got.steps) * np.float32(got.scale)[:, None]
         np.testing.assert_allclose(values[:4], as_fp8(wanted[:4]), rtol=1e-6)
         assert np.isnan(values[4]).any()
@@ -241,7 +242,10 @@ def test_reading_and_generating_take_the_fused_kernels(wide):
     compiled = runner.kind_of(wide).compiled
     compiled.clear()
     out = lm.generate(prompt, max_tokens=2, seed=0, end_ids=[])
-    assert {(work, mode) for _, _, work, _, mode in compiled} == {("reading", "fused"), ("decoding", "fused")}
+    assert {(work, skips, mode) for _, _, work, (_, skips), mode in compiled} == {
+        ("reading", False, "fused"),
+        ("decoding", True, "fused"),
+    }
     logits, state = rj.forward(wide.replace(dtype=np.dtype("float32")), [[0, *prompt, *out.tokens]])
     assert relative_error(out.snapshot.logits, logits[0, -1]) < ROUNDING
     assert relative_error(out.snapshot.state.layers[1].wkv, state.layers[1].wkv) < ROUNDING
@@ -277,6 +281,19 @@ def test_kernels_that_fail_to_compile_warn_once_and_leave_the_plain_blocks(wide,
     assert relative_error(first, rj.LanguageModel(lm.model, mode="rnn").score([1, 2, 3]).logprob) < ROUNDING
 
 
+def test_zeros_are_skipped_only_in_bfloat16_and_with_memory_to_spare(wide, monkeypatch):
+    def can_skip(model):
+        return rj.LanguageModel(model)._reader.replicas.runner()._can_skip
+
+    layer, weights = wide.layers[1], sum(leaf.nbytes for leaf in jax.tree.leaves(wide))
+    layer = layer.replace(ffn=layer.ffn.replace(value=quantized("int8", layer.ffn.value)))
+    assert not can_skip(wide.replace(layers=(wide.layers[0], layer))) and not can_skip(adapted(wide))
+    enough = weights + 8 * 2 * wide.layers[1].ffn.value.weight.nbytes
+    for limit in (enough - 1, enough):
+        monkeypatch.setattr(runner.devices, "memory_limit", lambda _, limit=limit: limit)
+        assert can_skip(wide) == (limit == enough)
+
+
 def test_widths_and_ranks_of_any_size_are_fused():
     ranks = {"decay_rank": 8, "rate_rank": 32, "value_rank": 16, "gate_rank": 48}
     model = random_model(
@@ -308,16 +325,12 @@ def test_only_what_the_kernels_implement_is_fused(wide):
         assert "parts of its own" in fusing.fusing_obstacle(changed)
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", "int8"])
-def test_skipping_zeros_reads_only_the_other_columns_and_rounds_only_the_sum(kind):
+def test_skipping_zeros_reads_only_the_other_columns_and_rounds_only_the_sum():
     blocks, dense, stream = fusing.fused_blocks(), Dense(normal(1, 256, 128)), normal(2, 1, 256)
-    matrix = dense if kind == "bfloat16" else quantized(kind, dense)
-    weights = np.asarray(dense.weight if kind == "bfloat16" else matrix.matrix(), np.float64)
     # The four programs have no input, all of theirs, only the last, and every third.
     x = np.array(normal(0, 1, 128))
     x[0, :32] = x[0, 64:95] = x[0, 96::3] = x[0, 97::3] = 0
-    if kind == "bfloat16":
-        matrix = Dense(jnp.where(x == 0, np.nan, dense.weight))
+    matrix = Dense(jnp.where(x == 0, np.nan, dense.weight))
 
     @jax.jit
     def run(matrix, x, stream):
@@ -327,7 +340,7 @@ def test_skipping_zeros_reads_only_the_other_columns_and_rounds_only_the_sum(kin
         return parts, blocks.sparse.add_parts(blocks.Chain(), stream, parts)
 
     parts, total = run(matrix, x, stream)
-    exact = np.asarray(x, np.float64) @ weights.T
+    exact = np.asarray(x, np.float64) @ np.asarray(dense.weight, np.float64).T
     assert relative_error(parts.sum(0), exact[0]) < 1e-6
     assert relative_error(total, exact + np.asarray(stream, np.float64)) < 2**-8
     x[0, 70] = np.nan

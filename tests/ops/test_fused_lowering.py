@@ -59,11 +59,13 @@ def reading(model, size, lanes, layer=1):
     return kernels(run, model.layers, x, x if layer else None, state_of(model, 8), segments)
 
 
-def decoding(model, rows):
+def decoding(model, rows, skips=True):
     blocks = fusing.fused_blocks()
 
     def run(layers, x, state, fed):
-        return blocks.run_step(blocks.prepare(layers)[1:], x, [state], fed, blocks.no_lags([state]), fed)[:2]
+        layers = blocks.prepare(layers)[1:]
+        layers = blocks.skipping(layers) if rows == 1 and skips else layers
+        return blocks.run_step(layers, x, [state], fed, blocks.no_lags([state]), fed)[:2]
 
     return kernels(
         run, model.layers, like(rows, model.config.width), state_of(model, rows), like(rows, dtype=bool)
@@ -132,9 +134,10 @@ def test_portable_int8_products_do_not_subtract_in_bfloat16(ampere):
 
 @pytest.mark.parametrize("width", BY_WIDTH)
 def test_portable_decoding_fits_the_smallest_card(ampere, width):
-    assert decoding(abstract(width), 1) == (5 if width <= 2048 else 8)
+    assert decoding(abstract(width), 1) == 7
 
 
 def test_portable_reading_and_batches_fit_the_smallest_card(ampere):
     model = abstract(max(BY_WIDTH))
     assert (reading(model, 4096, 32), decoding(model, 256)) == (3, 6)
+    assert decoding(abstract(2048), 1, skips=False) == 6

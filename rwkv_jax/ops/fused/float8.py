@@ -35,12 +35,16 @@ class Float8(struct.PyTreeNode):
         self.scale[at] = scale
 
 
-def to_float8(
-    x: Float[Array, "M D"],
-    scales: tuple[Float[Array, " M"], Float[Array, " D"]] | None = None,
-    then: Callable[[Array], Array] | None = None,
-) -> Float8:
-    """`then(x)`. If `x` is the sums of a float8 product, it first takes the `scales` of its two factors."""
+class Sums(struct.PyTreeNode):
+    """A float8 product that has yet to take the scales of its two factors."""
+
+    values: Float[Array, "M D"]
+    scales: tuple[Float[Array, " M"], Float[Array, " D"]]
+
+
+def to_float8(tokens: Float[Array, "M D"] | Sums, then: Callable[[Array], Array] | None = None) -> Float8:
+    """`then(tokens)`."""
+    x, scales = (tokens.values, tokens.scales) if isinstance(tokens, Sums) else (tokens, None)
     layout = flat(x.shape[1])
 
     def round_to_float8(x: Any, scales: Any, out: Float8) -> None:

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from rwkv_jax.ops.fused.chain import ROOM, Chain, Wait
-from rwkv_jax.ops.fused.launch import BF16, F32, in_turn, load, spread, store
+from rwkv_jax.ops.fused.launch import F32, in_turn, load, spread, store
 from rwkv_jax.ops.fused.matrices import Int8
 from rwkv_jax.ops.fused.matvec import Product
 from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
@@ -32,7 +32,8 @@ _ROOM_FOR_TWO, _ROOM_ALONE = 108 * 1024, 160 * 1024  # More tokens take more roo
 def grouped(chain: Chain, jobs: Sequence[Product]) -> list[Float[Array, "B parts*Out"]]:
     """A job's matrix is a `Matrix` or an `Int8`."""
     tokens = len(jobs[0].x)
-    band = min(tokens, 64 if is_portable() else 128)
+    # A portable program copies and multiplies in turn, so at 64 tokens two share each multiprocessor.
+    band = min(tokens, 128 if not is_portable() else 32 if tokens == 64 else 64)
     # A low-rank map's first half is cut finely, so that it takes no longer than its wide neighbours.
     wide = 128 if tokens > 128 and not is_portable() else 64
     heights = [math.gcd(job.matrix.outputs, wide if job.matrix.outputs > NARROW else 64) for job in jobs]
@@ -125,9 +126,7 @@ def _tile(job: Product, rows: pl.Slice, part: Array, tokens: pl.Slice, wait: Wai
 
 
 def _widened(matrix: Int8, held: Ref) -> Array:
-    codes = plgpu.layout_cast(plgpu.load(held, layout=plgpu.Layout.WGMMA_UPCAST_2X), TILE)
-    # Mosaic's direct conversion subtracts in bfloat16, which no card before Hopper can.
-    return (matrix.widened(codes) if is_portable() else codes).astype(BF16)
+    return matrix.in_bfloat16(plgpu.layout_cast(plgpu.load(held, layout=plgpu.Layout.WGMMA_UPCAST_2X), TILE))
 
 
 def _finish(job: Product, tile: Array, onto: Ref | None, out: Ref) -> None:

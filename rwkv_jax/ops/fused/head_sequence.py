@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from rwkv_jax.ops.fused import heads
+from rwkv_jax.ops.fused.float8 import Sums
 from rwkv_jax.ops.fused.heads import Channels, N, Projected
 from rwkv_jax.ops.fused.launch import F32, kernel, load
 from rwkv_jax.ops.segments import BAND, Segments, set_slots
@@ -33,9 +34,14 @@ def head_sequence(
     """What the output projection reads, and the pool of states.
 
     Each head has a program for each row of the tile, and those take the segments in turn. A tile of one row
-    is for a lone segment, which is cut into parts that run side by side.
+    is for a lone segment, which is cut into parts that run side by side. `x.r` and `x.k` may be
+    `Sums`.
     """
-    (size, width), lanes = x.r.shape, segments.tile[0]
+    (size, width), lanes = x.v.shape, segments.tile[0]
+    sums = {name: entry for name, entry in x._asdict().items() if isinstance(entry, Sums)}
+    x = x._replace(**{name: entry.values for name, entry in sums.items()})
+    # A segment's last chunk may pass the end.
+    scales = {name: (jnp.pad(entry.scales[0], (0, CHUNK)), entry.scales[1]) for name, entry in sums.items()}
 
     def run(table: Array, lanes: int, goal: Goal, states: Matrix) -> list[Array]:
         used = x._replace(**dict.fromkeys(_UNUSED[goal]))
@@ -47,7 +53,7 @@ def head_sequence(
         outputs = [x.r] if goal == "outputs" else []
         grid, scratch = {"lane": lanes, "head": width // N}, [*scratch_for(copies), plgpu.Barrier()]
         launch = kernel(body, outputs, grid, scratch, sums=1024 if is_portable() else 2048)
-        made = launch(used, weights, table, count, jnp.full(CHUNK, -1, jnp.int32), held)
+        made = launch(used, scales, weights, table, count, jnp.full(CHUNK, -1, jnp.int32), held)
         return [jax.freeze(held), *made]
 
     if lanes > 1 or (parts := count_parts(width // N, size)) == 1 or size % (parts * CHUNK):
@@ -65,6 +71,7 @@ def _wkv7_fused(
     epsilon: float,
     lanes: int,
     x: Projected,
+    scales: dict[str, tuple[Ref, Ref]],
     weights: Channels,
     table: Ref,
     count: Ref,
@@ -79,7 +86,7 @@ def _wkv7_fused(
     def each_segment(turn: Array) -> None:
         offset, length, source, target = (table[row, turn * lanes + lane] for row in range(4))
         state = load(pool.at[source, head], tiles.TILE)
-        state = _walk(goal, epsilon, x, weights, begins, outputs, offset, length, state, *scratch)
+        state = _walk(goal, epsilon, x, scales, weights, begins, outputs, offset, length, state, *scratch)
 
         @pl.when(target >= 0)
         def keep() -> None:
@@ -94,6 +101,7 @@ def _walk(
     goal: Goal,
     epsilon: float,
     x: Projected,
+    scales: dict[str, tuple[Ref, Ref]],
     weights: Channels,
     begins: Ref,
     outputs: list[Ref],
@@ -152,9 +160,12 @@ def _walk(
         )  # It has one tile, which the last chunk used to its end.
         if is_v_late:
             fetch(chunk, "v")
+        tokens = pl.ds((first_band + chunk * _BANDS) * BAND, CHUNK)
+        by_token = {name: load(pair[0].at[tokens], tiles.BY_ROW) for name, pair in scales.items()}
         tiles.await_fetched(scratch.arrived, later=int(is_v_late))
         zero = jnp.minimum(scratch.begins[CHUNK - 1] + 1, 0)  # It keeps the weights' loads in the loop.
-        own = jax.tree.map(lambda t: t.at[pl.ds((lax.axis_index("head") + zero) * N, N)], weights)
+        channels = pl.ds((lax.axis_index("head") + zero) * N, N)
+        own = jax.tree.map(lambda t: t.at[channels], weights)
         here, (r, log_w, k, v, a, b) = places(chunk), scratch.inputs(chunk)
         left = length - chunk * CHUNK
 
@@ -165,6 +176,10 @@ def _walk(
 
         fetch(chunk, "gate", barrier=gated)
         put((log_w, heads.log_decay(here, own, read)))
+        for name, (_, by_channel) in scales.items():
+            if getattr(x, name) is not None:
+                tile = getattr(here, name)
+                publish((tile, read(tile) * across(by_token[name]) * read(by_channel.at[channels])))
         if is_v_late:
             tiles.await_fetched(scratch.arrived, later=int(x.gate is not None))
         if x.v is not None:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused import heads
 from rwkv_jax.ops.fused.chain import ROOM, Chain, Wait
+from rwkv_jax.ops.fused.dots import dots
 from rwkv_jax.ops.fused.heads import Channels, N, Projected
 from rwkv_jax.ops.fused.launch import BF16, F32, Layout, by_rows, flat, load, rounded, spread, store
 from rwkv_jax.ops.fused.matvec import Product
@@ -38,7 +39,7 @@ def head_step(
     def wkv7_step(program: Array, wait: Wait, *refs: Any) -> None:
         _step(lax.div(program, count), lax.rem(program, count), wait, epsilon, *refs)
 
-    # Shared memory holds the largest matrices. The rest are read where they lie.
+    # Shared memory holds the largest matrices. The rest wait in registers.
     sizes = {name: job.matrix.shape[1] for name, job in x._asdict().items() if isinstance(job, Product)}
     held: dict[str, Any] = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
@@ -78,29 +79,28 @@ def _step(
         tiles.fetch(pending[name].matrix.at[own], buffer, arrived, is_run=True)
     s, is_fed = load(state.at[row, head], _STATE), targets[row] >= 0
     weights = Channels(*(load(ref.at[own], _VECTOR) for ref in weights))
+    ups = {name: load(job.matrix.at[own], _STATE) for name, job in pending.items() if name not in held}
     wait()
     given = {name: load(t.at[row, own], _VECTOR) for name, t in x._asdict().items() if name not in pending}
     # Waiting for the copies makes the threads meet, so all that can be asked of memory is asked before that.
     narrow = {name: load(job.x.at[row], _BY_KEY) for name, job in pending.items()}
     if held:
         tiles.await_fetched(arrived)
-    made = [
-        _times(load(held.get(name, pending[name].matrix.at[own]), _STATE), t) for name, t in narrow.items()
-    ]
-    given |= dict(zip(pending, turned(made, [_VECTOR] * len(made)), strict=True))
-    x = Projected(**given)
+    ups |= {name: load(buffer, _STATE) for name, buffer in held.items()}
+    made = [rounded(dots(ups[name], t, 8, 4).sum(1)) for name, t in narrow.items()]
+    x = Projected(**given, **dict(zip(pending, turned(made, [_VECTOR] * len(made)), strict=True)))
     r, v, (k, a, b) = read(x.r), heads.values(x, weights, read), heads.keys(x, weights, read, jnp.sum)
     bonus, decay = (r * k * read(weights.bonus)).sum() * v, jnp.exp(heads.log_decay(x, weights, read))
     r, a, decay, b, k, v = turned([r, a, decay, b, k, v], [_BY_KEY] * 5 + [_BY_VALUE])
     new = s * _down(decay) + _across((s * _down(a)).sum(1)) * _down(b) + _across(v) * _down(k)
-    (y,) = turned([rounded((new * _down(r)).sum(1))], [_VECTOR])
-    store(
-        out.at[row, own], ((heads.normed(y, weights, read, jnp.sum, epsilon) + bonus) * x.gate).astype(BF16)
-    )
 
     @pl.when(is_fed)
     def write() -> None:
         state[row, head] = new
+
+    (y,) = turned([rounded((new * _down(r)).sum(1))], [_VECTOR])
+    y = heads.normed(y, weights, read, jnp.sum, epsilon) + bonus
+    store(out.at[row, own], (y * x.gate).astype(BF16))
 
 
 def _down(key: Array) -> Array:
@@ -109,7 +109,3 @@ def _down(key: Array) -> Array:
 
 def _across(value: Array) -> Array:
     return spread(value, (0,), (N, N), _STATE)
-
-
-def _times(matrix: Array, x: Array) -> Array:
-    return rounded((matrix.astype(F32) * spread(x.astype(F32), (1,), matrix.shape, _STATE)).sum(1))

@@ -23,7 +23,7 @@ from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 
 HEADS = 4  # Of a program. Each warp works out one's vectors.
-_MOST_KEPT = 6
+MOST_KEPT = 6
 _HALF = N // 2
 _VECTORS, _STATE = by_rows(32, 2), by_rows(8, 4)
 _BY_KEY, _BY_VALUE = _STATE.reduce(0), _STATE.reduce(1)
@@ -41,12 +41,12 @@ class Lag(NamedTuple):
 
 
 def room_to_keep(rows: int, count: int) -> Kept:
-    return lax.empty((rows, count // HEADS, _MOST_KEPT, 3, HEADS, N), jnp.uint32)
+    return lax.empty((rows, count // HEADS, MOST_KEPT, 3, HEADS, N), jnp.uint32)
 
 
 def next_lag(stages: Int[Array, " B"], fed: Bool[Array, " B"], goes_on: Bool[Array, " B"]) -> Lag:
     """A row that may stop after this token is left whole."""
-    after = jnp.where(fed & goes_on, stages % (_MOST_KEPT + 1) + 1, 0)
+    after = jnp.where(fed & goes_on, stages % (MOST_KEPT + 1) + 1, 0)
     return Lag(fed.astype(jnp.int32), stages, after)
 
 
@@ -71,10 +71,10 @@ def lagging_step(
 
     scratch = (
         plgpu.SMEM((HEADS, _HALF, N), F32),
-        plgpu.SMEM((_MOST_KEPT + 1, *kept.shape[3:]), kept.dtype),
+        plgpu.SMEM((MOST_KEPT + 1, *kept.shape[3:]), kept.dtype),
         plgpu.SMEM((HEADS, N), F32),
         plgpu.Barrier(num_arrivals=HEADS),
-        plgpu.Barrier(num_barriers=_MOST_KEPT),
+        plgpu.Barrier(num_barriers=MOST_KEPT),
     )
     x, weights = jax.tree.map(lambda t: t.reshape(*t.shape[:-1], groups, HEADS, N), (x, weights))
     run = kernel(wkv7_lagging, x.r, {"program": rows * groups}, scratch, sums=256)
@@ -173,7 +173,10 @@ def _answer(turn: Ref, states: list[tuple[Any, Any]]) -> None:
 
 
 def _split(top: Array, bottom: Array) -> tuple[Array, Array]:
-    """The upper bits of both, rounded to the nearest, and then the lower bits of both."""
+    """The upper bits of both, rounded to the nearest, and then the lower bits of both.
+
+    A NaN may round to zero here. It comes back when they are joined, and this token's result has shown it.
+    """
     return _upper(top + 0x8000) | (bottom + 0x8000) >> 16, top << 16 | bottom & 0xFFFF
 
 

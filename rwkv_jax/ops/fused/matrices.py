@@ -11,14 +11,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from rwkv_jax.ops.fused.launch import F32, Layout, by_rows, load, spread
+from rwkv_jax.ops.fused.dots import dots
+from rwkv_jax.ops.fused.launch import BF16, F32, Layout, by_rows, load, spread
 from rwkv_jax.ops.fused.lookup import by_blocks, load_in_blocks, look_up
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
+from rwkv_jax.ops.wkv7.modes import is_portable
 
 MULTIPLE = 256  # Of which a matrix's inputs must be.
 _BYTES = 2**16  # Of weights, for each program.
-_MOST = 16
-_PIECE = 4096  # Weights that are in registers at once. A loop over pieces also keeps the code in its cache.
+ROWS = by_rows(32, 8)
+_MOST = 32
+_TIGHT = 2048  # At this width, a layer's products need a few more programs than an H100 holds at once.
+_PIECE = 8192  # Weights that are in registers at once. A loop over pieces also keeps the code in its cache.
 
 
 class Matrix(struct.PyTreeNode):
@@ -37,6 +41,17 @@ class Matrix(struct.PyTreeNode):
         return math.gcd(self.outputs, 1 << max(rows.bit_length() - 1, 2), _MOST)
 
     @property
+    def extra(self) -> int:
+        """Further outputs of one program, whose weights wait in registers. They spare a second round."""
+        if self.weights.dtype != BF16 or self.inputs != _TIGHT or self.outputs % 32:
+            return 0
+        return 4 if self.outputs <= _TIGHT else 8
+
+    @property
+    def programs(self) -> int:
+        return -(-self.outputs // (self.share + self.extra))
+
+    @property
     def piece(self) -> int:
         """The inputs that it takes at once."""
         return math.gcd(self.inputs, max(_PIECE // self.share, 256))
@@ -47,31 +62,38 @@ class Matrix(struct.PyTreeNode):
 
     @property
     def result_layout(self) -> Layout:
-        return by_rows(32, 8).reduce(1)
+        return by_rows(32, 2).reduce(1)
 
     def parts(self, own: pl.Slice) -> list[Ref]:
         """What a program copies."""
         return [self.weights.at[own]]
 
-    def factor(self, own: pl.Slice, layout: Layout) -> Array | float:
+    def factor(self, own: pl.Slice) -> Array | float:
         return 1.0
 
     def times(self, x: Ref, held: Sequence[Ref], start: int) -> Array:
         """The product with the inputs from `start` on."""
-        layout = by_rows(32, 8)
         size = self.piece
 
         def add_piece(index: Array, total: Array) -> Array:
-            weights = self.widened(load(held[0].at[:, pl.ds(start + index * size, size)], layout))
-            token = load(x.at[pl.ds(index * size, size)], layout.reduce(0))
-            terms = weights * spread(token.astype(F32), (1,), weights.shape, layout)
-            return _sum([total, *(terms[:, first : first + 256] for first in range(0, size, 256))])
+            weights = load(held[0].at[:, pl.ds(start + index * size, size)], ROWS)
+            return total + self._parts(weights, x.at[pl.ds(index * size, size)])
 
-        zeros = plgpu.layout_cast(jnp.zeros((self.share, 256), F32), layout)
+        zeros = plgpu.layout_cast(jnp.zeros((self.share, 64), F32), by_rows(32, 2))
         return lax.fori_loop(0, x.shape[0] // size, add_piece, zeros).sum(1)
 
-    def widened(self, weights: Array) -> Array:
-        return weights.astype(F32)
+    def extra_times(self, x: Ref, weights: Array) -> Array:
+        """The same for the `extra` rows, summed in the same order, since two programs may share a row."""
+        size = self.piece
+        firsts = range(0, self.inputs, size)
+        return _sum(self._parts(weights[:, at : at + size], x.at[pl.ds(at, size)]) for at in firsts).sum(1)
+
+    def _parts(self, weights: Array, x: Ref) -> Array:
+        """Those whose sums are the products of these rows."""
+        return dots(self.in_bfloat16(weights), load(x, ROWS.reduce(0)), 32, 8)
+
+    def in_bfloat16(self, weights: Array) -> Array:
+        return weights
 
 
 class Int8(Matrix):
@@ -79,12 +101,16 @@ class Int8(Matrix):
 
     scale: Ref
 
-    def factor(self, own: pl.Slice, layout: Layout) -> Array | float:
-        return load(self.scale.at[own], layout)
+    def factor(self, own: pl.Slice) -> Array | float:
+        return load(self.scale.at[own], self.result_layout)
 
-    def widened(self, weights: Array) -> Array:
+    def in_bfloat16(self, weights: Array) -> Array:
+        if not is_portable():  # This conversion subtracts in bfloat16, which no card before Hopper can.
+            return weights.astype(BF16)
         # Added to the bits of 1.5 * 2^23, an integer becomes a float. Converting it is four times slower.
-        return lax.bitcast_convert_type(weights.astype(jnp.int32) + 0x4B400000, F32) - 1.5 * 2**23
+        return (lax.bitcast_convert_type(weights.astype(jnp.int32) + 0x4B400000, F32) - 1.5 * 2**23).astype(
+            BF16
+        )
 
 
 class Nibbles(Matrix):
@@ -106,11 +132,11 @@ class Nibbles(Matrix):
 
     @property
     def share(self) -> int:
-        return max(super().share, 8)  # A copy of the scales is a multiple of 128 bytes.
+        return min(max(super().share, 8), 16)  # A copy of the scales is a multiple of 128 bytes.
 
     def times(self, x: Ref, held: Sequence[Ref], start: int) -> Array:
         layout, blocks = by_blocks(8), x.shape[0] // 64
-        size = self.piece // 64
+        size = max(self.piece // 128, 4)  # In float32, half as many fit the registers.
 
         def add_piece(index: Array, total: Array) -> Array:
             at = pl.ds(start // 64 + index * size, size)

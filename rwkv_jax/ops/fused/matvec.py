@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused.chain import Chain, Wait
 from rwkv_jax.ops.fused.launch import BF16, flat, has_room, in_turn, load, rounded, store
+from rwkv_jax.ops.fused.matrices import ROWS
 from rwkv_jax.ops.fused.mixes import Shifted, Vector, blended, keep_token
 from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
@@ -56,15 +58,17 @@ def products(
         in_turn(counts, work, program)
 
     rows = len(jax.tree.leaves(jobs[0].x)[0])
-    counts = [job.matrix.outputs // job.matrix.share for job in jobs] + [rows] * (shift is not None)
+    counts = [job.matrix.programs for job in jobs] + [rows] * (shift is not None)
     outs = [jax.ShapeDtypeStruct((rows, job.matrix.outputs), job.dtype) for job in jobs]
     return chain.add(matvec, outs, sum(counts), list(jobs), shift)
 
 
 def _share(job: Product, program: Array, wait: Wait, out: Ref) -> None:
-    matrix = job.matrix
-    own = pl.ds(program * matrix.share, matrix.share)
-    parts = matrix.parts(own)
+    matrix, layout = job.matrix, job.matrix.result_layout
+    rows = matrix.share + matrix.extra
+    first = jnp.minimum(program * rows, matrix.outputs - rows)  # The last program may repeat a few.
+    spans = [pl.ds(first, matrix.share), pl.ds(first + matrix.share, matrix.extra)][: 1 + bool(matrix.extra)]
+    parts = matrix.parts(spans[0])
     # A long token passes through shared memory in pieces, to leave room for more programs.
     size = matrix.inputs if isinstance(job.x, Blend) or matrix.inputs <= _STAGED else matrix.inputs // 2
     size = matrix.inputs if size % matrix.piece else size
@@ -72,20 +76,22 @@ def _share(job: Product, program: Array, wait: Wait, out: Ref) -> None:
     def multiply(held: list[Ref], staged: Ref, arrived: Ref) -> None:
         for source, target in zip(parts, held, strict=False):
             tiles.fetch(source, target, arrived, is_run=True)
-        factor = matrix.factor(own, matrix.result_layout)
+        extras = [load(matrix.weights.at[span], ROWS) for span in spans[1:]]
+        factors = [matrix.factor(span) for span in spans]
 
         @pl.loop(0, out.shape[0])
         def each_token(row: Array) -> None:
             pieces = _token(job.x, row, size, lambda: pl.when(row == 0)(wait))
-            onto = None if job.onto is None else load(job.onto.at[row, own], matrix.result_layout)
+            ontos = [None if job.onto is None else load(job.onto.at[row, span], layout) for span in spans]
             pl.when(row == 0)(lambda: tiles.await_fetched(arrived))
             sums = []
             for index, piece in enumerate(pieces):
                 staged[...] = piece
                 sums.append(matrix.times(staged, held or parts, index * size))
-            total = factor * sum(sums[1:], sums[0])
-            total = total if onto is None else rounded(total) + onto
-            store(out.at[row, own], (job.then(total) if job.then else total).astype(job.dtype))
+            totals = [sum(sums[1:], sums[0]), *(matrix.extra_times(staged, each) for each in extras)]
+            for span, total, factor, onto in zip(spans, totals, factors, ontos, strict=True):
+                total = factor * total if onto is None else rounded(factor * total) + onto
+                store(out.at[row, span], (job.then(total) if job.then else total).astype(job.dtype))
 
     buffers = [plgpu.SMEM(part.shape, part.dtype) for part in parts]
     token = plgpu.SMEM((size,), BF16)

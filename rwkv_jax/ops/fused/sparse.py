@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, Int
 
 from rwkv_jax.ops.fused.chain import Chain, Wait
 from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, flat, in_turn, load, store
-from rwkv_jax.ops.fused.matrices import Matrix
 from rwkv_jax.ops.fused.mixes import Shifted, Tokens, keep_token
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 
@@ -28,16 +27,12 @@ Parts = Float[Array, "parts Out"]
 
 
 class Columns(struct.PyTreeNode):
-    """A matrix whose weights lie as [In, Out]."""
+    """A bfloat16 matrix, each of whose columns is contiguous."""
 
-    matrix: Matrix
-
-    @classmethod
-    def of(cls, matrix: Matrix) -> "Columns":
-        return cls(matrix.replace(weights=matrix.weights.T))
+    weights: Float[Array, "In Out"]
 
     def no_parts(self) -> Parts:
-        inputs, outputs = self.matrix.weights.shape
+        inputs, outputs = self.weights.shape
         return jnp.zeros((inputs // _INPUTS, outputs), F32)
 
 
@@ -45,18 +40,21 @@ def product(chain: Chain, columns: Columns, x: Tokens, shift: tuple[Shifted, Int
     """In parts, for `add_parts`. `shift` is as in `matvec.products`."""
     out = jax.eval_shape(columns.no_parts)
 
-    def sparse(program: Array, wait: Wait, matrix: Matrix, x: Ref, shift: Any, out: Ref) -> None:
+    def sparse(program: Array, wait: Wait, weights: Ref, x: Ref, shift: Any, out: Ref) -> None:
         def work(index: int, place: Array) -> None:
-            keep_token(place, wait, *shift) if index else _part(matrix, x, place, wait, out)
+            if index:
+                keep_token(place, wait, *shift)
+            else:
+                _part(weights, x, place, wait, out)
 
         in_turn([out.shape[0], 1], work, program)
 
-    return chain.add(sparse, out, len(out) + 1, columns.matrix, x, shift)
+    return chain.add(sparse, out, len(out) + 1, columns.weights, x, shift)
 
 
-def _part(matrix: Matrix, x: Ref, part: Array, wait: Wait, out: Ref) -> None:
+def _part(weights: Ref, x: Ref, part: Array, wait: Wait, out: Ref) -> None:
     width, first, lanes = out.shape[1], part * _INPUTS, by_rows(32, 1).reduce(0)
-    at_once = min(_BYTES_AT_ONCE // (width * matrix.weights.dtype.itemsize), _MOST_AT_ONCE)
+    at_once = min(_BYTES_AT_ONCE // (2 * width), _MOST_AT_ONCE)
 
     def add_some(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         left, total = carry
@@ -65,10 +63,10 @@ def _part(matrix: Matrix, x: Ref, part: Array, wait: Wait, out: Ref) -> None:
             bit = 31 - lax.clz(left | 1)
             at = jnp.where(left != 0, first + bit, at)
             amount = jnp.where(left != 0, x[0, at].astype(F32), 0)
-            terms.append((amount, load(matrix.weights.at[at], flat(width))))
+            terms.append((amount, load(weights.at[at], flat(width))))
             left &= ~(1 << bit)
         for amount, column in terms:
-            total += amount * matrix.widened(column)
+            total += amount * column.astype(F32)
         return left, total
 
     wait()
@@ -76,11 +74,11 @@ def _part(matrix: Matrix, x: Ref, part: Array, wait: Wait, out: Ref) -> None:
     used = (is_used.astype(jnp.int32) << plgpu.broadcasted_iota(jnp.int32, (_INPUTS,), 0, layout=lanes)).sum()
     zeros = plgpu.layout_cast(jnp.zeros(width, F32), flat(width))
     total = lax.while_loop(lambda carry: carry[0] != 0, add_some, (used, zeros))[1]
-    store(out.at[part], total * matrix.factor(pl.ds(0, width), flat(width)))
+    store(out.at[part], total)
 
 
 def add_parts(chain: Chain, x: Tokens, parts: Parts) -> Tokens:
-    """In a fixed order. As a launch's first stage, it runs while the second's weights arrive."""
+    """In a fixed order. As a launch's first stage, it runs while later stages' weights arrive."""
     layout, size = by_rows(32, 2), math.gcd(len(parts), 128)
 
     def add(program: Array, wait: Wait, x: Ref, parts: Ref, out: Ref) -> None:
