@@ -348,7 +348,7 @@ class Runner:
         def with_trials(call: Callable[..., Any]) -> None:
             calls(call)
             for trial in trials.values():
-                call(fusing_check.plain_trial, trial)
+                call(fusing_check.plain_trial, trial, skips=skips)
                 call(fusing_check.fused_trial, trial, skips=skips)
 
         executables = compile_all(what, with_trials, self._sharding, True)

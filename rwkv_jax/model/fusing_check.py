@@ -103,10 +103,10 @@ def _two_segments(size: int) -> tuple[Any, Any]:
     return Segments(table, marks[0], marks[1], (2, CHUNK)), counted
 
 
-_jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
+_jit = functools.partial(jax.jit, static_argnames="skips", compiler_options=devices.COMPILER_OPTIONS)
 
 
-@functools.partial(_jit, static_argnames="skips")
+@_jit
 def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
     blocks = fused_blocks()
     layer = blocks.prepare((trial.layer,) * (1 if trial.layer.att.residual is None else 2))[-1]
@@ -114,7 +114,7 @@ def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
     if isinstance(trial.span, Segments):
         return _by_name(trial, *blocks.run_block(layer, trial.x, trial.first_v, trial.state, trial.span))
 
-    start = (trial.state,) * _depth(trial)
+    start = (trial.state,) * (1 + skips)  # A layer that skips leaves its last sum to the next.
 
     def step(carry: Any, token: Any) -> Any:
         x, first_v, fed, goes_on = token
@@ -128,16 +128,11 @@ def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
 
 
 @_jit
-def plain_trial(trial: Trial) -> dict[str, Array]:
+def plain_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
     x = trial.x.astype(jnp.float32)
-    for _ in range(_depth(trial)):
+    for _ in range(1 + skips):
         x, _, state = run_block(trial.layer, x, trial.first_v, trial.state, trial.span, "rnn")
     return _by_name(trial, x, None, state)
-
-
-def _depth(trial: Trial) -> int:
-    """How often the block is run. With one row, a layer's last sum may be left to the next."""
-    return 2 if trial.x.shape[:2] == (1, 1) else 1
 
 
 def _by_name(trial: Trial, x: Stream, _: Any, state: Any) -> dict[str, Array]:

@@ -269,16 +269,22 @@ def test_whole_batches_and_long_texts_are_the_plain_models(wide, has_adapter):
         assert relative_error(got, wanted) < ROUNDING
 
 
-def test_kernels_that_fail_to_compile_warn_once_and_leave_the_plain_blocks(wide, monkeypatch):
+def test_kernels_that_fail_to_compile_warn_once_and_leave_the_plain_blocks(monkeypatch):
     monkeypatch.setattr(runner, "faults", {})
     monkeypatch.setattr(fusing.fused_blocks(), "run_block", lambda *_: 1 / 0)
-    lm = rj.LanguageModel(wide.replace(layers=wide.layers[:1], config=dataclasses.replace(CONFIG, layers=1)))
+    config = dataclasses.replace(CONFIG, layers=1, width=64)
+    lm = rj.LanguageModel(random_model(config, jax.random.key(0), dtype="bfloat16"))
     with pytest.warns(
         UserWarning, match="failed their check, so reading is slower: ZeroDivisionError"
     ) as said:
         first, again = (lm.score([1, 2, 3]).logprob for _ in range(2))
     assert len(said) == 1 and first == again
     assert relative_error(first, rj.LanguageModel(lm.model, mode="rnn").score([1, 2, 3]).logprob) < ROUNDING
+
+
+def test_layers_that_skip_zeros_hand_on_their_parts(wide):
+    trial = fusing_check.make_trial(wide.layers[1], 1, 1)
+    assert_rounded(fusing_check.fused_trial(trial, skips=True), fusing_check.plain_trial(trial, skips=True))
 
 
 def test_zeros_are_skipped_only_in_bfloat16_and_with_memory_to_spare(wide, monkeypatch):

@@ -64,6 +64,21 @@ def test_a_pass_is_remembered_by_the_next_process(stand_in, small):
         stand_in.start_afresh()
 
 
+def test_if_skipping_zeros_fails_one_row_goes_on_without_it(stand_in, small, monkeypatch):
+    lm, tried = rj.LanguageModel(small), []
+
+    def compile_fused(self, what, calls, stream, skips):
+        tried.append(skips)
+        return [1 / (not skips)]
+
+    stand_in.skipping_bytes, stand_in.skipping = lambda _: 0, lambda layers: layers
+    monkeypatch.setattr(runner.Runner, "_compile_fused", compile_fused)
+    own = lm._reader.replicas.runner()
+    with pytest.warns(UserWarning, match="decoding one row is slower") as said:
+        modes = [own._run("decoding", "", rows, (rows, 1), lambda *call: call[2]) for rows in (1, 1, 2)]
+    assert (modes, tried, len(said)) == (["fused"] * 3, [True, False, False], 1)
+
+
 def test_each_kind_of_layer_is_tried(stand_in):
     config = rj.Config(layers=3, width=64, vocab_size=256)
     model = random_model(config, jax.random.key(0), dtype="bfloat16")
