@@ -39,8 +39,7 @@ def programs() -> dict[str, tuple[Any, tuple[Any, ...]]]:
     model = outline(rj.Config(layers=2, width=2048, vocab_size=256), jnp.dtype("bfloat16"))
     layer = map_weights(lambda _, weight: jax.ShapeDtypeStruct(weight.shape, jnp.bfloat16), model).layers[1]
     read, one, many = (fusing_check.make_trial(layer, *shape) for shape in ((1, 128), (1, 1), (64, 1)))
-    att, skipping = one.layer.att, functools.partial(fusing_check.fused_trial.__wrapped__, skips=True)
-    plain = one
+    att, unquantised = one.layer.att, one
     key, value = (quantize_matrix(kind, jnp.float32(att.key.weight), "0" * 32) for kind in ("int8", "nf4"))
     one, many = (
         t._replace(layer=t.layer.replace(att=att.replace(key=key, value=value))) for t in (one, many)
@@ -56,7 +55,10 @@ def programs() -> dict[str, tuple[Any, tuple[Any, ...]]]:
         "RWKV-5 and 6": (lambda *x: check._wkv6_outcomes(*x, "pallas", False), x),
         "fused reading": (fusing_check.fused_trial, (read,)),
         "fused reading in fp8": (fusing_check.fused_trial, (read_fp8,)),
-        "fused decoding of one row": (skipping, (plain,)),
+        "fused decoding of one row": (
+            functools.partial(fusing_check.fused_trial, skips=True),
+            (unquantised,),
+        ),
         "fused decoding of one row, with int8 and NF4": (fusing_check.fused_trial, (one,)),
         "fused decoding of 64 rows, with the same": (fusing_check.fused_trial, (many,)),
     }

@@ -68,13 +68,8 @@ def input_of(chain: Chain, matrix: Projection, item: Any) -> Any:
     if not takes_float8(matrix):
         return finish(chain, [item])[0]
     if isinstance(item, Product) and isinstance(item.x, Float8):
-        return to_float8(float8_sums(item.matrix, item.x), item.then)
+        return to_float8(_float8_sums(item.matrix, item.x), item.then)
     return to_float8(finish(chain, [item])[0])
-
-
-def float8_sums(matrix: Fp8Rows, x: Float8) -> Sums:
-    sums = jnp.einsum("ti,oi->to", x.steps, matrix.codes.view(x.steps.dtype), preferred_element_type=BF16)
-    return Sums(sums, (x.scale, matrix.scale))
 
 
 def takes_float8(matrix: Any) -> bool:
@@ -85,7 +80,9 @@ def in_parts(chain: Chain, matrix: Projection, y: Tokens) -> Float[Array, "M par
     return finish(chain, [Product(matrix, y, dtype=F32, parts=PARTS)])[0]
 
 
-def multiply(job: Product) -> Array:
+def multiply(job: Product) -> Any:
+    if job.defers_scales and isinstance(job.x, Float8):
+        return _float8_sums(job.matrix, job.x)
     terms = [(job.x, job.matrix)]
     if _is_adapted(job):
         terms = [(job.x, job.matrix.base), (Dense(job.matrix.down)(job.x), Dense(job.matrix.up))]
@@ -128,7 +125,7 @@ def are_few(tokens: int, part: Any, wide: Any) -> bool:
 
 def can_skip(matrix: Any) -> bool:
     """Quantised weights gain nothing by it, and are chosen to save memory."""
-    return type(matrix) is Dense and can_group(matrix, 8, PARTS)
+    return type(matrix) is Dense and matrix.shape[1] % matrices.MULTIPLE == 0
 
 
 @jax.jit
@@ -143,7 +140,12 @@ def is_large(projection: Any, tokens: int) -> bool:
 def _times(matrix: Any, x: Tokens | Float8, dtype: DTypeLike) -> Array:
     if not isinstance(x, Float8):
         return matrix(x, dtype)
-    return (float8_sums(matrix, x).values * x.scale[:, None] * matrix.scale).astype(dtype)
+    return (_float8_sums(matrix, x).values * x.scale[:, None] * matrix.scale).astype(dtype)
+
+
+def _float8_sums(matrix: Fp8Rows, x: Float8) -> Sums:
+    sums = jnp.einsum("ti,oi->to", x.steps, matrix.codes.view(x.steps.dtype), preferred_element_type=BF16)
+    return Sums(sums, (x.scale, matrix.scale))
 
 
 def _is_adapted(job: Product) -> bool:

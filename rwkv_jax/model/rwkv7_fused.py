@@ -18,7 +18,6 @@ from rwkv_jax.model.quantized import Fp8Rows, is_quantized
 from rwkv_jax.model.rwkv7 import BlockState
 from rwkv_jax.ops.fused import grouped, lagging, matmul, sparse
 from rwkv_jax.ops.fused.chain import Chain, Counters, zero_counters
-from rwkv_jax.ops.fused.float8 import Float8
 from rwkv_jax.ops.fused.head_sequence import head_sequence
 from rwkv_jax.ops.fused.head_step import head_step
 from rwkv_jax.ops.fused.heads import Channels, Projected
@@ -112,9 +111,6 @@ def run_block(
     blends, att_shift = mixes(_shifted(x, layer.att_norm, state.att_shift), shares, in_float8, *slots)
     projected = _project(att, blends, first_v, functools.partial(products.multiply_all, chain))
     projected = Projected(*products.finish(chain, projected))
-    for name, matrix, blend in ("r", att.receptance, blends[0]), ("k", att.key, blends[1]):
-        if isinstance(blend, Float8):  # The kernel scales these as it reads them.
-            projected = projected._replace(**{name: products.float8_sums(matrix, blend)})
     y, wkv = head_sequence(projected, _channels(att), att.epsilon, state.wkv, segments)
     x = products.added(chain, x, att.output, products.input_of(chain, att.output, y))
 
@@ -305,7 +301,9 @@ def _project(
         (att.residual, unrounded_v[0] if unrounded_v else xv, None),
     ]
     downs = [Product(low.down, x, then=then) for low, x, then in maps]
-    *narrow, r, k, v = multiply([*downs, *map(Product, (att.receptance, att.key, att.value), (xr, xk, xv))])
+    # The values are handed on to other layers, so only r and k can leave their scales to the WKV-7 kernel.
+    deferred = Product(att.receptance, xr, defers_scales=True), Product(att.key, xk, defers_scales=True)
+    *narrow, r, k, v = multiply([*downs, *deferred, Product(att.value, xv)])
     ups = [Product(low.up, x) for (low, *_), x in zip(maps, narrow, strict=True)]
     return Projected._make([r, k, v, *ups, first_v])
 

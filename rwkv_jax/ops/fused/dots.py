@@ -59,10 +59,8 @@ def _sums(upper: list[Any], lower: list[Any], right: list[Any]) -> tuple[list[An
 
 def _on_diagonal(first: Any, second: Any) -> Any:
     """A thread holds two neighbouring columns of one row. Those off the diagonal become zero."""
-    lane, zero = (
-        mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False) % 32,
-        mgpu.c(0, first.type),
-    )
+    lane = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False) % 32
+    zero = mgpu.c(0, first.type)
     kept = [
         arith.select((lane // 4 == lane % 4 * 2 + at).registers.item(), value, zero)
         for at, value in enumerate((first, second))

@@ -34,8 +34,7 @@ def head_sequence(
     """What the output projection reads, and the pool of states.
 
     Each head has a program for each row of the tile, and those take the segments in turn. A tile of one row
-    is for a lone segment, which is cut into parts that run side by side. `x.r` and `x.k` may be
-    `Sums`.
+    is for a lone segment, which is cut into parts that run side by side. `x.r` and `x.k` may be `Sums`.
     """
     (size, width), lanes = x.v.shape, segments.tile[0]
     sums = {name: entry for name, entry in x._asdict().items() if isinstance(entry, Sums)}

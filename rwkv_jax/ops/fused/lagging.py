@@ -182,9 +182,8 @@ def _split(top: Array, bottom: Array) -> tuple[Array, Array]:
 
 def _joined(upper: Array, lower: Array) -> tuple[Array, Array]:
     """Lower bits that were rounded up count as negative."""
-    return _upper(upper) + ((lower >> 16) ^ 0x8000) - 0x8000, (upper << 16) + (
-        (lower & 0xFFFF) ^ 0x8000
-    ) - 0x8000
+    top, bottom = ((bits ^ 0x8000) - 0x8000 for bits in (lower >> 16, lower & 0xFFFF))
+    return _upper(upper) + top, (upper << 16) + bottom
 
 
 def _paired(first: Array, second: Array) -> Array:

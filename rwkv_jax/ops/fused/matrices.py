@@ -108,9 +108,8 @@ class Int8(Matrix):
         if not is_portable():  # This conversion subtracts in bfloat16, which no card before Hopper can.
             return weights.astype(BF16)
         # Added to the bits of 1.5 * 2^23, an integer becomes a float. Converting it is four times slower.
-        return (lax.bitcast_convert_type(weights.astype(jnp.int32) + 0x4B400000, F32) - 1.5 * 2**23).astype(
-            BF16
-        )
+        raised = lax.bitcast_convert_type(weights.astype(jnp.int32) + 0x4B400000, F32)
+        return (raised - 1.5 * 2**23).astype(BF16)
 
 
 class Nibbles(Matrix):

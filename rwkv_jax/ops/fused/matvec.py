@@ -32,7 +32,7 @@ class Product(struct.PyTreeNode):
     """`then(onto + matrix x)` for each token.
 
     In `parts`, each piece of `x` gives a result of its own, and those lie side by side. If `x` is wider than
-    the matrix, each piece meets all of it.
+    the matrix, each piece meets all of it. With `defers_scales`, a float8 product's result is its `Sums`.
     """
 
     matrix: Any
@@ -41,6 +41,7 @@ class Product(struct.PyTreeNode):
     then: Callable[[Array], Array] | None = struct.field(pytree_node=False, default=None)
     dtype: DTypeLike = struct.field(pytree_node=False, default=BF16)
     parts: int = struct.field(pytree_node=False, default=1)
+    defers_scales: bool = struct.field(pytree_node=False, default=False)
 
 
 def products(
