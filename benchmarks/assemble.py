@@ -49,16 +49,14 @@ def programs() -> dict[str, tuple[Any, tuple[Any, ...]]]:
         n: quantize_matrix("fp8", jnp.float32(getattr(ffn, n).weight), "0" * 32) for n in ("key", "value")
     }
     read_fp8 = read._replace(layer=read.layer.replace(ffn=ffn.replace(**in_fp8)))
+    skipping = functools.partial(fusing_check.fused_trial.__wrapped__, skips=True)
     return {
         "RWKV-7": (lambda *x: check.outcomes(*x, "pallas", False), x),
         "RWKV-7's gradient": (lambda *x: check.outcomes(*x, "pallas", True), x),
         "RWKV-5 and 6": (lambda *x: check._wkv6_outcomes(*x, "pallas", False), x),
         "fused reading": (fusing_check.fused_trial, (read,)),
         "fused reading in fp8": (fusing_check.fused_trial, (read_fp8,)),
-        "fused decoding of one row": (
-            functools.partial(fusing_check.fused_trial, skips=True),
-            (unquantised,),
-        ),
+        "fused decoding of one row": (skipping, (unquantised,)),
         "fused decoding of one row, with int8 and NF4": (fusing_check.fused_trial, (one,)),
         "fused decoding of 64 rows, with the same": (fusing_check.fused_trial, (many,)),
     }
