@@ -52,7 +52,7 @@ def _guarded(request: Decode, method: Callable[..., None], *arguments: Any) -> N
 class Batch:
     def __init__(self, runner: Runner, size: int) -> None:
         self._runner, self.size = runner, size
-        self.rows, self._everything = programs.empty_rows(runner.empty, size)
+        self.rows, self._everything = programs.empty_rows(runner.empty, size, runner.lags(size))
         self.seats: dict[Decode, list[int]] = {}
         self.free = list(range(size))[::-1]
         # For the burst that is being ordered: its length, and what requests ask for beyond their orders.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from rwkv_jax.model.split_state import SplitState, in_form
 from rwkv_jax.model.stacked import StackedState
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.segments import set_slots
@@ -26,7 +27,9 @@ def repeat(one: Any, count: int) -> Any:
 @functools.partial(jax.jit, donate_argnums=0)
 def copy_rows(target: Any, rows: Int[Array, " R"], source: Any, slots: Int[Array, " R"]) -> Any:
     """`target`, with the `slots` of `source` in its `rows`. A row of `NO_SLOT` is left out."""
-    return jax.tree.map(lambda old, new: set_slots(old, rows, new[slots]), target, source)
+    moved = jax.tree.map(lambda leaf: leaf[slots], source)
+    moved = moved._replace(state=in_form(moved.state, isinstance(target.state, SplitState)))
+    return jax.tree.map(lambda old, new: set_slots(old, rows, new), target, moved)
 
 
 @jax.jit
@@ -38,5 +41,6 @@ def choose_rows(source: Any, rows: Int[Array, " R"]) -> Any:
 def take_rows(pool: Pool, rows: Int[Array, " R"], stacked: bool) -> list[tuple[State | StackedState, Array]]:
     """Each row's state and logits, in arrays of their own."""
     state, logits = jax.tree.map(lambda leaf: leaf[rows, None], pool)
+    state = in_form(state, False)
     together = jax.vmap(StackedState.of)(state) if stacked else state
     return [jax.tree.map(lambda leaf, at=at: leaf[at], (together, logits[:, 0])) for at in range(len(rows))]

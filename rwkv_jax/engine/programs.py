@@ -24,6 +24,7 @@ from rwkv_jax.model.hooks import EMBEDDING, Hooks
 from rwkv_jax.model.logprobs import judge_targets
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.sharding import keep_rows_split
+from rwkv_jax.model.split_state import SplitState, in_form
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.matmul import matmul
 from rwkv_jax.ops.segments import Segments, set_slots
@@ -199,15 +200,15 @@ class Tables(NamedTuple):
 
 
 class Rows(NamedTuple):
-    state: State
+    state: Any  # A `SplitState` in a batch whose states lag, and otherwise a `State`.
     logits: Scores
     tables: Tables
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def empty_rows(one: Pool, size: int) -> tuple[Rows, UInt8[Array, "B bytes"]]:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def empty_rows(one: Pool, size: int, is_split: bool) -> tuple[Rows, UInt8[Array, "B bytes"]]:
     """A batch of copies of one row, and the bits that allow every token."""
-    vocab_size = one.logits.shape[1]
+    one, vocab_size = one._replace(state=in_form(one.state, is_split)), one.logits.shape[1]
     shapes = [*[(vocab_size,)] * 4, (DEPTH, 256), (DEPTH,), ()]
     dtypes: Any = jnp.float32, jnp.float32, bool, bool, jnp.uint32, jnp.uint8, bool
     tables = Tables._make(jnp.zeros((size, *s), dtype) for s, dtype in zip(shapes, dtypes, strict=True))
@@ -232,7 +233,7 @@ class _Decoding(NamedTuple):
     """
 
     turn: Array
-    state: State
+    state: State | SplitState
     lags: Any
     hidden: Float[Array, "B D"]
     has_read: Bool[Array, " B"]
@@ -262,7 +263,7 @@ def decode(
     burst, size = orders.temperature.shape
     fixed = rows.tables
     rules = rules_of(fixed, orders)
-    steers = is_steered(rules, allowed)
+    steers, is_split = is_steered(rules, allowed), isinstance(rows.state, SplitState)
 
     def step(c: _Decoding) -> _Decoding:
         active, is_given = ~c.halted & (c.turn < orders.tokens), orders.given >= 0
@@ -278,7 +279,7 @@ def decode(
         hidden = jnp.where(fed[:, None], model.last_norm(x), c.hidden)
         return _Decoding(
             turn=c.turn + 1,
-            state=State(layers),
+            state=c.state.replace(layers=layers),
             lags=lags,
             hidden=hidden,
             has_read=c.has_read | fed,
@@ -292,8 +293,8 @@ def decode(
 
     first = _Decoding(
         turn=jnp.int32(0),
-        state=rows.state,
-        lags=_no_lags(rows.state.layers, mode),
+        state=in_form(rows.state, is_split and mode == FUSED),  # The plain blocks stand in after a fault.
+        lags=_no_lags(rows.state, mode),
         hidden=jnp.zeros((size, model.config.width), model.dtype),
         has_read=jnp.zeros(size, bool),
         logits=rows.logits,
@@ -311,11 +312,12 @@ def decode(
     )
     logits = jnp.where(last.has_read[:, None], last.logits, rows.logits)
     tables = fixed._replace(counts=last.counts, recent=last.recent, halted=last.halted)
-    return Rows(last.state, logits, tables), (last.tokens.T, last.logprobs.T, jnp.copy(last.halted))
+    after = Rows(in_form(last.state, is_split), logits, tables)
+    return after, (last.tokens.T, last.logprobs.T, jnp.copy(last.halted))
 
 
-def _no_lags(states: Any, mode: str) -> Any:
-    return fused_blocks().no_lags(states) if mode == FUSED else None
+def _no_lags(state: State | SplitState, mode: str) -> Any:
+    return fused_blocks().no_lags(state.layers) if mode == FUSED and isinstance(state, SplitState) else None
 
 
 def _read_one(

@@ -117,6 +117,10 @@ class Runner:
         state = jax.jit(init_state, static_argnums=1)(self._plain.replace(start=None), 1)
         return self.place(Pool(state, np.zeros((1, self.vocab_size), np.float32)))  # type: ignore[arg-type]
 
+    def lags(self, rows: int) -> bool:
+        """Whether a decoding batch of this size lets its states lag."""
+        return self._is_fused and fused_blocks().gains_by_lagging(rows, self._plain.config.heads)
+
     def borrow_pool(self) -> Pool:
         try:
             return self._spare.pop()

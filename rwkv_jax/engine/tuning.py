@@ -14,6 +14,8 @@ _CPU_WORK = 2**39
 _CPU_STEP_WORK = 2**30
 # The kernel runs a program for each head of each segment, and an H100 holds 264 at once.
 _PROGRAMS = 264
+# A lagging state is written at every seventh token, and at the end of a burst.
+_BURST = 7
 # Spare rows of a decoding batch may take this much memory.
 _SPARE_BYTES = 3 * 2**29
 
@@ -64,7 +66,7 @@ def tune(model: Model, state_bytes: int) -> Tuning:
     slots = _slots(min(_POOL_ON_ACCELERATOR, memory // 16), state_bytes)
     batch_sizes = 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024
     # The middle sizes are a little over a power of two, to leave room for start tokens.
-    return Tuning((128, 1152, 4608), 512, lanes, slots, batch_sizes, 8, True).up_to(most)
+    return Tuning((128, 1152, 4608), 512, lanes, slots, batch_sizes, _BURST, True).up_to(most)
 
 
 def _slots(budget: int, state_bytes: int) -> int:

@@ -16,6 +16,8 @@ from rwkv_jax.model.forward import run_block
 from rwkv_jax.model.fusing import fused_blocks
 from rwkv_jax.model.projections import is_projection
 from rwkv_jax.model.quantized import Fp8Rows, is_quantized
+from rwkv_jax.model.split_state import in_form
+from rwkv_jax.model.state import State
 from rwkv_jax.ops.segments import BAND, NO_SLOT, Segments
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7.check import relative_error
@@ -114,17 +116,20 @@ def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
     if isinstance(trial.span, Segments):
         return _by_name(trial, *blocks.run_block(layer, trial.x, trial.first_v, trial.state, trial.span))
 
-    start = (trial.state,) * (1 + skips)  # A layer that skips leaves its last sum to the next.
+    lags = blocks.gains_by_lagging(*trial.state.wkv.shape[:2])
+    # A layer that skips leaves its last sum to the next.
+    start = in_form(State((trial.state,) * (1 + skips)), lags)
 
     def step(carry: Any, token: Any) -> Any:
         x, first_v, fed, goes_on = token
-        y, *after = blocks.run_step([layer] * len(start), x, carry[0], fed, carry[1], fed & goes_on, first_v)
+        y, *after = blocks.run_step([layer] * (1 + skips), x, carry[0], fed, carry[1], fed & goes_on, first_v)
         return tuple(after), y
 
     tokens = jax.tree.map(lambda each: each.swapaxes(0, 1), (trial.x, trial.first_v, trial.counted))
     goes_on = jnp.arange(trial.x.shape[1])[::-1] > 0
-    (states, _), y = jax.lax.scan(step, (start, blocks.no_lags(start)), (*tokens, goes_on))
-    return _by_name(trial, y.swapaxes(0, 1), None, states[-1])
+    first = start.layers, blocks.no_lags(start.layers) if lags else None
+    (states, _), y = jax.lax.scan(step, first, (*tokens, goes_on))
+    return _by_name(trial, y.swapaxes(0, 1), None, in_form(start.replace(layers=states), False).layers[-1])
 
 
 @_jit

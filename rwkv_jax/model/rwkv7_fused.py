@@ -122,17 +122,18 @@ def run_block(
 
 
 class Lags(NamedTuple):
-    """The updates that each layer's state has yet to take, and each row's stage."""
+    """The updates that each layer's state has yet to take, and how many each row has."""
 
     kept: tuple[lagging.Kept, ...]
-    stages: Int[Array, " B"]
+    counts: Int[Array, " B"]
 
 
-def no_lags(states: Sequence[BlockState]) -> Lags | None:
-    """None for a batch too small to gain by lagging."""
+def gains_by_lagging(rows: int, heads: int) -> bool:
+    return rows >= FEWEST_THAT_LAG and heads % lagging.HEADS == 0
+
+
+def no_lags(states: Sequence[BlockState]) -> Lags:
     rows, heads = states[0].wkv.shape[:2]
-    if rows < FEWEST_THAT_LAG or heads % lagging.HEADS:
-        return None
     return Lags(tuple(lagging.room_to_keep(rows, heads) for _ in states), jnp.zeros(rows, jnp.int32))
 
 
@@ -153,7 +154,10 @@ def run_step(
     goes_on: Bool[Array, " B"],
     first_v: Tokens | None = None,
 ) -> tuple[Tokens, tuple[BlockState, ...], Lags | None]:
-    """Prepared layers, on one token a row. Only the state of a row that `goes_on` may be left lagging."""
+    """Prepared layers, on one token a row.
+
+    With `lags`, the states are those of a `SplitState`, and that of a row that `goes_on` may be left lagging.
+    """
     rows, width = x.shape
     targets = jnp.where(fed, jnp.arange(rows, dtype=jnp.int32), NO_SLOT)
     is_few = all(products.are_few(rows, layer, layer.ffn) for layer in layers)
@@ -173,7 +177,7 @@ def run_step(
     if isinstance(value := layers[0].ffn.value, sparse.Columns):
         parts = value.no_parts()
     passed = _Passed(x, parts, zero_counters() if is_small else None)
-    lag: Any = lags and lagging.next_lag(lags.stages, fed, goes_on)
+    lag: Any = lags and lagging.next_lag(lags.counts, fed, goes_on)
     after, kept = [], []
     for index, (layer, state) in enumerate(zip(layers, states, strict=True)):
         passed, v, state, own = _step(

@@ -14,8 +14,14 @@ from hypothesis import strategies as st
 import rwkv_jax as rj
 from rwkv_jax.engine import programs, stops
 from rwkv_jax.engine.batch import Batch
+from rwkv_jax.engine.request import Decode, Start
+from rwkv_jax.engine.runner import Runner
+from rwkv_jax.engine.sampler import PLAIN
+from rwkv_jax.model.split_state import SplitState
+from rwkv_jax.model.stacked import unstacked
+from rwkv_jax.tasks.generate.seeds import sampler_state
 from rwkv_jax.text.streaming import TextStream
-from tests.checks import as_on_a_gpu, assert_equal, numbers
+from tests.checks import as_on_a_gpu, assert_equal, assert_identical, numbers
 from tests.tasks.generate.steering import ASKED, TOOLS, writing
 from tests.tasks.generate.test_generate import LETTERS
 
@@ -76,10 +82,24 @@ def test_no_state_is_left_lagging_when_a_burst_ends(lm, monkeypatch):
     options = SAMPLING | {"max_tokens": [0, 9, 12, 12], "stop": [[], [], [free[2][7]], []]}
     options["end_ids"] = [[], [], [], [free[3][9]]]
     wanted = lm.generate(prompts, **options)
-    monkeypatch.setattr(programs, "_no_lags", lambda states, mode: states)
+    monkeypatch.setattr(programs, "_no_lags", lambda state, mode: state.layers)
     monkeypatch.setattr(programs, "_read_one", write_late)
     for got, exact in zip(lagging.generate(prompts, **options), wanted, strict=True):
         assert_equal(numbers(got.snapshot), numbers(exact.snapshot))
+
+
+def test_states_enter_and_leave_a_batch_that_holds_them_split(bursting, compare, monkeypatch):
+    monkeypatch.setattr(Runner, "lags", lambda _, rows: rows == 4)
+    compare(lambda lm: lm.generate(list("abcde"), max_tokens=[3, 9, 2, 30, 5], **SAMPLING))
+
+    runner = bursting._reader.replicas.runner()
+    state = jax.tree.map(lambda leaf: np.random.default_rng(0).random(leaf.shape, "f4"), runner.empty.state)
+    batch, request = Batch(runner, 1), Decode(Start(state, None), PLAIN, sampler_state((0,), 0, None))
+    batch.seat([(request, [request.after])], None)
+    for size in (4, 1):
+        batch = batch.resized(size)
+        assert isinstance(batch.rows.state, SplitState) == (size == 4)
+        assert_identical(unstacked(batch.take(batch.seats[request])[0].state), state)
 
 
 @pytest.mark.parametrize("length", [1, 8, 9, 40])

@@ -16,6 +16,7 @@ from rwkv_jax.model.init import random_model
 from rwkv_jax.model.projections import Dense
 from rwkv_jax.model.quantizing import quantize_matrix
 from rwkv_jax.model.rwkv7 import ChannelMix
+from rwkv_jax.ops.fused import halves
 from rwkv_jax.ops.segments import Segments
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7 import parts
@@ -65,15 +66,14 @@ def assert_rounded(got, wanted):
         assert relative_error(leaf, exact) < ROUNDING
 
 
-def compare_steps(model, layers, fed, goes_on):
-    """Both have a row for each token. The plain blocks write every state at once."""
+def compare_steps(model, layers, fed):
+    """`fed` has a row for each token."""
     blocks, rows = fusing.fused_blocks(), fed.shape[1]
     start = states = exact = [random_state(model, rows)] * len(layers)
     prepared, first_v = blocks.prepare((layers[0], *layers))[1:], normal(99, rows, 256)
-    run, lags = jax.jit(blocks.run_step), blocks.no_lags(states)
-    for seed, (is_fed, has_more) in enumerate(zip(fed, goes_on, strict=True)):
+    for seed, is_fed in enumerate(fed):
         x = normal(seed, rows, 256)
-        y, states, lags = run(prepared, x, list(states), is_fed, lags, has_more, first_v)
+        y, states, _ = jax.jit(blocks.run_step)(prepared, x, list(states), is_fed, None, is_fed, first_v)
         x, span, exact = x[:, None].astype(jnp.float32), Span(is_fed[:, None], None), list(exact)
         for index, layer in enumerate(layers):
             x, _, exact[index] = run_block(layer, x, first_v[:, None], exact[index], span, "rnn")
@@ -114,13 +114,28 @@ def compare_segments(model, layer, size, lanes, columns):
 def test_a_step_is_the_plain_one_and_leaves_resting_rows_alone(wide):
     layer = wide.layers[1]
     att = layer.att.replace(key=quantized("int8", layer.att.key), value=quantized("nf4", layer.att.value))
-    compare_steps(wide, [layer.replace(att=att)], np.array([[True, False, True]]), np.zeros((1, 3), bool))
+    compare_steps(wide, [layer.replace(att=att)], np.array([[True, False, True]]))
 
 
 def test_a_batchs_layers_hand_on_their_parts_with_int8_and_an_adapter(wide):
     layer, other = wide.layers[1], adapted(wide, matrices=["att.value", "att.output", "ffn.key"]).layers[1]
     layer = layer.replace(ffn=layer.ffn.replace(value=quantized("int8", layer.ffn.value)))
-    compare_steps(wide, [layer, other], np.array([[False, True]]), np.zeros((1, 2), bool))
+    compare_steps(wide, [layer, other], np.array([[False, True]]))
+
+
+def test_halves_lose_no_bit_and_the_first_is_the_state_rounded():
+    state = np.random.default_rng(0).integers(2**32, size=(3, 64, 64), dtype=np.uint32).view(np.float32)
+    state[0, 0, :4] = state[0, 32, :4] = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0xFF800000, 0x80000000]).view(
+        "f4"
+    )
+    is_nan, split = np.isnan(state), np.asarray(halves.split(state))
+    back = np.asarray(halves.joined(split))
+    np.testing.assert_array_equal(np.isnan(back), is_nan)
+    np.testing.assert_array_equal(back.view(np.uint32)[~is_nan], state.view(np.uint32)[~is_nan])
+    pairs = np.float32(split[:, :32, :, None].view(jnp.bfloat16))
+    first, is_usual = np.concatenate([pairs[..., 1], pairs[..., 0]], 1), abs(np.nan_to_num(state)) < 1e38
+    np.testing.assert_allclose(first[is_usual], state[is_usual], rtol=2**-8, atol=1e-38)
+    assert np.isnan(first[is_nan]).all()
 
 
 def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token(monkeypatch):
@@ -132,20 +147,21 @@ def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token(mon
     weights = blocks.Channels(*normal(0, 8, 256))
 
     @jax.jit
-    def step(x, state, kept, stages, fed, goes_on):
-        held, lag = jax.tree.map(jax.new_ref, (state, kept)), lagging.next_lag(stages, fed, goes_on)
+    def step(x, state, kept, counts, fed, goes_on):
+        held, lag = jax.tree.map(jax.new_ref, (state, kept)), lagging.next_lag(counts, fed, goes_on)
         y = lagging.lagging_step(blocks.Projected(*x), weights, 1e-3, *held, lag)
         return y, *jax.tree.map(jax.freeze, held), lag.after
 
-    start = normal(1, 2, 4, 64, 64, dtype=jnp.float32), lagging.room_to_keep(2, 4), jnp.zeros(2, jnp.int32)
-    late, written, stages = start, start, []
+    state = halves.split(normal(1, 2, 4, 64, 64, dtype=jnp.float32))
+    start = state, lagging.room_to_keep(2, 4), jnp.zeros(2, jnp.int32)
+    late, written, counts = start, start, []
     for seed, (is_fed, has_more) in enumerate(zip(fed, goes_on, strict=True)):
         y, *late = step(normal(seed, 8, 2, 256), *late, is_fed, has_more)
         wanted, *written = step(normal(seed, 8, 2, 256), *written, is_fed, has_more & False)
         assert relative_error(y[is_fed], wanted[is_fed]) < 2**-8
-        stages.append(late[2].tolist())
-    assert stages == [[1, 1], [2, 2], [3, 0], [1, 0], [2, 0], [0, 0]]
-    assert_identical(late[0], written[0])
+        counts.append(late[2].tolist())
+    assert counts == [[1, 1], [2, 2], [0, 0], [1, 0], [2, 0], [0, 0]]
+    assert_identical(halves.joined(late[0]), halves.joined(written[0]))
 
 
 def test_a_step_with_states_that_lag_is_the_plain_one(wide, monkeypatch):

@@ -65,7 +65,8 @@ def decoding(model, rows, skips=True):
     def run(layers, x, state, fed):
         layers = blocks.prepare(layers)[1:]
         layers = blocks.skipping(layers) if rows == 1 and skips else layers
-        return blocks.run_step(layers, x, [state], fed, blocks.no_lags([state]), fed)[:2]
+        lags = blocks.no_lags([state]) if blocks.gains_by_lagging(*state.wkv.shape[:2]) else None
+        return blocks.run_step(layers, x, [state], fed, lags, fed)[:2]
 
     return kernels(
         run, model.layers, like(rows, model.config.width), state_of(model, rows), like(rows, dtype=bool)

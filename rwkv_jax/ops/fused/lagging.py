@@ -2,8 +2,8 @@
 
 A state takes several tokens' updates at once. Until then they are kept beside it, and a token's result is
 found by passing its query back through them, to meet the state as it last was. For that, the upper 16 bits
-of each entry are enough, so meanwhile those lie together in the state's first half. Only the results are
-rounded so: the state takes each update whole, in float32.
+of each entry are enough, so the state is held as `halves.split` leaves it. Only the results are rounded so:
+the state takes each update whole, in float32.
 """
 
 import functools
@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from rwkv_jax.ops.fused import heads
+from rwkv_jax.ops.fused.halves import joined_words, split_words, to_bits, to_float, upper
 from rwkv_jax.ops.fused.heads import Channels, N, Projected
 from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, kernel, load, rounded, spread, store
 from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
@@ -33,7 +34,7 @@ Kept = UInt32[Array, "B groups kept 3 HEADS N"]
 
 
 class Lag(NamedTuple):
-    """A row's stage is 0 while its state is whole, and otherwise one more than its kept updates."""
+    """Whether each row has a token, and how many updates it keeps before that and after."""
 
     fed: Any
     before: Any
@@ -44,10 +45,9 @@ def room_to_keep(rows: int, count: int) -> Kept:
     return lax.empty((rows, count // HEADS, MOST_KEPT, 3, HEADS, N), jnp.uint32)
 
 
-def next_lag(stages: Int[Array, " B"], fed: Bool[Array, " B"], goes_on: Bool[Array, " B"]) -> Lag:
-    """A row that may stop after this token is left whole."""
-    after = jnp.where(fed & goes_on, stages % (MOST_KEPT + 1) + 1, 0)
-    return Lag(fed.astype(jnp.int32), stages, after)
+def next_lag(counts: Int[Array, " B"], fed: Bool[Array, " B"], goes_on: Bool[Array, " B"]) -> Lag:
+    """A row that may stop after this token keeps none."""
+    return Lag(fed.astype(jnp.int32), counts, jnp.where(fed & goes_on, (counts + 1) % (MOST_KEPT + 1), 0))
 
 
 def lagging_step(
@@ -94,7 +94,7 @@ def _step(
     has_halves: Ref,
     has_update: Ref,
 ) -> Array:
-    count = jnp.maximum(lag.before - 1, 0)
+    count = lag.before
     x, weights = jax.tree.map(lambda ref: load(ref, _VECTORS), (x, weights))
     for head in range(HEADS):
         tiles.fetch(state.at[head, pl.ds(0, _HALF)], halves.at[head], has_halves, is_run=True)
@@ -102,7 +102,7 @@ def _step(
 
     r, v, (k, a, b) = _read(x.r), heads.values(x, weights, _read), heads.keys(x, weights, _read, _total)
     bonus = _total(r * k * _read(weights.bonus)) * v
-    newest = _bits(jnp.exp(heads.log_decay(x, weights, _read))), _paired(a, b), _paired(k, v)
+    newest = to_bits(jnp.exp(heads.log_decay(x, weights, _read))), _paired(a, b), _paired(k, v)
     for index, words in enumerate(newest):
         updates[count, index] = words
     pl.loop(0, count)(lambda at: tiles.await_fetched(has_update.at[at]))
@@ -113,15 +113,15 @@ def _step(
         query, y = lax.fori_loop(0, count + 1, lambda at, c: _undo(updates.at[count - at], *c), (r, _zeros()))
         turn[...] = query
         tiles.await_fetched(has_halves)
-        _answer(turn, [(head, _unpaired(_bits(load(halves.at[head], _STATE)))) for head in range(HEADS)])
+        _answer(turn, [(head, _unpaired(to_bits(load(halves.at[head], _STATE)))) for head in range(HEADS)])
         return y + load(turn, _VECTORS)
 
     def catch_up() -> Array:
         turn[...] = r
-        _catch_up(state, halves, has_halves, updates, count + lag.fed, lag, turn)
+        _catch_up(state, halves, has_halves, updates, count + lag.fed, turn)
         return load(turn, _VECTORS)
 
-    y = rounded(lax.cond(lag.after > 1, put_off, catch_up))
+    y = rounded(lax.cond(lag.after > 0, put_off, catch_up))
     return (heads.normed(y, weights, _read, _total, epsilon) + bonus) * _read(x.gate)
 
 
@@ -129,18 +129,18 @@ def _undo(update: Ref, query: Array, y: Array) -> tuple[Array, Array]:
     """With S the state after an update, `S query + y` is the same for the results and the state before."""
     decay, erase, write = (load(update.at[index], _VECTORS) for index in range(3))
     (a, b), (k, v) = _unpaired(erase), _unpaired(write)
-    return query * _float(decay) + a * _total(b * query), y + v * _total(k * query)
+    return query * to_float(decay) + a * _total(b * query), y + v * _total(k * query)
 
 
-def _catch_up(state: Ref, halves: Ref, arrived: Ref, updates: Ref, count: Array, lag: Lag, turn: Ref) -> None:
+def _catch_up(state: Ref, halves: Ref, arrived: Ref, updates: Ref, count: Array, turn: Ref) -> None:
     """Each head's state takes `count` updates, and is written."""
 
     def second_half(head: Array | int) -> Array:
-        return _bits(load(state.at[head, pl.ds(_HALF, _HALF)], _STATE))
+        return to_bits(load(state.at[head, pl.ds(_HALF, _HALF)], _STATE))
 
     def apply(head: Array, at: Array, s: list[Array]) -> list[Array]:
         decay, erase, write = (load(updates.at[at, index, head], _BY_KEY) for index in range(3))
-        decay, a, b, k = map(_down, (_float(decay), *_unpaired(erase), _unpaired(write)[0]))
+        decay, a, b, k = map(_down, (to_float(decay), *_unpaired(erase), _unpaired(write)[0]))
         values = (load(updates.at[at, 2, head, pl.ds(first, _HALF)], _BY_VALUE) for first in (0, _HALF))
         return [
             half * decay + _across((half * a).sum(1)) * b + _across(_unpaired(words)[1]) * k
@@ -148,16 +148,12 @@ def _catch_up(state: Ref, halves: Ref, arrived: Ref, updates: Ref, count: Array,
         ]
 
     def each_head(head: Array, second: Array) -> Array:
-        words, following = (
-            (_bits(load(halves.at[head], _STATE)), second),
-            second_half(lax.rem(head + 1, HEADS)),
-        )
-        s = [_float(half) for half in lax.cond(lag.before > 0, _joined, lambda *same: same, *words)]
+        first, following = to_bits(load(halves.at[head], _STATE)), second_half(lax.rem(head + 1, HEADS))
+        s = list(map(to_float, joined_words(first, second)))
         s = lax.fori_loop(0, count, functools.partial(apply, head), s)
         _answer(turn, [(head, s)])
-        words = lax.cond(lag.after > 0, _split, lambda *same: same, *map(_bits, s))
-        for first, half in zip((0, _HALF), words, strict=True):
-            state[head, pl.ds(first, _HALF)] = _float(half)
+        for start, half in zip((0, _HALF), split_words(*map(to_bits, s)), strict=True):
+            state[head, pl.ds(start, _HALF)] = to_float(half)
         return following
 
     second = second_half(0)
@@ -172,39 +168,13 @@ def _answer(turn: Ref, states: list[tuple[Any, Any]]) -> None:
         turn[head, pl.ds(0, _HALF)], turn[head, pl.ds(_HALF, _HALF)] = y
 
 
-def _split(top: Array, bottom: Array) -> tuple[Array, Array]:
-    """The upper bits of both, rounded to the nearest, and then the lower bits of both.
-
-    A NaN may round to zero here. It comes back when they are joined, and this token's result has shown it.
-    """
-    return _upper(top + 0x8000) | (bottom + 0x8000) >> 16, top << 16 | bottom & 0xFFFF
-
-
-def _joined(upper: Array, lower: Array) -> tuple[Array, Array]:
-    """Lower bits that were rounded up count as negative."""
-    top, bottom = ((bits ^ 0x8000) - 0x8000 for bits in (lower >> 16, lower & 0xFFFF))
-    return _upper(upper) + top, (upper << 16) + bottom
-
-
 def _paired(first: Array, second: Array) -> Array:
     """Both are rounded to bfloat16 already."""
-    return _bits(first) | _bits(second) >> 16
+    return to_bits(first) | to_bits(second) >> 16
 
 
 def _unpaired(words: Array) -> tuple[Array, Array]:
-    return _float(_upper(words)), _float(words << 16)
-
-
-def _upper(words: Array) -> Array:
-    return words >> 16 << 16
-
-
-def _bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, jnp.uint32)
-
-
-def _float(words: Array) -> Array:
-    return lax.bitcast_convert_type(words, F32)
+    return to_float(upper(words)), to_float(words << 16)
 
 
 def _read(x: Array) -> Array:
