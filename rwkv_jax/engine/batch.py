@@ -55,6 +55,7 @@ class Batch:
         self.rows, self._everything = programs.empty_rows(runner.empty, size, runner.lags(size))
         self.seats: dict[Decode, list[int]] = {}
         self.free = list(range(size))[::-1]
+        self._last_tables: tuple[Hashable, Any] = None, None  # Most requests bring the same.
         # For the burst that is being ordered: its length, and what requests ask for beyond their orders.
         self.burst, self.wants_top = 1, False
         self.allowed: dict[int, Bool[np.ndarray, " V"]] = {}
@@ -80,9 +81,11 @@ class Batch:
         for start, pairs in moves.items():
             rows, slots = zip(*pairs, strict=True)
             states = self._runner.copy(states, rows, self._runner.as_row(start) if start else pool, slots)
-        for group in alike.values():
+        for key, group in alike.items():
             chosen = np.isin(np.arange(self.size), [row for request in group for row in self.seats[request]])
-            tables = programs.set_tables(tables, chosen, self._tables(group[0]))
+            if self._last_tables[0] != key or len(group[0].sampler.seen):
+                self._last_tables = key, self._tables(group[0])
+            tables = programs.set_tables(tables, chosen, self._last_tables[1])
         self.rows = Rows(*states, tables)
         self._free_ended()
 

@@ -119,7 +119,8 @@ class Runner:
 
     def lags(self, rows: int) -> bool:
         """Whether a decoding batch of this size lets its states lag."""
-        return self._is_fused and fused_blocks().gains_by_lagging(rows, self._plain.config.heads)
+        is_fused = self._is_fused and (self._kind, "decoding") not in faults
+        return is_fused and fused_blocks().gains_by_lagging(rows, self._plain.config.heads)
 
     def borrow_pool(self) -> Pool:
         try:

@@ -222,11 +222,12 @@ def count(counts: Scores, rules: Rules, tokens: Int[Array, " B"], fed: Bool[Arra
 
 def sampler_after(sampler: SamplerState, tokens: Sequence[int], draws: int, decay: float) -> SamplerState:
     """A stream after more draws, of which `tokens` were read. This is `count` for each, on the host."""
-    seen = np.union1d(sampler.seen, np.array(tokens, np.int32)).astype(np.int32)
-    counts, places = np.zeros(len(seen), np.float32), seen.searchsorted(tokens)
-    counts[seen.searchsorted(sampler.seen)] = sampler.counts
+    both = np.concatenate([sampler.seen, np.array(tokens, np.int32)], dtype=np.int32)
+    seen, places = np.unique(both, return_inverse=True)
+    counts, earlier, places = np.zeros(len(seen), np.float32), *np.split(places, [len(sampler.seen)])
+    counts[earlier] = sampler.counts
     if decay == 1:
-        np.add.at(counts, places, 1)
+        np.add.at(counts, places, np.float32(1))
     for place in () if decay == 1 else places:
         counts = np.where(counts > 0, np.maximum(counts * np.float32(decay), np.float32(_TINY)), 0)
         counts[place] += 1

@@ -22,7 +22,9 @@ MANY = 1024  # From this many tokens on, a product costs only its arithmetic.
 # The tensor cores' kernel does not expand four bits. Otherwise it loses only with one token, and while a few
 # rows of weights leave room for other programs.
 _FEW_IN_FOUR_BITS, _LONGEST_ROW = 4, 8192
-PARTS = 4  # Into which a product with few outputs is cut, to have a program for each multiprocessor.
+# Into which a product with few outputs is cut, to have a program for each multiprocessor. Widening int8
+# keeps a program from memory half of the time, so that needs two, while their sums fit the registers.
+_PARTS, _INT8_PARTS, _MOST_SUMS = 4, 8, 2**14
 
 
 def multiply_all(chain: Chain, jobs: list[Product]) -> list[Any]:
@@ -76,8 +78,15 @@ def takes_float8(matrix: Any) -> bool:
     return isinstance(matrix, Fp8Rows) and matrix.is_native and matrix.shape[1] % grouped.MULTIPLE == 0
 
 
-def in_parts(chain: Chain, matrix: Projection, y: Tokens) -> Float[Array, "M parts*D"]:
-    return finish(chain, [Product(matrix, y, dtype=F32, parts=PARTS)])[0]
+def count_parts(every: Sequence[Any], tokens: int, width: int) -> int | None:
+    """Into how many to cut each of these matrices' products, if they can be cut."""
+    is_fine = all(type(matrix) is Int8Rows for matrix in every) and _INT8_PARTS * width <= _MOST_SUMS
+    counts = (_INT8_PARTS, _PARTS) if is_fine else (_PARTS,)
+    return next((n for n in counts if all(can_group(matrix, tokens, n) for matrix in every)), None)
+
+
+def in_parts(chain: Chain, matrix: Projection, y: Tokens, count: int) -> Float[Array, "M parts*D"]:
+    return finish(chain, [Product(matrix, y, dtype=F32, parts=count)])[0]
 
 
 def multiply(job: Product) -> Any:

@@ -88,6 +88,17 @@ def test_no_state_is_left_lagging_when_a_burst_ends(lm, monkeypatch):
         assert_equal(numbers(got.snapshot), numbers(exact.snapshot))
 
 
+def test_a_row_brings_its_own_tables_to_a_seat_that_another_has_left(bursting):
+    options = SAMPLING | {"max_tokens": 9, "seed": None, "frequency_penalty": 2, "batch_size": 1}
+    after = [out.snapshot for out in bursting.generate(["a", "b"], **options | {"seed": 0})] * 2
+    free = [bursting.generate("", after=each, **options).tokens for each in after]
+    ends = [[], [], [free[0][4]], []]
+    outs = bursting.generate([""] * 4, after=after, **options | {"end_ids": ends})
+    assert [out.tokens for out in outs] == [*free[:2], free[0][: free[0].index(free[0][4])], free[1]]
+    outs = bursting.generate(["a"] * 3, **options | {"seed": [0] * 3, "end_ids": [[], range(256), []]})
+    assert [len(out.tokens) for out in outs] == [9, 0, 9]
+
+
 def test_states_enter_and_leave_a_batch_that_holds_them_split(bursting, compare, monkeypatch):
     monkeypatch.setattr(Runner, "lags", lambda _, rows: rows == 4)
     compare(lambda lm: lm.generate(list("abcde"), max_tokens=[3, 9, 2, 30, 5], **SAMPLING))

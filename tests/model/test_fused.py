@@ -123,6 +123,21 @@ def test_a_batchs_layers_hand_on_their_parts_with_int8_and_an_adapter(wide):
     compare_steps(wide, [layer, other], np.array([[False, True]]))
 
 
+def test_a_large_batchs_step_is_the_plain_one(wide, monkeypatch):
+    monkeypatch.setattr(fusing.fused_blocks(), "SMALL_BATCH", 2)
+    compare_steps(wide, [wide.layers[1]], np.array([[True, False, True]]))
+
+
+def test_int8_is_cut_finer_unless_its_sums_would_fill_the_registers():
+    def count(width, kind="int8"):
+        matrix = Dense(np.ones((64, width)))
+        return fusing.fused_blocks().products.count_parts(
+            [quantized(kind, matrix) if kind else matrix], 16, width
+        )
+
+    assert [count(width) for width in (192, 768, 2048, 4096)] == [None, 4, 8, 4] and count(2048, None) == 4
+
+
 def test_halves_lose_no_bit_and_the_first_is_the_state_rounded():
     state = np.random.default_rng(0).integers(2**32, size=(3, 64, 64), dtype=np.uint32).view(np.float32)
     state[0, 0, :4] = state[0, 32, :4] = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0xFF800000, 0x80000000]).view(
@@ -136,6 +151,8 @@ def test_halves_lose_no_bit_and_the_first_is_the_state_rounded():
     first, is_usual = np.concatenate([pairs[..., 1], pairs[..., 0]], 1), abs(np.nan_to_num(state)) < 1e38
     np.testing.assert_allclose(first[is_usual], state[is_usual], rtol=2**-8, atol=1e-38)
     assert np.isnan(first[is_nan]).all()
+    narrow = normal(0, 64, 64)
+    np.testing.assert_array_equal(halves.joined(halves.split(narrow)), np.float32(narrow))
 
 
 def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token(monkeypatch):
@@ -161,7 +178,7 @@ def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token(mon
         assert relative_error(y[is_fed], wanted[is_fed]) < 2**-8
         counts.append(late[2].tolist())
     assert counts == [[1, 1], [2, 2], [0, 0], [1, 0], [2, 0], [0, 0]]
-    assert_identical(halves.joined(late[0]), halves.joined(written[0]))
+    assert_identical(late[0], written[0])
 
 
 def test_a_step_with_states_that_lag_is_the_plain_one(wide, monkeypatch):
@@ -268,14 +285,14 @@ def test_reading_and_generating_take_the_fused_kernels(wide):
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="too much for the interpreter")
-@pytest.mark.parametrize("has_adapter", [False, True])
-def test_whole_batches_and_long_texts_are_the_plain_models(wide, has_adapter):
+@pytest.mark.parametrize(("rows", "has_adapter"), [(64, True), (256, False)])
+def test_whole_batches_and_long_texts_are_the_plain_models(wide, rows, has_adapter):
     model = adapted(wide) if has_adapter else wide
     lm, plain = (
         rj.LanguageModel(model),
         rj.LanguageModel(model.replace(dtype=np.dtype("float32")), mode="rnn"),
     )
-    prompts = random_ids(range(1, 200, 3))[:64]
+    prompts = random_ids(1 + np.arange(rows) * 3 % 200)
     outs = lm.generate(prompts, max_tokens=20, seed=0, end_ids=[], stop="ab")
     texts = [[*prompt, *out.tokens] for prompt, out in zip(prompts, outs, strict=True)]
     for out, wanted in zip(outs, plain.read(texts), strict=True):

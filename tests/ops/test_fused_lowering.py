@@ -16,6 +16,7 @@ from rwkv_jax.model.model import map_weights, outline
 from rwkv_jax.model.projections import Dense
 from rwkv_jax.model.quantized import Fp8Rows
 from rwkv_jax.model.quantizing import quantize_matrix
+from rwkv_jax.ops.fused import halves
 from rwkv_jax.ops.segments import Segments
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
@@ -66,6 +67,7 @@ def decoding(model, rows, skips=True):
         layers = blocks.prepare(layers)[1:]
         layers = blocks.skipping(layers) if rows == 1 and skips else layers
         lags = blocks.no_lags([state]) if blocks.gains_by_lagging(*state.wkv.shape[:2]) else None
+        state = state.replace(wkv=halves.split(state.wkv)) if lags else state
         return blocks.run_step(layers, x, [state], fed, lags, fed)[:2]
 
     return kernels(
@@ -83,6 +85,10 @@ def test_reading_and_decoding(hopper, width):
     model = abstract(width)
     assert reading(model, 4096, 32) >= 4
     assert (decoding(model, 1), decoding(model, 64)) == (1, 3)
+
+
+def test_a_large_batchs_low_rank_maps_share_a_launch_with_r_k_and_v(hopper):
+    assert decoding(abstract(768), 256) == 5
 
 
 def test_a_lone_segment_and_an_adapter(hopper):

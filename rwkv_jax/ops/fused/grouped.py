@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from rwkv_jax.ops.fused.chain import ROOM, Chain, Wait
+from rwkv_jax.ops.fused.chain import ROOM, Chain, Wait, is_pending
 from rwkv_jax.ops.fused.launch import F32, in_turn, load, spread, store
 from rwkv_jax.ops.fused.matrices import Int8
 from rwkv_jax.ops.fused.matvec import Product
@@ -26,7 +26,8 @@ MULTIPLE = 64  # Of which both sides of a matrix must be.
 TOKENS = (*range(8, 65, 8), 128, 256)  # With more, a wide product fills the GPU by itself.
 TOKENS_IF_NARROW = (*TOKENS, *range(384, 1153, 128))
 NARROW = 512  # The most outputs of a low-rank map's first half.
-_ROOM_FOR_TWO, _ROOM_ALONE = 108 * 1024, 160 * 1024  # More tokens take more room beside the weights.
+_INT8_STAGES = 4  # Early copies of more would only hold up other programs' reads.
+_ROOM_FOR_TWO, _ROOM_ALONE = 108 * 1024, 210 * 1024  # More tokens take more room beside the weights.
 
 
 def grouped(chain: Chain, jobs: Sequence[Product]) -> list[Float[Array, "B parts*Out"]]:
@@ -41,12 +42,16 @@ def grouped(chain: Chain, jobs: Sequence[Product]) -> list[Float[Array, "B parts
         (job.matrix.outputs // h, job.parts, tokens // band) for job, h in zip(jobs, heights, strict=True)
     ]
 
+    # One job's wait is enough to keep later stages in order.
+    waits = [is_pending(job) or not is_pending(jobs) for job in jobs]
+
     def matmuls(program: Array, wait: Wait, jobs: list[Product], outs: list[Ref]) -> None:
         def work(index: int, place: Array) -> None:
             _, parts, bands = grids[index]
             rows = pl.ds(lax.div(place, parts * bands) * heights[index], heights[index])
             own = pl.ds(lax.rem(place, bands) * band, band)
-            _tile(jobs[index], rows, lax.rem(lax.div(place, bands), parts), own, wait, outs[index])
+            part = lax.rem(lax.div(place, bands), parts)
+            _tile(jobs[index], rows, part, own, wait if waits[index] else lambda: None, outs[index])
 
         in_turn(list(map(math.prod, grids)), work, program)
 
@@ -60,7 +65,7 @@ def _tile(job: Product, rows: pl.Slice, part: Array, tokens: pl.Slice, wait: Wai
     depth = math.gcd(inputs, 128 if band <= (32 if is_portable() else 64) else 64)
     steps, step_bytes = inputs // depth, depth * (height * weights.dtype.itemsize + 2 * band)
     room = ROOM if band <= 16 or is_portable() else _ROOM_FOR_TWO if band <= 64 else _ROOM_ALONE
-    stages = min(room // step_bytes, steps)
+    stages = min(room // step_bytes, steps, _INT8_STAGES if is_int8 else steps)
     # A large product runs on while the next begins, and so keeps its slot for one more step.
     overlap = int(band > 64 and not is_int8 and stages > 1)
     ahead = stages - (is_portable() and stages < steps)  # The slots that are filled at the start.

@@ -3,19 +3,28 @@
 No bit is lost. These work both inside a kernel and outside one.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 
-def split(state: Float[Array, "... N N"]) -> Float[Array, "... N N"]:
+def split(state: Float[Array, "... N N"]) -> UInt32[Array, "... N N"]:
     # Some NaNs would round to zero. The usual one does not.
-    words = to_bits(jnp.where(jnp.isnan(state), jnp.nan, state))
-    return to_float(jnp.concatenate(split_words(*jnp.split(words, 2, -2)), -2))
+    words = to_bits(jnp.where(jnp.isnan(state), jnp.nan, state.astype(jnp.float32)))
+    return _by_halves(split_words, words)
 
 
-def joined(state: Float[Array, "... N N"]) -> Float[Array, "... N N"]:
-    return to_float(jnp.concatenate(joined_words(*jnp.split(to_bits(state), 2, -2)), -2))
+def joined(words: UInt32[Array, "... N N"]) -> Float[Array, "... N N"]:
+    return to_float(_by_halves(joined_words, words))
+
+
+def _by_halves(change: Callable[[Array, Array], tuple[Array, Array]], words: Array) -> Array:
+    """XLA fuses a choice between the halves better than it does a concatenation."""
+    pairs = words.reshape(*words.shape[:-2], 2, -1)
+    changed = jnp.where(jnp.arange(2)[:, None] == 0, *change(pairs[..., :1, :], pairs[..., 1:, :]))
+    return changed.reshape(words.shape)
 
 
 def split_words(top: Array, bottom: Array) -> tuple[Array, Array]:

@@ -70,7 +70,7 @@ def lagging_step(
         store(out.at[at], lax.cond(lag.fed + lag.before > 0, work, _zeros).astype(BF16))
 
     scratch = (
-        plgpu.SMEM((HEADS, _HALF, N), F32),
+        plgpu.SMEM((HEADS, _HALF, N), state.dtype),
         plgpu.SMEM((MOST_KEPT + 1, *kept.shape[3:]), kept.dtype),
         plgpu.SMEM((HEADS, N), F32),
         plgpu.Barrier(num_arrivals=HEADS),
@@ -113,7 +113,7 @@ def _step(
         query, y = lax.fori_loop(0, count + 1, lambda at, c: _undo(updates.at[count - at], *c), (r, _zeros()))
         turn[...] = query
         tiles.await_fetched(has_halves)
-        _answer(turn, [(head, _unpaired(to_bits(load(halves.at[head], _STATE)))) for head in range(HEADS)])
+        _answer(turn, [(head, _unpaired(load(halves.at[head], _STATE))) for head in range(HEADS)])
         return y + load(turn, _VECTORS)
 
     def catch_up() -> Array:
@@ -136,7 +136,7 @@ def _catch_up(state: Ref, halves: Ref, arrived: Ref, updates: Ref, count: Array,
     """Each head's state takes `count` updates, and is written."""
 
     def second_half(head: Array | int) -> Array:
-        return to_bits(load(state.at[head, pl.ds(_HALF, _HALF)], _STATE))
+        return load(state.at[head, pl.ds(_HALF, _HALF)], _STATE)
 
     def apply(head: Array, at: Array, s: list[Array]) -> list[Array]:
         decay, erase, write = (load(updates.at[at, index, head], _BY_KEY) for index in range(3))
@@ -148,12 +148,12 @@ def _catch_up(state: Ref, halves: Ref, arrived: Ref, updates: Ref, count: Array,
         ]
 
     def each_head(head: Array, second: Array) -> Array:
-        first, following = to_bits(load(halves.at[head], _STATE)), second_half(lax.rem(head + 1, HEADS))
+        first, following = load(halves.at[head], _STATE), second_half(lax.rem(head + 1, HEADS))
         s = list(map(to_float, joined_words(first, second)))
         s = lax.fori_loop(0, count, functools.partial(apply, head), s)
         _answer(turn, [(head, s)])
         for start, half in zip((0, _HALF), split_words(*map(to_bits, s)), strict=True):
-            state[head, pl.ds(start, _HALF)] = to_float(half)
+            state[head, pl.ds(start, _HALF)] = half
         return following
 
     second = second_half(0)
