@@ -81,10 +81,10 @@ class Batch:
         for start, pairs in moves.items():
             rows, slots = zip(*pairs, strict=True)
             states = self._runner.copy(states, rows, self._runner.as_row(start) if start else pool, slots)
-        for key, group in alike.items():
+        for kind, group in alike.items():
             chosen = np.isin(np.arange(self.size), [row for request in group for row in self.seats[request]])
-            if self._last_tables[0] != key or len(group[0].sampler.seen):
-                self._last_tables = key, self._tables(group[0])
+            if self._last_tables[0] != kind or len(group[0].sampler.seen):
+                self._last_tables = kind, self._tables(group[0])
             tables = programs.set_tables(tables, chosen, self._last_tables[1])
         self.rows = Rows(*states, tables)
         self._free_ended()
