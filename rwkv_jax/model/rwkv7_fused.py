@@ -1,5 +1,6 @@
 """RWKV-7's blocks on the fused GPU kernels. `rwkv7.py` is their definition."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -163,11 +164,12 @@ def run_step(
     if not is_few:
         x, first_v = _in_eights(x), _in_eights(first_v)
     lasts = [matrix for layer in layers for matrix in (layer.att.output, layer.ffn.value)]
-    count = None if is_few or rows > SMALL_BATCH else products.count_parts(lasts, len(x), width)
+    is_small = rows <= SMALL_BATCH
+    count = products.count_parts(lasts, len(x), width) if is_small and not is_few else None
     parts = None if count is None else jnp.zeros((len(x), count * width), F32)
     if isinstance(value := layers[0].ffn.value, sparse.Columns):
         parts = value.no_parts()
-    passed = _Passed(x, parts, zero_counters())
+    passed = _Passed(x, parts, zero_counters() if is_small else None)
     lag: Any = lags and lagging.next_lag(lags.counts, fed, goes_on)
     after, kept = [], []
     for index, (layer, state) in enumerate(zip(layers, states, strict=True)):
@@ -237,7 +239,7 @@ def _stages(
     kept: Any,
     lag: lagging.Lag | None,
 ) -> tuple[Any, Any, Any]:
-    att, ffn, is_large = layer.att, layer.ffn, len(targets) > SMALL_BATCH
+    att, ffn = layer.att, layer.ffn
     count = None if parts is None else parts.shape[1] // x.shape[1]
 
     def add(x: Any, matrix: Projection, y: Any) -> tuple[Any, Any]:
@@ -245,22 +247,18 @@ def _stages(
             return products.added(chain, x, matrix, y), None
         return x, products.in_parts(chain, matrix, y, count)
 
-    def mix(source: Shifted, parts: Any, shares: list[Array]) -> tuple[Any, list[Any]]:
-        with chain.apart(is_large):
-            return step_mixes(chain, source, parts, shares, targets)
-
-    x, blends = mix(_shifted(x, layer.att_norm, state.att_shift), parts, _shares(att))
-    multiply = functools.partial(products.multiply_all, chain)
-    projected = _project(att, blends, first_v, multiply, overlaps=is_large and chain.counters is not None)
+    x, blends = step_mixes(chain, _shifted(x, layer.att_norm, state.att_shift), parts, _shares(att), targets)
+    projected = _project(att, blends, first_v, functools.partial(products.multiply_all, chain))
     projected = Projected(*products.finish(chain, projected))
     if lag is not None:
         y = lagging.lagging_step(chain.run(projected), _channels(att), att.epsilon, state.wkv, kept, lag)
     else:
-        with chain.apart(is_large or len(targets) * state.wkv.shape[1] > _MOST_HEADS_IN_A_CHAIN):
+        is_alone = len(targets) * state.wkv.shape[1] > _MOST_HEADS_IN_A_CHAIN
+        with chain.apart() if is_alone else contextlib.nullcontext():
             y = head_step(chain, projected, _channels(att), att.epsilon, state.wkv, targets)
     x, parts = add(x, att.output, y)
 
-    x, (xk,) = mix(_shifted(x, layer.ffn_norm, state.ffn_shift), parts, [ffn.mix])
+    x, (xk,) = step_mixes(chain, _shifted(x, layer.ffn_norm, state.ffn_shift), parts, [ffn.mix], targets)
     (hidden,) = products.finish(chain, [Product(ffn.key, xk, then=_squared_relu)])
     return *add(x, ffn.value, hidden), projected.v
 
@@ -288,16 +286,9 @@ def _stages_for_few(
 
 
 def _project(
-    att: Any,
-    blends: list[Any],
-    first_v: Tokens,
-    multiply: Callable[[list[Product]], list[Array]],
-    overlaps: bool = False,
+    att: Any, blends: list[Any], first_v: Tokens, multiply: Callable[[list[Product]], list[Array]]
 ) -> Projected:
-    """The low-rank maps' second halves are left as products to be done.
-
-    If it `overlaps`, so are r, k and v, which then run beside both halves.
-    """
+    """The low-rank maps' second halves are left as products to be done."""
     xr, xk, xv, xw, xa, xg, *unrounded_v = blends
     maps = [
         (att.decay, xw, _tanh),
@@ -308,8 +299,7 @@ def _project(
     downs = [Product(low.down, x, then=then) for low, x, then in maps]
     # The values are handed on to other layers, so only r and k can leave their scales to the WKV-7 kernel.
     deferred = Product(att.receptance, xr, defers_scales=True), Product(att.key, xk, defers_scales=True)
-    wide = [*deferred, Product(att.value, xv)]
-    *narrow, r, k, v = [*multiply(downs), *wide] if overlaps else multiply([*downs, *wide])
+    *narrow, r, k, v = multiply([*downs, *deferred, Product(att.value, xv)])
     ups = [Product(low.up, x) for (low, *_), x in zip(maps, narrow, strict=True)]
     return Projected._make([r, k, v, *ups, first_v])
 

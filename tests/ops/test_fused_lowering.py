@@ -87,8 +87,8 @@ def test_reading_and_decoding(hopper, width):
     assert (decoding(model, 1), decoding(model, 64)) == (1, 3)
 
 
-def test_a_large_batchs_low_rank_maps_share_a_launch_with_r_k_and_v(hopper):
-    assert decoding(abstract(768), 256) == 5
+def test_a_large_batch(hopper):
+    assert decoding(abstract(768), 256) == 6
 
 
 def test_a_lone_segment_and_an_adapter(hopper):

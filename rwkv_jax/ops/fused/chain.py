@@ -49,11 +49,6 @@ class Promised:
         return self.shape[0]
 
 
-def is_pending(tree: Any) -> bool:
-    """Whether any of it comes from a stage that has yet to be launched."""
-    return any(isinstance(leaf, Promised) and leaf.value is None for leaf in jax.tree.leaves(tree))
-
-
 class _Stage(NamedTuple):
     body: Callable[..., None]
     programs: int
@@ -81,8 +76,7 @@ class Chain:
     ) -> Any:
         """`body` takes its program's number, a `Wait`, and references: arguments, outputs, scratch.
 
-        It must wait, once, before it reads what an earlier stage wrote, or writes what one may read. Some
-        program of each stage must wait.
+        It must wait, once, before it reads what an earlier stage wrote, and before it writes.
         """
         results = jax.tree.map(lambda like: Promised(like.shape, like.dtype), outputs)
         self._stages.append(_Stage(body, programs, arguments, results, scratch))
@@ -96,13 +90,11 @@ class Chain:
         return jax.tree.map(_kept, results)
 
     @contextlib.contextmanager
-    def apart(self, is_needed: bool) -> Iterator[None]:
+    def apart(self) -> Iterator[None]:
         """For a stage with many small programs. In a chain, each would take as much room as the largest."""
-        if is_needed:
-            self.run()
+        self.run()
         yield
-        if is_needed:
-            self.run()
+        self.run()
 
     def _launch(self, stages: list[_Stage]) -> None:
         made = jax.tree.leaves([stage.results for stage in stages])

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from rwkv_jax.ops.fused.chain import ROOM, Chain, Wait, is_pending
+from rwkv_jax.ops.fused.chain import ROOM, Chain, Wait
 from rwkv_jax.ops.fused.launch import F32, in_turn, load, spread, store
 from rwkv_jax.ops.fused.matrices import Int8
 from rwkv_jax.ops.fused.matvec import Product
@@ -42,16 +42,12 @@ def grouped(chain: Chain, jobs: Sequence[Product]) -> list[Float[Array, "B parts
         (job.matrix.outputs // h, job.parts, tokens // band) for job, h in zip(jobs, heights, strict=True)
     ]
 
-    # One job's wait is enough to keep later stages in order.
-    waits = [is_pending(job) or not is_pending(jobs) for job in jobs]
-
     def matmuls(program: Array, wait: Wait, jobs: list[Product], outs: list[Ref]) -> None:
         def work(index: int, place: Array) -> None:
             _, parts, bands = grids[index]
             rows = pl.ds(lax.div(place, parts * bands) * heights[index], heights[index])
             own = pl.ds(lax.rem(place, bands) * band, band)
-            part = lax.rem(lax.div(place, bands), parts)
-            _tile(jobs[index], rows, part, own, wait if waits[index] else lambda: None, outs[index])
+            _tile(jobs[index], rows, lax.rem(lax.div(place, bands), parts), own, wait, outs[index])
 
         in_turn(list(map(math.prod, grids)), work, program)
 
