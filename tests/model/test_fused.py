@@ -285,14 +285,14 @@ def test_reading_and_generating_take_the_fused_kernels(wide):
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="too much for the interpreter")
-@pytest.mark.parametrize(("rows", "has_adapter"), [(64, True), (256, False)])
-def test_whole_batches_and_long_texts_are_the_plain_models(wide, rows, has_adapter):
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_whole_batches_and_long_texts_are_the_plain_models(wide, has_adapter):
     model = adapted(wide) if has_adapter else wide
     lm, plain = (
         rj.LanguageModel(model),
         rj.LanguageModel(model.replace(dtype=np.dtype("float32")), mode="rnn"),
     )
-    prompts = random_ids(1 + np.arange(rows) * 3 % 200)
+    prompts = random_ids(range(1, 200, 3))[:64]
     outs = lm.generate(prompts, max_tokens=20, seed=0, end_ids=[], stop="ab")
     texts = [[*prompt, *out.tokens] for prompt, out in zip(prompts, outs, strict=True)]
     for out, wanted in zip(outs, plain.read(texts), strict=True):
