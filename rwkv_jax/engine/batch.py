@@ -83,6 +83,7 @@ class Batch:
             states = self._runner.copy(states, rows, self._runner.as_row(start) if start else pool, slots)
         for kind, group in alike.items():
             chosen = np.isin(np.arange(self.size), [row for request in group for row in self.seats[request]])
+            # Counts are told apart by an `id`, which a later request may reuse.
             if self._last_tables[0] != kind or len(group[0].sampler.seen):
                 self._last_tables = kind, self._tables(group[0])
             tables = programs.set_tables(tables, chosen, self._last_tables[1])

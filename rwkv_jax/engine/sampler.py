@@ -223,8 +223,9 @@ def count(counts: Scores, rules: Rules, tokens: Int[Array, " B"], fed: Bool[Arra
 def sampler_after(sampler: SamplerState, tokens: Sequence[int], draws: int, decay: float) -> SamplerState:
     """A stream after more draws, of which `tokens` were read. This is `count` for each, on the host."""
     both = np.concatenate([sampler.seen, np.array(tokens, np.int32)], dtype=np.int32)
-    seen, places = np.unique(both, return_inverse=True)
-    counts, earlier, places = np.zeros(len(seen), np.float32), *np.split(places, [len(sampler.seen)])
+    seen, inverse = np.unique(both, return_inverse=True)
+    earlier, places = np.split(inverse, [len(sampler.seen)])
+    counts = np.zeros(len(seen), np.float32)
     counts[earlier] = sampler.counts
     if decay == 1:
         np.add.at(counts, places, np.float32(1))

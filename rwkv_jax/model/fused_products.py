@@ -22,8 +22,8 @@ MANY = 1024  # From this many tokens on, a product costs only its arithmetic.
 # The tensor cores' kernel does not expand four bits. Otherwise it loses only with one token, and while a few
 # rows of weights leave room for other programs.
 _FEW_IN_FOUR_BITS, _LONGEST_ROW = 4, 8192
-# Into which a product with few outputs is cut, to have a program for each multiprocessor. Widening int8
-# keeps a program from memory half of the time, so that needs two, while their sums fit the registers.
+# Into which a product with few outputs is cut, to have a program for each multiprocessor. An int8 program
+# also has to widen its weights, and is faster with two, as long as the parts fit the next norm's registers.
 _PARTS, _INT8_PARTS, _MOST_SUMS = 4, 8, 2**14
 
 

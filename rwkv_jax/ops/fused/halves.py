@@ -1,6 +1,6 @@
 """A head's float32 state, rearranged so that the upper 16 bits of all its entries fill its first half.
 
-No bit is lost. These work both inside a kernel and outside one.
+No bit of a number is lost. `split` and `joined` are for whole states, and the rest also work in a kernel.
 """
 
 from collections.abc import Callable
