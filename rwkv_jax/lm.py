@@ -18,7 +18,6 @@ from rwkv_jax.checkpoints.tokenizers import fitting_tokenizer, saved_tokenizer
 from rwkv_jax.data.rows import Fields
 from rwkv_jax.devices import MeshLike, check_mesh_context, make_mesh
 from rwkv_jax.display.words import byte_size
-from rwkv_jax.engine.compiling import keep_compiled_programs
 from rwkv_jax.engine.prefix_cache import PrefixCache
 from rwkv_jax.errors import UsageError
 from rwkv_jax.jobs.scoring.corpus import Scorer
@@ -37,6 +36,7 @@ from rwkv_jax.model.state import State
 from rwkv_jax.model.texts import check_count, is_iterable, one_or_many
 from rwkv_jax.ops.wkv7.check import check_kernel
 from rwkv_jax.ops.wkv7.modes import choose_mode
+from rwkv_jax.program_cache import keep_compiled_programs
 from rwkv_jax.snapshots.factory import Saved, SnapshotFactory
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.embed import embed_texts

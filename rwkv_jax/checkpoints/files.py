@@ -45,6 +45,7 @@ from rwkv_jax.model.placing import place_weight, shard_model, unshard_model
 from rwkv_jax.model.quantizing import assemble, quantization, quantize_matrix, unwrap_quantized
 from rwkv_jax.model.sharding import check_mesh
 from rwkv_jax.model.variants import changes_of, in_words, is_floating, outline_of
+from rwkv_jax.program_cache import keep_compiled_programs
 from rwkv_jax.text import Tokenizer, default_tokenizer_name
 from rwkv_jax.text.chat import choose_template, likely_template
 
@@ -81,6 +82,9 @@ def load_model(
     `mesh` is "data=4,model=2", such a dict, or a `jax.sharding.Mesh` with those axes.
     """
     dtypes, grid = resolve_dtypes(dtype, param_dtype), None if mesh is None else make_mesh(mesh)
+    # Only the first of several hosts writes to the cache, so they would not compile the same programs.
+    if not jax.distributed.is_initialized():
+        keep_compiled_programs()
     with explaining_memory("loading"):
         cache = cache_size, cache_overflow
         return read_model(open_checkpoint(source), *dtypes, lora, quantize, cache, grid, like=like)

@@ -23,7 +23,7 @@ def train(
 ) -> None:
     """Train a model, an adapter or a start state. Run the same command again to resume."""
     from rwkv_jax import hosts
-    from rwkv_jax.engine.compiling import keep_compiled_programs
+    from rwkv_jax.program_cache import keep_compiled_programs
     from rwkv_jax.training import run
     from rwkv_jax.training.settings import read_settings
 

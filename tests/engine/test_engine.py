@@ -140,12 +140,18 @@ for enabled, folder in (False, None), (True, "own"), (True, None):
     jax.config.update("jax_compilation_cache_dir", folder)
     rj.load({str(checkpoint)!r})
     print(jax.config.jax_compilation_cache_dir)
+for is_one_of_several_hosts in True, False:
+    jax.distributed.is_initialized = lambda: is_one_of_several_hosts
+    jax.config.update("jax_compilation_cache_dir", None)
+    rj.load_model({str(checkpoint)!r})
+    print(jax.config.jax_compilation_cache_dir)
 jax.jit(lambda x: x + 1)(1)
 """
     said = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True, cwd=tmp_path
     )
-    assert said.stdout.split() == ["None", "own", str(folder := tmp_path / "rwkv-jax" / "programs")]
+    folder = tmp_path / "rwkv-jax" / "programs"
+    assert said.stdout.split() == ["None", "own", str(folder), "None", str(folder)]
     assert list(folder.glob("*-cache"))
 
 
