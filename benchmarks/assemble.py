@@ -45,6 +45,8 @@ def programs() -> dict[str, tuple[Any, tuple[Any, ...]]]:
         t._replace(layer=t.layer.replace(att=att.replace(key=key, value=value))) for t in (one, many)
     )
     ffn = read.layer.ffn
+    in_int8 = ffn.replace(value=quantize_matrix("int8", jnp.float32(ffn.value.weight), "0" * 32))
+    one = one._replace(layer=one.layer.replace(ffn=in_int8))
     in_fp8 = {
         n: quantize_matrix("fp8", jnp.float32(getattr(ffn, n).weight), "0" * 32) for n in ("key", "value")
     }
@@ -57,7 +59,8 @@ def programs() -> dict[str, tuple[Any, tuple[Any, ...]]]:
         "fused reading": (fusing_check.fused_trial, (read,)),
         "fused reading in fp8": (fusing_check.fused_trial, (read_fp8,)),
         "fused decoding of one row": (skipping, (unquantised,)),
-        "fused decoding of one row, with int8 and NF4": (fusing_check.fused_trial, (one,)),
+        "the same with whole matrices": (fusing_check.fused_trial, (unquantised,)),
+        "fused decoding of one row, with int8 and NF4": (skipping, (one,)),
         "fused decoding of 64 rows, with the same": (fusing_check.fused_trial, (many,)),
     }
 

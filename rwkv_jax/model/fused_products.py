@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from rwkv_jax.model.projections import Dense, LoRA, Projection, is_projection
 from rwkv_jax.model.quantized import NF4_LEVELS, Fp8Rows, Int8Rows, NF4Blocks
-from rwkv_jax.ops.fused import grouped, matmul, matrices, matvec
+from rwkv_jax.ops.fused import grouped, matmul, matrices, matvec, sparse
 from rwkv_jax.ops.fused.chain import Chain
 from rwkv_jax.ops.fused.float8 import Float8, Sums, to_float8
 from rwkv_jax.ops.fused.launch import BF16, F32
@@ -133,13 +133,21 @@ def are_few(tokens: int, part: Any, wide: Any) -> bool:
 
 
 def can_skip(matrix: Any) -> bool:
-    """Quantised weights gain nothing by it, and are chosen to save memory."""
-    return type(matrix) is Dense and matrix.shape[1] % matrices.MULTIPLE == 0
+    is_known = type(matrix) is Dense or (type(matrix) is Int8Rows and not matrix.activations)
+    return is_known and matrix.shape[1] % matrices.MULTIPLE == 0
 
 
 @jax.jit
-def by_columns(matrix: Dense) -> Columns:
-    return Columns(matrix.weight.T)
+def by_columns(matrix: Dense | Int8Rows) -> Columns:
+    return Columns(matrix.weight.T) if isinstance(matrix, Dense) else Columns(matrix.codes.T, matrix.scale)
+
+
+def no_parts(key: Projection) -> sparse.Parts:
+    return sparse.no_parts(_matrix(key))
+
+
+def skip_zeros(chain: Chain, key: Product, value: Columns) -> sparse.Parts:
+    return sparse.feed_forward(chain, _for_kernels(key), value)
 
 
 def is_large(projection: Any, tokens: int) -> bool:

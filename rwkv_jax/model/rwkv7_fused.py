@@ -167,8 +167,8 @@ def run_step(
     is_small = rows <= SMALL_BATCH
     count = products.count_parts(lasts, len(x), width) if is_small and not is_few else None
     parts = None if count is None else jnp.zeros((len(x), count * width), F32)
-    if isinstance(value := layers[0].ffn.value, sparse.Columns):
-        parts = value.no_parts()
+    if isinstance(layers[0].ffn.value, sparse.Columns):
+        parts = products.no_parts(layers[0].ffn.key)
     passed = _Passed(x, parts, zero_counters() if is_small else None)
     lag: Any = lags and lagging.next_lag(lags.counts, fed, goes_on)
     after, kept = [], []
@@ -188,7 +188,7 @@ def run_step(
         kept.append(own)
     x = passed.x
     if passed.parts is not None:
-        x = (x + passed.parts.reshape(len(x), -1, width).sum(1)).astype(BF16)
+        x = (x + passed.parts.reshape(len(x), -1, width).sum(1, dtype=F32)).astype(BF16)
     return x[:rows], tuple(after), lags and Lags(tuple(kept), lag.after)
 
 
@@ -275,13 +275,14 @@ def _stages_for_few(
         *(t.replace(matrix=t.matrix.weight) if isinstance(t, Product) else t for t in projected)
     )
     y = head_step(chain, pending, _channels(att), att.epsilon, state.wkv, targets)
-    (x,) = multiply([Product(att.output, y, onto=x)])
+    x, previous = multiply([Product(att.output, y, onto=x)], state.ffn_shift)
 
-    source = _shifted(x, layer.ffn_norm, state.ffn_shift)
-    (hidden,) = multiply([Product(ffn.key, Blend(source, ffn.mix), then=_squared_relu)])
+    blend = Blend(_shifted(x, layer.ffn_norm, state.ffn_shift), previous, ffn.mix, targets)
+    key = Product(ffn.key, blend, then=_squared_relu)
     if parts is not None:
-        return x, sparse.product(chain, ffn.value, hidden, (source, targets)), projected.v
-    (x,) = multiply([Product(ffn.value, hidden, onto=x)], (source, targets))
+        return x, products.skip_zeros(chain, key, ffn.value), projected.v
+    (hidden,) = multiply([key])
+    (x,) = multiply([Product(ffn.value, hidden, onto=x)])
     return x, None, projected.v
 
 

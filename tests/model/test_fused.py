@@ -1,6 +1,7 @@
 """The fused kernels against the plain model in float32, which other tests hold to the oracle."""
 
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -212,6 +213,16 @@ def test_few_tokens_products_round_only_their_sums(kind, width):
     assert relative_error(got, np.asarray(x, np.float64) @ weights.T) < 1e-6
 
 
+def test_int8_products_take_tokens_far_outside_float16s_range():
+    blocks, matrix = fusing.fused_blocks(), quantized("int8", Dense(normal(1, 8, 256)))
+    x = normal(0, 3, 256) * jnp.array([[2.0**60], [2.0**-60], [0]], jnp.bfloat16)
+    (got,) = blocks.products.multiply_few(blocks.Chain(), [blocks.Product(matrix, x, dtype=jnp.float32)])
+    exact = np.asarray(x, np.float64) @ np.asarray(matrix.matrix(), np.float64).T
+    for row, unit in enumerate((2.0**60, 2.0**-60)):
+        assert relative_error(got[row] / unit, exact[row] / unit) < 1e-6
+    assert not got[2].any()
+
+
 @pytest.mark.parametrize(("tokens", "is_portable"), [(8, False), (256, False), (64, True)])
 def test_grouped_products_are_numpys(tokens, is_portable, request):
     if is_portable:
@@ -320,13 +331,15 @@ def test_layers_that_skip_zeros_hand_on_their_parts(wide):
     assert_rounded(fusing_check.fused_trial(trial, skips=True), fusing_check.plain_trial(trial, skips=True))
 
 
-def test_zeros_are_skipped_only_in_bfloat16_and_with_memory_to_spare(wide, monkeypatch):
+def test_zeros_are_skipped_only_in_bfloat16_or_int8_and_with_memory_to_spare(wide, monkeypatch):
     def can_skip(model):
         return rj.LanguageModel(model)._reader.replicas.runner()._can_skip
 
     layer, weights = wide.layers[1], sum(leaf.nbytes for leaf in jax.tree.leaves(wide))
-    layer = layer.replace(ffn=layer.ffn.replace(value=quantized("int8", layer.ffn.value)))
-    assert not can_skip(wide.replace(layers=(wide.layers[0], layer))) and not can_skip(adapted(wide))
+    for kind in ("int8", "fp8", "nf4"):
+        other = layer.replace(ffn=layer.ffn.replace(value=quantized(kind, layer.ffn.value)))
+        assert bool(fusing.fused_blocks().skipping_bytes([other])) == (kind == "int8")
+    assert not can_skip(adapted(wide))
     enough = weights + 8 * 2 * wide.layers[1].ffn.value.weight.nbytes
     for limit in (enough - 1, enough):
         monkeypatch.setattr(runner.devices, "memory_limit", lambda _, limit=limit: limit)
@@ -364,23 +377,46 @@ def test_only_what_the_kernels_implement_is_fused(wide):
         assert "parts of its own" in fusing.fusing_obstacle(changed)
 
 
-def test_skipping_zeros_reads_only_the_other_columns_and_rounds_only_the_sum():
-    blocks, dense, stream = fusing.fused_blocks(), Dense(normal(1, 256, 128)), normal(2, 1, 256)
-    # The four programs have no input, all of theirs, only the last, and every third.
-    x = np.array(normal(0, 1, 128))
-    x[0, :32] = x[0, 64:95] = x[0, 96::3] = x[0, 97::3] = 0
-    matrix = Dense(jnp.where(x == 0, np.nan, dense.weight))
+# With the first, the last program repeats neurons. With the second, a program has two shares of them.
+@pytest.mark.parametrize(("kind", "width", "neurons"), [("bfloat16", 2048, 20), ("int8", 4096, 32)])
+def test_skipping_zeros_reads_only_the_other_columns_and_rounds_only_the_sums(kind, width, neurons):
+    blocks, x, stream = fusing.fused_blocks(), normal(0, 1, width), normal(2, 1, width)
+    # Each neuron is one input. There are runs with none in use, with all, with one, and with every third.
+    is_used = np.ones(192, bool)
+    is_used[:32] = is_used[64:95] = is_used[96::3] = is_used[97::3] = False
+    key = Dense(jnp.asarray(np.eye(192, width) * is_used[:, None], jnp.bfloat16))
+    value = Dense(normal(1, width, 192))
+    if kind == "int8":
+        key, value = quantized(kind, key), quantized(kind, value)
+    weights = np.asarray(value.matrix() if kind == "int8" else value.weight, np.float64)
+    value = value if kind == "int8" else Dense(jnp.where(is_used, value.weight, np.nan))
 
     @jax.jit
-    def run(matrix, x, stream):
-        source = blocks.Shifted(stream, stream[0], stream[0], jax.new_ref(jnp.zeros((1, 256))), 1e-5)
-        columns, shift = blocks.products.by_columns(matrix), (source, jnp.zeros(1, jnp.int32))
-        parts = blocks.sparse.product(blocks.Chain(), columns, x, shift)
+    def run(key, value, x, stream):
+        job = blocks.Product(key, x)
+        parts = blocks.products.skip_zeros(blocks.Chain(), job, blocks.products.by_columns(value))
         return parts, blocks.sparse.add_parts(blocks.Chain(), stream, parts)
 
-    parts, total = run(matrix, x, stream)
-    exact = np.asarray(x, np.float64) @ np.asarray(dense.weight, np.float64).T
-    assert relative_error(parts.sum(0), exact[0]) < 1e-6
-    assert relative_error(total, exact + np.asarray(stream, np.float64)) < 2**-8
-    x[0, 70] = np.nan
-    assert np.isnan(np.float32(run(matrix, x, stream)[1])).all()
+    parts, total = run(key, value, x, stream)
+    terms, exact = (np.asarray(x[:, :192], np.float64) * is_used * weights).T, np.zeros(parts.shape)
+    np.add.at(exact, np.arange(192) // neurons, terms)
+    np.testing.assert_allclose(np.float32(parts), exact, rtol=2**-8, atol=1e-6)  # Half of a last bit.
+    assert relative_error(total, exact.sum(0) + np.asarray(stream, np.float64)) < 2**-8
+    assert np.isnan(np.float32(run(key, value, x.at[0, 70].set(np.nan), stream)[1])).all()
+
+
+def test_programs_that_start_together_take_turns_to_ask_for_weights(monkeypatch):
+    from rwkv_jax.ops.fused import pacing
+
+    def delays(programs, cycles):
+        reads = [each * pacing._RATE for each in cycles]
+        found = (pacing.delay(programs, reads, at, jnp.arange(n)) for at, n in enumerate(programs))
+        return [each if each is None else each.tolist() for each in found]
+
+    card = types.SimpleNamespace(core_count=2, device_kind="NVIDIA H100", compute_capability="9.0")
+    monkeypatch.setattr(pacing.devices, "default_device", lambda: card)
+    # Six programs start at once, four more when the second stage has left, and the rest one by one.
+    assert delays([1, 3, 1, 7], [0, 10, 0, 20]) == [None, [0, 10, 20], None, [30, 0, 20, 40, 60, 0, 0]]
+    assert delays([1, 6, 2], [0, 10, 10]) == [None] * 3 and delays([4], [10]) == [None]
+    card.compute_capability = "10.0"
+    assert delays([1, 3], [0, 10]) == [None] * 2

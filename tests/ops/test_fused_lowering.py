@@ -141,7 +141,7 @@ def test_portable_int8_products_do_not_subtract_in_bfloat16(ampere):
 
 @pytest.mark.parametrize("width", BY_WIDTH)
 def test_portable_decoding_fits_the_smallest_card(ampere, width):
-    assert decoding(abstract(width), 1) == 7
+    assert decoding(abstract(width), 1) == 6
 
 
 def test_portable_reading_and_batches_fit_the_smallest_card(ampere):

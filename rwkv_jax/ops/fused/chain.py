@@ -20,6 +20,7 @@ from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Int
 
 from rwkv_jax import devices
+from rwkv_jax.ops.fused import pacing
 from rwkv_jax.ops.fused.launch import flat, in_turn, kernel
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 from rwkv_jax.ops.wkv7.modes import interpreting, is_portable
@@ -55,6 +56,7 @@ class _Stage(NamedTuple):
     arguments: Any
     results: Any
     scratch: Sequence[Any]
+    reads: int
 
 
 class Chain:
@@ -73,13 +75,15 @@ class Chain:
         programs: int,
         *arguments: Any,
         scratch: Sequence[Any] = (),
+        reads: int = 0,
     ) -> Any:
         """`body` takes its program's number, a `Wait`, and references: arguments, outputs, scratch.
 
-        It must wait, once, before it reads what an earlier stage wrote, and before it writes.
+        It must wait, once, before it reads what an earlier stage wrote, and before it writes. `reads` is
+        the bytes of weights that a program asks for until then, if they are to be paced.
         """
         results = jax.tree.map(lambda like: Promised(like.shape, like.dtype), outputs)
-        self._stages.append(_Stage(body, programs, arguments, results, scratch))
+        self._stages.append(_Stage(body, programs, arguments, results, scratch, reads))
         return self.run(results) if self.counters is None else results
 
     def run(self, results: Any = None) -> Any:
@@ -100,6 +104,7 @@ class Chain:
         made = jax.tree.leaves([stage.results for stage in stages])
         taken = jax.tree.leaves([stage.arguments for stage in stages])
         given = list({id(leaf): leaf for leaf in taken if not any(leaf is own for own in made)}.values())
+        programs, reads = [stage.programs for stage in stages], [stage.reads for stage in stages]
         counters = [jax.new_ref(self.counters)] if len(stages) > 1 else []
 
         def staged(inputs: list[Ref], counters: list[Ref], outputs: tuple[list[Ref], list[Ref]]) -> None:
@@ -110,10 +115,9 @@ class Chain:
 
                 def wait() -> None:
                     if index:
-                        _await(
-                            counters[0].at[pl.ds((index - 1) * _APART, _APART)], stages[index - 1].programs
-                        )
+                        _await(counters[0].at[pl.ds((index - 1) * _APART, _APART)], programs[index - 1])
 
+                pacing.sleep(pacing.delay(programs, reads, index, program))
                 arguments, results = jax.tree.map(lambda leaf: refs[id(leaf)], stage[2:4])
                 pl.run_scoped(
                     functools.partial(stage.body, program, wait, *arguments, results), *stage.scratch
@@ -123,10 +127,10 @@ class Chain:
                 for fresh in () if index else outputs[1]:
                     pl.when(program == 0)(functools.partial(_clear, fresh))
 
-            in_turn([stage.programs for stage in stages], work)
+            in_turn(programs, work)
 
         staged.__name__ = "_".join(dict.fromkeys(stage.body.__name__ for stage in stages))
-        grid = {"program": sum(stage.programs for stage in stages)}
+        grid = {"program": sum(programs)}
         values, fresh = kernel(staged, (made, counters), grid, sums=1024)(list(map(_kept, given)), counters)
         for promise, value in zip(made, values, strict=True):
             promise.value = value

@@ -15,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from rwkv_jax.ops.fused.chain import ROOM, Chain, Wait
-from rwkv_jax.ops.fused.launch import F32, in_turn, load, spread, store
-from rwkv_jax.ops.fused.matrices import Int8
+from rwkv_jax.ops.fused.launch import BF16, F32, in_turn, load, spread, store
+from rwkv_jax.ops.fused.matrices import Int8, in_float32
 from rwkv_jax.ops.fused.matvec import Product
 from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
 from rwkv_jax.ops.wkv7.gpu_tiles import TILE, Ref
@@ -84,7 +84,7 @@ def _tile(job: Product, rows: pl.Slice, part: Array, tokens: pl.Slice, wait: Wai
 
         def factors(slot: Array) -> tuple[Any, Ref]:
             held = left.at[slot]
-            return _widened(job.matrix, held) if is_int8 else held, tiles.transposed(right.at[slot])
+            return _widened(held) if is_int8 else held, tiles.transposed(right.at[slot])
 
         def accumulate(total: Ref) -> Array:
             @pl.loop(0, steps)
@@ -126,8 +126,10 @@ def _tile(job: Product, rows: pl.Slice, part: Array, tokens: pl.Slice, wait: Wai
     _finish(job, tile, None if job.onto is None else job.onto.at[place], out.at[place])
 
 
-def _widened(matrix: Int8, held: Ref) -> Array:
-    return matrix.in_bfloat16(plgpu.layout_cast(plgpu.load(held, layout=plgpu.Layout.WGMMA_UPCAST_2X), TILE))
+def _widened(held: Ref) -> Array:
+    codes = plgpu.layout_cast(plgpu.load(held, layout=plgpu.Layout.WGMMA_UPCAST_2X), TILE)
+    # The direct conversion subtracts in bfloat16, which no card before Hopper can.
+    return (in_float32(codes) if is_portable() else codes).astype(BF16)
 
 
 def _finish(job: Product, tile: Array, onto: Ref | None, out: Ref) -> None:

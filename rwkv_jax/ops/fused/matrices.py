@@ -9,13 +9,14 @@ from flax import struct
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from rwkv_jax.ops.fused.dots import dots
+from rwkv_jax.ops.fused.halves import to_bits, to_float
 from rwkv_jax.ops.fused.launch import BF16, F32, Layout, by_rows, load, spread
 from rwkv_jax.ops.fused.lookup import by_blocks, load_in_blocks, look_up
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
-from rwkv_jax.ops.wkv7.modes import is_portable
 
 MULTIPLE = 256  # Of which a matrix's inputs must be.
 _BYTES = 2**16  # Of weights, for each program.
@@ -29,6 +30,10 @@ class Matrix(struct.PyTreeNode):
     """Bfloat16 weights [Out, In]. Outside a kernel the leaves are arrays, and inside it references."""
 
     weights: Ref
+
+    @property
+    def token_dtype(self) -> DTypeLike:
+        return BF16
 
     @property
     def outputs(self) -> int:
@@ -52,6 +57,11 @@ class Matrix(struct.PyTreeNode):
         return -(-self.outputs // (self.share + self.extra))
 
     @property
+    def nbytes(self) -> int:
+        """Of one program's weights."""
+        return (self.share + self.extra) * math.prod(self.weights.shape[1:]) * self.weights.dtype.itemsize
+
+    @property
     def piece(self) -> int:
         """The inputs that it takes at once."""
         return math.gcd(self.inputs, max(_PIECE // self.share, 256))
@@ -63,6 +73,15 @@ class Matrix(struct.PyTreeNode):
     @property
     def result_layout(self) -> Layout:
         return by_rows(32, 2).reduce(1)
+
+    def first_output(self, program: Array) -> Array:
+        """The last programs may repeat a few."""
+        rows = self.share + self.extra
+        return jnp.minimum(program * rows, self.outputs - rows)
+
+    def staged(self, x: Array) -> tuple[Array, Array | float]:
+        """The token as `times` takes it, and its unit."""
+        return x, 1.0
 
     def parts(self, own: pl.Slice) -> list[Ref]:
         """What a program copies."""
@@ -90,10 +109,7 @@ class Matrix(struct.PyTreeNode):
 
     def _parts(self, weights: Array, x: Ref) -> Array:
         """Those whose sums are the products of these rows."""
-        return dots(self.in_bfloat16(weights), load(x, ROWS.reduce(0)), 32, 8)
-
-    def in_bfloat16(self, weights: Array) -> Array:
-        return weights
+        return dots(weights, load(x, ROWS.reduce(0)), 32, 8)
 
 
 class Int8(Matrix):
@@ -101,15 +117,18 @@ class Int8(Matrix):
 
     scale: Ref
 
+    @property
+    def token_dtype(self) -> DTypeLike:
+        return jnp.float16
+
+    def staged(self, x: Array) -> tuple[Array, Array | float]:
+        """Int8 widens twice as fast to float16. A power of two brings the token within that type's range."""
+        largest = jnp.maximum(jnp.abs(x.astype(F32)).max(), 2.0**-100)
+        unit = to_float(to_bits(largest) >> 23 << 23) * 2.0**-14
+        return (x.astype(F32) * to_float((254 << 23) - to_bits(unit))).astype(jnp.float16), unit
+
     def factor(self, own: pl.Slice) -> Array | float:
         return load(self.scale.at[own], self.result_layout)
-
-    def in_bfloat16(self, weights: Array) -> Array:
-        if not is_portable():  # This conversion subtracts in bfloat16, which no card before Hopper can.
-            return weights.astype(BF16)
-        # Added to the bits of 1.5 * 2^23, an integer becomes a float. Converting it is four times slower.
-        raised = lax.bitcast_convert_type(weights.astype(jnp.int32) + 0x4B400000, F32)
-        return (raised - 1.5 * 2**23).astype(BF16)
 
 
 class Nibbles(Matrix):
@@ -147,6 +166,13 @@ class Nibbles(Matrix):
 
         zeros = plgpu.layout_cast(jnp.zeros((self.share, 4, 64), F32), layout)
         return lax.fori_loop(0, blocks // size, add_piece, zeros).sum(2).sum(1)
+
+
+def in_float32(weights: Array) -> Array:
+    if weights.dtype != jnp.int8:
+        return weights.astype(F32)
+    # Added to the bits of 1.5 * 2^23, an integer becomes a float. Converting it is four times slower.
+    return to_float(weights.astype(jnp.int32) + 0x4B400000) - 1.5 * 2**23
 
 
 def _sum(terms: Iterable[Array]) -> Array:

@@ -60,13 +60,6 @@ def keep_newest(now: Array, slot: Array, newest: Ref) -> None:
         newest[slot] = now
 
 
-def keep_token(row: Array, wait: Wait, source: Shifted, targets: Ref) -> None:
-    """A program that does only that, a stage after those that blended with the last."""
-    normed, slot = source.norm(), targets[row]
-    wait()
-    keep_newest(normed(source.token(row)), slot, source.last)
-
-
 def mixes(
     source: Shifted,
     shares: Sequence[Vector],

@@ -1,9 +1,8 @@
-"""One token's product with a matrix, reading only the columns whose inputs are not zero.
+"""One token's feed-forward, which reads the second matrix only in the columns whose neurons are not zero.
 
 Squared ReLU zeroes most of a trained model's neurons, so this spares a quarter of a layer's weights.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -12,80 +11,104 @@ from flax import struct
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from rwkv_jax.ops.fused.chain import Chain, Wait
-from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, flat, in_turn, load, store
-from rwkv_jax.ops.fused.mixes import Shifted, Tokens, keep_token
+from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, flat, load, store
+from rwkv_jax.ops.fused.matrices import Matrix, in_float32
+from rwkv_jax.ops.fused.matvec import Product, multiply_share
+from rwkv_jax.ops.fused.mixes import Tokens
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 
-_INPUTS = 32  # Of each program, which has a bit for each.
-_MOST_AT_ONCE, _BYTES_AT_ONCE = 12, 48 * 1024  # Of the columns that are on their way to registers.
-_OUTPUTS = 64  # Of each program that adds parts.
+_MOST_NEURONS = 32  # Of each program, which has a bit for each.
+_MOST_AT_ONCE, _BYTES_AT_ONCE = 8, 48 * 1024  # Of the columns that are on their way to registers.
+_OUTPUTS, _MOST_PARTS = 64, 384  # That a program adds at once.
 
+# In bfloat16. Their roundings add up to about the one that the plain block makes of the whole product.
 Parts = Float[Array, "parts Out"]
 
 
 class Columns(struct.PyTreeNode):
-    """A bfloat16 matrix, each of whose columns is contiguous."""
+    """A matrix, each of whose columns is contiguous. It is bfloat16, or int8 with a scale for each output."""
 
     weights: Float[Array, "In Out"]
-
-    def no_parts(self) -> Parts:
-        inputs, outputs = self.weights.shape
-        return jnp.zeros((inputs // _INPUTS, outputs), F32)
+    scale: Float[Array, " Out"] | None = None
 
 
-def product(chain: Chain, columns: Columns, x: Tokens, shift: tuple[Shifted, Int[Array, " 1"]]) -> Parts:
-    """In parts, for `add_parts`. `shift` is as in `matvec.products`."""
-    out = jax.eval_shape(columns.no_parts)
-
-    def sparse(program: Array, wait: Wait, weights: Ref, x: Ref, shift: Any, out: Ref) -> None:
-        def work(index: int, place: Array) -> None:
-            if index:
-                keep_token(place, wait, *shift)
-            else:
-                _part(weights, x, place, wait, out)
-
-        in_turn([out.shape[0], 1], work, program)
-
-    return chain.add(sparse, out, len(out) + 1, columns.weights, x, shift)
+def no_parts(key: Matrix) -> Parts:
+    """One for each program, and as many as `add_parts` can take in equal batches."""
+    count = -(-key.programs // _shares(key))
+    return jnp.zeros((count + -count % (4 * _batches(count)), key.inputs), BF16)
 
 
-def _part(weights: Ref, x: Ref, part: Array, wait: Wait, out: Ref) -> None:
-    width, first, lanes = out.shape[1], part * _INPUTS, by_rows(32, 1).reduce(0)
-    at_once = min(_BYTES_AT_ONCE // (2 * width), _MOST_AT_ONCE)
+def feed_forward(chain: Chain, key: Product, columns: Columns) -> Parts:
+    """In parts, for `add_parts`. A program works out some neurons, and then reads their columns."""
+    out, shares = jax.eval_shape(no_parts, key.matrix), _shares(key.matrix)
+    count = key.matrix.share + key.matrix.extra
+
+    def sparse(program: Array, wait: Wait, key: Product, columns: Columns, out: Ref, neurons: Ref) -> None:
+        @pl.loop(0, shares)
+        def each_share(index: Array) -> None:
+            share = program * shares + index
+            offset = index * count - key.matrix.first_output(share)
+
+            def put(at: Any, y: Array) -> None:
+                neurons[pl.ds(at[1].start + offset, at[1].size)] = y.astype(F32)
+
+            multiply_share(key, share, wait, put)
+
+        # Neurons that an earlier program has too are left to it.
+        first = key.matrix.first_output(program * shares)
+        own = program * shares * count - first, jnp.minimum(shares * count, key.matrix.outputs - first)
+        store(out.at[program], _product(columns, neurons, first, own).astype(BF16))
+
+    scratch = [plgpu.SMEM((_MOST_NEURONS,), F32)]
+    return chain.add(sparse, out, len(out), key, columns, scratch=scratch, reads=shares * key.matrix.nbytes)
+
+
+def _shares(key: Matrix) -> int:
+    """Of the key's outputs, for each program. With fewer, the parts would rival the weights in size."""
+    return _MOST_NEURONS // (key.share + key.extra)
+
+
+def _batches(parts: int) -> int:
+    return -(-parts // _MOST_PARTS)
+
+
+def _product(columns: Columns, x: Ref, first: Array, own: tuple[Array, Array]) -> Array:
+    """With the entries of `x` that are within `own`. They meet the columns from `first` on."""
+    width, lanes = columns.weights.shape[1], by_rows(32, 1).reduce(0)
+    at_once = min(_BYTES_AT_ONCE // (columns.weights.dtype.itemsize * width), _MOST_AT_ONCE)
 
     def add_some(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         left, total = carry
-        at, terms = first, []
+        bit, terms = jnp.zeros_like(left), []
         for _ in range(at_once):  # With no branch, all the loads are under way together.
-            bit = 31 - lax.clz(left | 1)
-            at = jnp.where(left != 0, first + bit, at)
-            amount = jnp.where(left != 0, x[0, at].astype(F32), 0)
-            terms.append((amount, load(weights.at[at], flat(width))))
+            bit = jnp.where(left != 0, 31 - lax.clz(left | 1), bit)
+            amount = jnp.where(left != 0, x[bit], 0)
+            terms.append((amount, load(columns.weights.at[first + bit], flat(width))))
             left &= ~(1 << bit)
         for amount, column in terms:
-            total += amount * column.astype(F32)
+            total += amount * in_float32(column)
         return left, total
 
-    wait()
-    is_used = load(x.at[0, pl.ds(first, _INPUTS)], lanes).astype(F32) != 0
-    used = (is_used.astype(jnp.int32) << plgpu.broadcasted_iota(jnp.int32, (_INPUTS,), 0, layout=lanes)).sum()
-    zeros = plgpu.layout_cast(jnp.zeros(width, F32), flat(width))
-    total = lax.while_loop(lambda carry: carry[0] != 0, add_some, (used, zeros))[1]
-    store(out.at[part], total)
+    scale = 1.0 if columns.scale is None else load(columns.scale, flat(width))
+    places = plgpu.broadcasted_iota(jnp.int32, x.shape, 0, layout=lanes)
+    is_used = (load(x, lanes) != 0) & (places >= own[0]) & (places < own[1])
+    used, zeros = (is_used.astype(jnp.int32) << places).sum(), jnp.zeros(width, F32)
+    start = used, plgpu.layout_cast(zeros, flat(width))
+    return scale * lax.while_loop(lambda carry: carry[0] != 0, add_some, start)[1]
 
 
 def add_parts(chain: Chain, x: Tokens, parts: Parts) -> Tokens:
     """In a fixed order. As a launch's first stage, it runs while later stages' weights arrive."""
-    layout, size = by_rows(32, 2), math.gcd(len(parts), 128)
+    layout, size = by_rows(32, 2), len(parts) // _batches(len(parts))
 
     def add(program: Array, wait: Wait, x: Ref, parts: Ref, out: Ref) -> None:
         own = pl.ds(program * _OUTPUTS, _OUTPUTS)
 
         def add_some(index: Array, total: Array) -> Array:
-            return total + load(parts.at[pl.ds(index * size, size), own], layout).sum(0)
+            return total + load(parts.at[pl.ds(index * size, size), own], layout).astype(F32).sum(0)
 
         wait()
         token = load(x.at[0, own], layout.reduce(0)).astype(F32)
