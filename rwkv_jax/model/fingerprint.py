@@ -17,7 +17,7 @@ import xxhash
 from rwkv_jax.model.lora import lora_projections
 from rwkv_jax.model.model import Model, named_weights, path_name, stock_config
 from rwkv_jax.model.patching import all_hooks, patched_points
-from rwkv_jax.model.placing import BY_VOCABULARY
+from rwkv_jax.model.placing import BY_VOCABULARY, copy_to_host
 from rwkv_jax.model.programs import check_code_is_unchanged, exact_digest, program_digest
 from rwkv_jax.model.quantized import is_quantized
 from rwkv_jax.model.quantizing import source_digest
@@ -81,8 +81,7 @@ def weight_digest(values: np.ndarray) -> str:
 
 def _digest_of(weight: Any, shape: tuple[int, ...]) -> str:
     if (digest := _digests.get(id(weight))) is None:
-        # JAX keeps the host copy of an array that it has fetched, so fetch a copy that is then dropped.
-        values = np.asarray(jnp.copy(weight) if isinstance(weight, jax.Array) else weight)
+        values = copy_to_host(weight)
         _remember(weight, digest := weight_digest(values[: shape[0]] if shape else values))
     return digest
 
