@@ -82,7 +82,7 @@ def load_model(
     `mesh` is "data=4,model=2", such a dict, or a `jax.sharding.Mesh` with those axes.
     """
     dtypes, grid = resolve_dtypes(dtype, param_dtype), None if mesh is None else make_mesh(mesh)
-    # Only the first of several hosts writes to the cache, so they would not compile the same programs.
+    # Only the first host fills the cache. Unlike the engine's programs, users' own are tuned by all together.
     if not jax.distributed.is_initialized():
         keep_compiled_programs()
     with explaining_memory("loading"):

@@ -91,6 +91,10 @@ def test_a_large_batch(hopper):
     assert decoding(abstract(768), 256) == 6
 
 
+def test_one_row_with_whole_matrices(hopper):
+    assert decoding(abstract(768), 1, skips=False) == 1
+
+
 def test_a_lone_segment_and_an_adapter(hopper):
     model = abstract(2048)
     assert reading(model, 4096, 1, layer=0) == 6
@@ -108,6 +112,13 @@ def test_the_head_quantised_products_and_rounding(hopper, width):
     for kind, rows in ("int8", 1), ("int8", 2), ("nf4", 2):
         matrix = quantize_matrix(kind, np.ones((64, width)), "0" * 32)
         assert kernels(blocks.logits, matrix, like(rows, width)) == 1
+
+    def skipping(key, value, x):
+        job = blocks.Product(key, x)
+        return blocks.products.skip_zeros(blocks.Chain(), job, blocks.products.by_columns(value))
+
+    pair = (quantize_matrix("int8", np.ones(shape), "0" * 32) for shape in ((256, width), (width, 256)))
+    assert kernels(skipping, *pair, like(1, width)) == 1
     assert kernels(to_float8, like(128, 4 * width)) == 1
 
 

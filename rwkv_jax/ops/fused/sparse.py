@@ -18,6 +18,7 @@ from rwkv_jax.ops.fused.launch import BF16, F32, by_rows, flat, load, store
 from rwkv_jax.ops.fused.matrices import Matrix, in_float32
 from rwkv_jax.ops.fused.matvec import Product, multiply_share
 from rwkv_jax.ops.fused.mixes import Tokens
+from rwkv_jax.ops.wkv7 import gpu_tiles as tiles
 from rwkv_jax.ops.wkv7.gpu_tiles import Ref
 
 _MOST_NEURONS = 32  # Of each program, which has a bit for each.
@@ -56,6 +57,8 @@ def feed_forward(chain: Chain, key: Product, columns: Columns) -> Parts:
                 neurons[pl.ds(at[1].start + offset, at[1].size)] = y.astype(F32)
 
             multiply_share(key, share, wait, put)
+            if shares > 1:  # The next share's copy overwrites what was read.
+                tiles.commit()
 
         # Neurons that an earlier program has too are left to it.
         first = key.matrix.first_output(program * shares)
