@@ -56,9 +56,9 @@ def wkv7(r, log_w, k, v, a, b, state, lengths=None, starts=None):
             if starts is not None and starts[row][t]:
                 s[:] = 0
             at = row, t
-            erased = np.einsum("hij,hj,hm->him", s, a[at], b[at])
-            s[:] = s * np.exp(log_w[at])[:, None] + erased + np.einsum("hi,hj->hij", v[at], k[at])
-            y[at] = np.einsum("hij,hj->hi", s, r[at])
+            erased = s @ a[at][..., None] * b[at][:, None]
+            s[:] = s * np.exp(log_w[at])[:, None] + erased + v[at][..., None] * k[at][:, None]
+            y[at] = (s @ r[at][..., None])[..., 0]
     return y, state
 
 
@@ -71,19 +71,24 @@ def forward(tensors, tokens, state=None, key_norm_power=1, group_epsilon=64e-5):
     empty = [np.zeros(heads * size), np.zeros((heads, size, size)), np.zeros(heads * size)] * layers
     state = [np.array(x, np.float64) for x in state or empty]
 
+    def within(prefix):
+        return {name.removeprefix(prefix): x for name, x in z.items()}
+
+    att, ffn = ([within(f"blocks.{i}.{part}.") for i in range(layers)] for part in ("att", "ffn"))
+
     def sigmoid(x):
         return 1 / (1 + np.exp(-x))
 
     def norm(x, name, epsilon=1e-5):
-        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+        x = x - x.sum(-1, keepdims=True) / x.shape[-1]
+        x = x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + epsilon)
         return x.ravel() * z[f"{name}.weight"] + z[f"{name}.bias"]
 
     logits = []
     for token in tokens:
         x = embedded = norm(z["emb.weight"][token], "blocks.0.ln0")
         for i in range(layers):
-            p = {name.removeprefix(f"blocks.{i}.att."): value for name, value in z.items()}
-            h = norm(x, f"blocks.{i}.ln1")
+            h, p = norm(x, f"blocks.{i}.ln1"), att[i]
             xr, xw, xk, xv, xa, xg = (h + (state[3 * i] - h) * p[f"x_{q}"] for q in "rwkvag")
             r, k, v = p["receptance.weight"] @ xr, p["key.weight"] @ xk, p["value.weight"] @ xv
             w = np.exp(-np.exp(-np.logaddexp(0, -(p["w0"] + np.tanh(xw @ p["w1"]) @ p["w2"])) - 0.5))
@@ -104,7 +109,7 @@ def forward(tensors, tokens, state=None, key_norm_power=1, group_epsilon=64e-5):
             x = x + p["output.weight"] @ (y * (sigmoid(xg @ p["g1"]) @ p["g2"]))
             f = norm(x, f"blocks.{i}.ln2")
             wide = z[f"blocks.{i}.ffn.key.weight"] @ (f + (state[3 * i + 2] - f) * z[f"blocks.{i}.ffn.x_k"])
-            wide, p = np.maximum(wide, 0) ** 2, {n.removeprefix(f"blocks.{i}.ffn."): t for n, t in z.items()}
+            wide, p = np.maximum(wide, 0) ** 2, ffn[i]
             if "s0" in p:
                 own = p["s_emb.weight"][token] + p["s_emb_x.weight"] @ embedded
                 wide *= f @ p["s1"] @ own.reshape(32, 32) @ p["s2"] + p["s0"]
