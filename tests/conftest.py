@@ -54,9 +54,11 @@ def data():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Commands that the tests start share a compilation cache, and leave the user's alone."""
+    """Workers and the commands that they start share what they build, and leave the user's cache alone."""
+    base = tmp_path_factory.getbasetemp()
+    (folder := (base.parent if base.name.startswith("popen-") else base) / "cache").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(folder))
         yield
 
 
@@ -161,6 +163,13 @@ def kernel():
 
             stack.enter_context(plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()))
         yield
+
+
+@pytest.fixture
+def trusted_kernel(kernel, monkeypatch):
+    """`kernel`, without a model's check of it, which takes the interpreter longer than most tests do."""
+    if devices.on_cpu():
+        monkeypatch.setattr("rwkv_jax.lm.check_kernel", lambda *_: None)
 
 
 _KERNELS = jax.make_user_context()  # Part of every trace's key, so that none is shared between families.

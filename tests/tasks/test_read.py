@@ -31,7 +31,7 @@ def test_a_batch_of_unequal_texts_matches_the_oracle(tensors, model, mode):
         assert (snapshot.n_tokens, snapshot.parent) == (len(ids), None)
 
 
-def test_the_kernel_reads_padded_rows(kernel, tmp_path):
+def test_the_kernel_reads_padded_rows(trusted_kernel, tmp_path):
     write_pth(tmp_path / "m.pth", tensors := oracle.random_tensors(layers=1, heads=1, size=64))
     lm, (ids,) = rj.load(tmp_path / "m.pth", dtype="bfloat16", mode="pallas"), random_ids([70])
     wanted = oracle.forward(tensors, [0, *ids])[0][-1]

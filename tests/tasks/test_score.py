@@ -65,7 +65,7 @@ def test_a_deep_model_gives_the_pure_functions_result():
     assert_equal(rj.LanguageModel(model).score([[1, 2], ids], **LANES).token_logprobs[1], wanted)
 
 
-def test_the_kernel_scores_packed_documents(kernel, data):
+def test_the_kernel_scores_packed_documents(trusted_kernel, data):
     path, texts = data / "layouts/v7-small.pth", random_ids([30, 100, 7, 150])
     lm = rj.load(path, dtype="bfloat16")
     assert lm.mode == "pallas"

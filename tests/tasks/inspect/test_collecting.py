@@ -40,7 +40,7 @@ def test_a_text_of_several_steps_after_a_snapshot(lm, tensors, steps):
     assert_equal(rj.logit_lens(lm.model, found["layers.1.output"]), np.stack(wanted))
 
 
-def test_outputs_come_from_the_fused_kernels_and_inner_values_from_plain_blocks(kernel, monkeypatch):
+def test_outputs_come_from_the_fused_kernels_and_inner_values_from_plain_blocks(trusted_kernel, monkeypatch):
     config = dataclasses.replace(CONFIG, vocab_size=257, layers=1, gate_rank=32)  # No other test's programs.
     model, blocks, fused = (
         random_model(config, jax.random.key(0), dtype="bfloat16"),
