@@ -27,7 +27,9 @@ def make(architecture, folder):
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
-def lm(request, tmp_path_factory):
+def lm(request, tmp_path_factory, checkpoint):
+    if request.param == "rwkv7":  # Other tests have compiled the engine's programs for its shape.
+        return rj.load(checkpoint, dtype="float32")
     return make(request.param, tmp_path_factory.mktemp("model"))
 
 
@@ -100,7 +102,11 @@ def test_gradients_agree_across_modes_and_with_differences(lm):
 
     def moved(step):
         model, state = jax.tree.map(
-            lambda x, g: x + step * g if x.dtype == jnp.float32 else x, (lm.model, start), wanted
+            lambda x, g: (
+                jax.device_put(np.asarray(x) + step * np.asarray(g)) if x.dtype == jnp.float32 else x
+            ),
+            (lm.model, start),
+            wanted,
         )
         logits, _ = read(rj.LanguageModel(model), state, lengths=(70, 66), starts=starts)
         return np.take_along_axis(jax.nn.log_softmax(logits), TOKENS[::-1, :, None], 2)[:, :66].mean(

@@ -46,10 +46,14 @@ def test_the_key_is_divided_by_its_norm_and_not_its_square(tensors, model):
 
 @modes
 @pytest.mark.parametrize("cut", [0, 1, 64])
-def test_reading_in_two_parts_equals_reading_at_once(model, start, mode, cut):
-    first, state = rj.forward(model, TOKENS[:, :cut], start, mode=mode)
-    second, state = rj.forward(model, TOKENS[:, cut:], state, mode=mode)
-    assert_equal((jnp.concatenate([first, second], 1), state), rj.forward(model, TOKENS, start, mode="rnn"))
+def test_reading_in_two_parts_equals_reading_at_once(tensors, model, start, mode, cut):
+    before = TOKENS[::-1, :cut]
+    first, state = rj.forward(model, before, start, mode=mode)
+    second, state = rj.forward(model, TOKENS, state, mode=mode)  # Every case shares this program.
+    logits, tokens = np.concatenate([first, second], 1), np.concatenate([before, TOKENS], 1)
+    for i in range(2):
+        wanted = by_oracle(tensors, model, tokens[i], row(start, i))
+        assert_equal((logits[i], rj.export_state(model, row(state, i))), wanted)
 
 
 @modes
@@ -70,7 +74,7 @@ def test_packed_and_padded_equals_separate(tensors, model, start, mode):
 def test_100000_repeats_of_one_token_stay_finite(checkpoint, mode, dtype):
     model = rj.load_model(checkpoint, dtype=dtype)
     result = rj.hidden_states(model, np.full((1, 100_000), 32), mode=mode)
-    assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(result))
+    assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in jax.tree.leaves(result))
 
 
 def test_works_under_jit_and_vmap_and_new_weights_do_not_recompile(model, start):

@@ -37,8 +37,11 @@ def test_the_gradient_is_that_of_the_whole_batchs_loss_and_penalty(model, accumu
     own = jax.tree.map(jnp.copy, model)
     stepper = Stepper(own, optax.sgd(1.0), remat=remat, accumulate=accumulate, logit_penalty=0.1)
     after, loss, norm = stepper.step(stepper.begin(own)._replace(carried=start), batch)
-    assert_equal((loss, after.carried, norm), (*wanted, optax.tree.norm(gradients)))
-    assert_equal(jax.tree.map(jnp.subtract, named_weights(model), after.weights), named_weights(gradients))
+    assert_equal(
+        (loss, after.carried, norm),
+        (*wanted, np.linalg.norm(np.concatenate(jax.tree.leaves(gradients), None))),
+    )
+    assert_equal(jax.tree.map(np.subtract, named_weights(model), after.weights), named_weights(gradients))
 
 
 class LearntStart(TimeMix):
