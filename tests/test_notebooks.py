@@ -1,5 +1,6 @@
 """The notebooks run from top to bottom in a real kernel, and what they conclude still holds."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -53,6 +54,8 @@ def test_notebook_runs(path, tmp_path, tmp_path_factory, monkeypatch, request):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     notebook = nbformat.read(path, 4)
+    # Like this process, the kernel seldom looks for cycles.
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"import gc; gc.set_threshold{gc.get_threshold()}"))
     notebook.cells.append(nbformat.v4.new_code_cell(CONCLUSIONS[path.stem]))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     # IPython shows a display that failed as an output, and carries on.

@@ -12,6 +12,7 @@ from rwkv_jax.bench.models import random_lm
 @pytest.fixture(autouse=True)
 def short_rounds(monkeypatch):
     monkeypatch.setattr(timing, "_ROUND_SECONDS", 0)
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
 
 
 def test_bench(invoke, tmp_path):

@@ -46,7 +46,7 @@ def test_every_public_name_exists_and_importing_it_touches_no_device():
     assert not hasattr(rj, "nothing")
 
 
-def test_score_writes_resumes_and_keeps_its_compilations(tmp_path, lm, checkpoint, monkeypatch):
+def test_score_writes_resumes_and_keeps_its_compilations(tmp_path, lm, checkpoint, monkeypatch, invoke):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     (tmp_path / "in.txt").write_text("one\n\ntwo\n")
     command = "score", tmp_path / "in.txt", "--lines", "-w", checkpoint, "-o", tmp_path / "s.parquet"
@@ -57,8 +57,9 @@ def test_score_writes_resumes_and_keeps_its_compilations(tmp_path, lm, checkpoin
     assert logprobs == pytest.approx(lm.score(["one", "two"]).logprob, rel=0.02)
     assert sys.platform != "linux" or any((tmp_path / "rwkv-jax/programs").iterdir())
     # Without --dtype a job keeps the one that it began with, as it must on another kind of device.
-    assert "bfloat16; already finished" in run(*command).stderr
-    assert "dtype (was bfloat16, now float32)" in run(*command, "--dtype=float32", status=2).stderr
+    assert "bfloat16; already finished" in invoke(*command).stderr
+    with pytest.raises(rj.RWKVError, match=r"dtype \(was bfloat16, now float32\)"):
+        invoke(*command, "--dtype=float32")
 
 
 def test_standard_input_and_the_status_of_failed_rows(tmp_path, lm, checkpoint):
@@ -104,12 +105,12 @@ def test_a_wrong_field_stops_before_the_model_is_looked_for(tmp_path):
     assert "'title', 'body'" in result.stderr
 
 
-def test_convert_then_info(tmp_path, checkpoint):
-    run("convert", checkpoint, tmp_path / "m.safetensors")
+def test_convert_then_info(tmp_path, checkpoint, invoke):
+    invoke("convert", checkpoint, tmp_path / "m.safetensors")
     lines = dict(
         line.split(maxsplit=1) for line in run("info", "-m", tmp_path / "m.safetensors").stdout.splitlines()
     )
     assert lines["shape"] == "2 layers, width 32, 2 heads of 16, feed-forward 96"
     assert lines["tokenizer"] == "bytes"
     assert "the kernel needs" in lines["mode"]
-    assert "rwkv7-world-0.1b" in run("info").stdout
+    assert "rwkv7-world-0.1b" in invoke("info").stdout
