@@ -1,4 +1,4 @@
-"""The recurrences' kernels lower for CUDA at the released widths. `.ci/lowering` tries other JAXes."""
+"""The recurrences' kernels lower for CUDA at every released width. `.ci/lowering` tries other JAXes."""
 
 from pathlib import Path
 
@@ -39,10 +39,9 @@ def count_kernels(monkeypatch, function, batch, width):
     )
 
 
-# The width sets only the grid and the arrays' strides, so those between the extremes add nothing.
-@pytest.mark.parametrize("width", [WIDTHS[0], WIDTHS[-1]])
+@pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize(("function", "count"), [(forward, 1), (backward, 2), (older, 1)])
-def test_at_the_least_and_the_greatest_released_width(monkeypatch, function, count, width):
+def test_at_each_released_width(monkeypatch, function, count, width):
     assert count_kernels(monkeypatch, function, 8, width) == count
 
 
