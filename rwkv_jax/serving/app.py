@@ -1,6 +1,5 @@
 """The web application: both protocols, the page and the server's own routes, behind the guard."""
 
-import importlib.metadata
 import time
 from importlib import resources
 from typing import Any
@@ -13,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rwkv_jax import __version__
 from rwkv_jax.errors import RWKVError
 from rwkv_jax.memory import lack_of_memory
 from rwkv_jax.serving.axum.commands import Commands
@@ -40,9 +40,7 @@ _PAGE_HEADERS = {
 
 def make_app(service: Service) -> ASGIApp:
     # FastAPI's own pages of documentation load from a CDN, so our page shows the OpenAPI document.
-    app = FastAPI(
-        title="rwkv-jax", version=importlib.metadata.version("rwkv-jax"), docs_url=None, redoc_url=None
-    )
+    app = FastAPI(title="rwkv-jax", version=__version__, docs_url=None, redoc_url=None)
     commands, metrics, settings = Commands(service), Metrics(service), service.limits
     app.include_router(routes(service))
     app.include_router(tokenizer_routes(service))
