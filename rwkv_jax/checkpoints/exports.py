@@ -34,7 +34,7 @@ def _in_float16(tensors: Tensors) -> dict[str, np.ndarray]:
         with np.errstate(over="ignore"):
             arrays[name] = values.astype(np.float16)
         finite = np.isfinite(values)
-        errors = np.abs(arrays[name][finite] - values[finite])
+        errors = abs(arrays[name][finite] - values[finite])
         if np.isinf(errors).any():
             raise CheckpointError(
                 f"{name} reaches {np.abs(values[finite]).max():.3g}, which overflows the float16 of a .st "

@@ -69,7 +69,8 @@ class GlobalPenalty(Transformer):
         seen, counts = np.fromiter(self._counts, int), np.fromiter(self._counts.values(), float)
         if self.mode == "Divide":
             factor = np.clip(self.alpha_occurrence**counts * self.alpha_presence, 1e-30, 1e30)
-            scores[seen] *= np.where(scores[seen] >= 0, 1 / factor, factor)
+            factor = np.where(scores[seen] >= 0, 1 / factor, factor)
+            scores[seen] *= factor
         else:
             scores[seen] -= counts * self.alpha_occurrence + self.alpha_presence
         return scores

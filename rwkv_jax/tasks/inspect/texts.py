@@ -104,8 +104,8 @@ def _scores(
     after, text = prompt.after, encoder.text(prompt.ids[prompt.opening :])
     if after is not None and after.logits is not None:
         first = Origin(after.state, after.logits).logprobs
-        logprobs = np.insert(logprobs, 0, first[text.ids[0]])
-        greedy = np.insert(greedy, 0, first[text.ids[0]] == first.max())
+        own = float(first[text.ids[0]])
+        logprobs, greedy = np.insert(logprobs, 0, own), np.insert(greedy, 0, bool(own == first.max()))
     totals = logprobs.sum(dtype=np.float64), len(logprobs), text.n_bytes, greedy.all()
     scores = Scores(*(np.array([total]) for total in totals), [logprobs])  # type: ignore[call-arg, arg-type]
     # The alternatives are found by reading the text again, which would miss this call's patches.
