@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rwkv_jax.errors import RWKVError
+from rwkv_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rwkv_jax import blocks, ops
@@ -32,8 +33,6 @@ if TYPE_CHECKING:
     from rwkv_jax.tasks.inspect.tracing import logit_lens, trace
     from rwkv_jax.tasks.score.scores import Scores
     from rwkv_jax.training.run import train
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BatchScorer", "Config", "Generation", "LanguageModel", "Model", "PrefixCache", "RWKVError", "Scores",

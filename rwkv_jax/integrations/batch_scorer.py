@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from rwkv_jax import __version__
 from rwkv_jax.checkpoints.sources import list_models, locate
 from rwkv_jax.data.fields import Fields, apart_from, dotted_names, pick
 from rwkv_jax.data.rows import chat_as_texts, is_chat, with_tools
@@ -25,6 +24,7 @@ from rwkv_jax.memory import explaining_memory
 from rwkv_jax.model.texts import check_count, is_iterable
 from rwkv_jax.tasks.score.documents import Document, Encoder, Origin
 from rwkv_jax.tasks.score.scores import bits_per_byte, perplexity
+from rwkv_jax.version import __version__
 
 # Frameworks unpickle a scorer again for each task, so models belong to the process, with their versions.
 _models: dict[str, tuple[Any, LanguageModel]] = {}

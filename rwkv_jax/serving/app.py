@@ -12,7 +12,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rwkv_jax import __version__
 from rwkv_jax.errors import RWKVError
 from rwkv_jax.memory import lack_of_memory
 from rwkv_jax.serving.axum.commands import Commands
@@ -23,6 +22,7 @@ from rwkv_jax.serving.openai.routes import routes, tokenizer_routes
 from rwkv_jax.serving.refusals import Broken, Refusal, Stopping, as_refusal, explain
 from rwkv_jax.serving.responses import Json, error_response
 from rwkv_jax.serving.service import Service
+from rwkv_jax.version import __version__
 
 _PAGE = {
     "/": ("index.html", "text/html"),
