@@ -79,7 +79,7 @@ class Chain:
     ) -> Any:
         """`body` takes its program's number, a `Wait`, and references: arguments, outputs, scratch.
 
-        It must wait, once, before it reads what an earlier stage wrote, and before it writes. `reads` is
+        It must wait before it reads what an earlier stage wrote, and before it writes. `reads` is
         the bytes of weights that a program asks for until then, if they are to be paced.
         """
         results = jax.tree.map(lambda like: Promised(like.shape, like.dtype), outputs)

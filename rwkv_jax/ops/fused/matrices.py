@@ -41,7 +41,7 @@ class Matrix(struct.PyTreeNode):
 
     @property
     def share(self) -> int:
-        """The outputs of one program."""
+        """The outputs of one program whose weights wait in shared memory."""
         rows = _BYTES // (self.inputs * self.weights.dtype.itemsize)
         return math.gcd(self.outputs, 1 << max(rows.bit_length() - 1, 2), _MOST)
 
@@ -53,13 +53,18 @@ class Matrix(struct.PyTreeNode):
         return 4 if self.outputs <= _TIGHT else 8
 
     @property
+    def rows(self) -> int:
+        """All the outputs of one program."""
+        return self.share + self.extra
+
+    @property
     def programs(self) -> int:
-        return -(-self.outputs // (self.share + self.extra))
+        return -(-self.outputs // self.rows)
 
     @property
     def nbytes(self) -> int:
         """Of one program's weights."""
-        return (self.share + self.extra) * math.prod(self.weights.shape[1:]) * self.weights.dtype.itemsize
+        return self.rows * math.prod(self.weights.shape[1:]) * self.weights.dtype.itemsize
 
     @property
     def piece(self) -> int:
@@ -76,8 +81,7 @@ class Matrix(struct.PyTreeNode):
 
     def first_output(self, program: Array) -> Array:
         """The last programs may repeat a few."""
-        rows = self.share + self.extra
-        return jnp.minimum(program * rows, self.outputs - rows)
+        return jnp.minimum(program * self.rows, self.outputs - self.rows)
 
     def staged(self, x: Array) -> tuple[Array, Array | float]:
         """The token as `times` takes it, and its unit."""
@@ -122,7 +126,7 @@ class Int8(Matrix):
         return jnp.float16
 
     def staged(self, x: Array) -> tuple[Array, Array | float]:
-        """Int8 widens twice as fast to float16. A power of two brings the token within that type's range."""
+        """Int8 widens to float16 in fewer instructions. A power of two fits the token to that range."""
         largest = jnp.maximum(jnp.abs(x.astype(F32)).max(), 2.0**-100)
         unit = to_float(to_bits(largest) >> 23 << 23) * 2.0**-14
         return (x.astype(F32) * to_float((254 << 23) - to_bits(unit))).astype(jnp.float16), unit

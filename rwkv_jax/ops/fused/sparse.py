@@ -45,7 +45,7 @@ def no_parts(key: Matrix) -> Parts:
 def feed_forward(chain: Chain, key: Product, columns: Columns) -> Parts:
     """In parts, for `add_parts`. A program works out some neurons, and then reads their columns."""
     out, shares = jax.eval_shape(no_parts, key.matrix), _shares(key.matrix)
-    count = key.matrix.share + key.matrix.extra
+    count = key.matrix.rows
 
     def sparse(program: Array, wait: Wait, key: Product, columns: Columns, out: Ref, neurons: Ref) -> None:
         @pl.loop(0, shares)
@@ -71,7 +71,7 @@ def feed_forward(chain: Chain, key: Product, columns: Columns) -> Parts:
 
 def _shares(key: Matrix) -> int:
     """Of the key's outputs, for each program. With fewer, the parts would rival the weights in size."""
-    return _MOST_NEURONS // (key.share + key.extra)
+    return _MOST_NEURONS // key.rows
 
 
 def _batches(parts: int) -> int:
