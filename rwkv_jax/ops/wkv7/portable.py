@@ -4,7 +4,6 @@ Pallas picks a copy's instruction by the card, and its `cp.async` takes no ragge
 are the same on all cards, so a run on one tests them for the rest.
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,6 +23,14 @@ _THREADS, _BYTES = 128, 16  # Of a program, and of what a thread copies at once.
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 # Newer JAX takes a reference to be written unless told otherwise, and refuses that for an input.
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+# For a copy in which only some threads take part. A branch would do, but JAX 0.11.2 lets LLVM put the next
+# barrier in both of its arms, and then a warp hangs.
+_SOME_COPY_IN = "@$2 cp.async.cg.shared.global [$1], [$0], 16;"
+_SOME_COPY_OUT = """{
+    .reg .b32 a, b, c, d;
+    @$2 ld.shared.v4.b32 {a, b, c, d}, [$1];
+    @$2 st.global.v4.b32 [$0], {a, b, c, d};
+}"""
 
 
 def swizzled(columns: int, itemsize: int) -> tuple[Any, ...]:
@@ -78,7 +85,7 @@ def start_copy(source: Ref, target: Ref, *, is_tile: bool, rows: Array | None = 
         nvvm.cp_async_shared_global(near, far, _BYTES, nvvm.LoadCacheModifierKind.CG)
 
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()  # Other warps may still be reading the target.
-    _for_each_piece(copy, _READ_ONLY, source, target, is_tile, rows)
+    _for_each_piece(copy, _SOME_COPY_IN, _READ_ONLY, source, target, is_tile, rows)
     plgpu.inline_mgpu()(_commit)()
 
 
@@ -98,11 +105,17 @@ def copy_out(tile: Ref, target: Ref) -> None:
         piece = ir.VectorType.get((_BYTES // 4,), ir.IntegerType.get_signless(32))
         llvm.store(llvm.load(piece, near, alignment=_BYTES), far, alignment=_BYTES)
 
-    _for_each_piece(copy, plgpu.RefType(), target, tile, True, None)
+    _for_each_piece(copy, _SOME_COPY_OUT, plgpu.RefType(), target, tile, True, None)
 
 
 def _for_each_piece(
-    copy: Callable[[Any, Any], None], far_type: Any, far: Ref, near: Ref, is_tile: bool, rows: Array | None
+    copy: Callable[[Any, Any], None],
+    some_copy: str,
+    far_type: Any,
+    far: Ref,
+    near: Ref,
+    is_tile: bool,
+    rows: Array | None,
 ) -> None:
     """Call `copy` with the addresses of each of a thread's pieces, in global and in shared memory."""
     shape, itemsize = near.shape, near.dtype.itemsize
@@ -121,9 +134,12 @@ def _for_each_piece(
         pieces = _of_tile(thread, itemsize, far, near, *limit) if is_tile else _of_run(thread, size)
         bases = llvm.addrspacecast(llvm.PointerType.get(address_space=1), _start(far)), _start(near)
         for threads, *offsets in pieces:
-            is_whole = threads >= _THREADS
-            with contextlib.nullcontext() if is_whole else mgpu.when((thread < threads).registers.item()):
-                copy(*(_moved(base, *offset) for base, offset in zip(bases, offsets, strict=True)))
+            addresses = [_moved(base, *offset) for base, offset in zip(bases, offsets, strict=True)]
+            if threads >= _THREADS:
+                copy(*addresses)
+            else:
+                takes_part = (thread < threads).registers.item()
+                mgpu.utils.inline_ptx(some_copy, *addresses, takes_part, has_side_effects=True)
 
     each_piece(far, near, *limit)
 
