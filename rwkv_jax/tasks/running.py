@@ -52,13 +52,15 @@ class InOrder(Generic[R]):
                 yield ended
 
     def _feed(self, requests: Iterable[R]) -> Generator[R | None, None, None]:
-        for request in requests:
-            self.pending.append(request)
-            self._taken += self._share(request)
-            yield request
-            while self.pending and (self._taken >= 1 or self.is_full):
-                yield None
-        self._is_exhausted = True
+        try:
+            for request in requests:
+                self.pending.append(request)
+                self._taken += self._share(request)
+                yield request
+                while self.pending and (self._taken >= 1 or self.is_full):
+                    yield None
+        finally:  # Python 3.12.3 keeps the variables of a closed generator that has no such clause.
+            self._is_exhausted = True
 
 
 def warn_of_failures(are_finite: Sequence[bool], first_row: int = 0) -> None:

@@ -23,8 +23,7 @@ def test_few_results_wait_behind_a_long_request(lm):
 
 
 def test_one_that_is_left_frees_its_engine_at_once(lm):
-    first, run = (in_order(lm, [Read(np.ones(300, np.int32)) for _ in range(9)]) for _ in range(2))
-    next(iter(first))  # So that only the engine's own references count, and none of the compiler's.
+    run = in_order(lm, [Read(np.ones(300, np.int32)) for _ in range(9)])
     engine = weakref.ref(run.engine)
     gc.disable()
     try:
