@@ -19,7 +19,7 @@ from rwkv_jax.serving.app import make_app
 from rwkv_jax.serving.config import MB, ServeConfig, ServerTable
 from rwkv_jax.serving.guard import is_loopback
 from rwkv_jax.serving.loading import load_served
-from rwkv_jax.serving.refusals import Broken, Stopping, as_refusal
+from rwkv_jax.serving.refusals import Broken, Refusal, Stopping, as_refusal
 from rwkv_jax.serving.service import Service
 from rwkv_jax.serving.warming import warm_up
 
@@ -51,6 +51,7 @@ class Server(uvicorn.Server):
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._say, self._warming = say, list[asyncio.Task[None]]()
         self.settled = threading.Event()  # The warm-up has ended, well or not.
+        self.failure: Refusal = Broken()  # Why it is not warm, if it is not.
 
     def run_to_end(self) -> None:
         usual = sys.getswitchinterval()
@@ -84,7 +85,8 @@ class Server(uvicorn.Server):
         except Stopping:
             pass
         except Exception as error:
-            self._say(f"The warm-up failed, so requests may fail too. {as_refusal(error)}")
+            self.failure = as_refusal(error)
+            self._say(f"The warm-up failed, so requests may fail too. {self.failure}")
         self.settled.set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -123,7 +125,7 @@ def in_background(service: Service, *, owns_process: bool = False) -> Iterator[s
         try:
             server.settled.wait()
             if not service.warm:
-                raise Broken
+                raise server.failure
             yield server.url
         finally:
             server.should_exit = True

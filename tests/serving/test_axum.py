@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import rwkv_jax as rj
+from rwkv_jax.bench.timing import compilations
+from rwkv_jax.serving.axum import components
 from rwkv_jax.serving.axum.components import DynamicGamma, Guidance, Nucleus, Typical
+from rwkv_jax.serving.pacing import Pacer
 from tests.checks import assert_equal, numbers
 from tests.serving.conftest import load_of
 
@@ -269,3 +272,18 @@ def test_bad_requests_get_error_frames_and_the_connection_stays(ws):
     for command, data, message in cases:
         assert re.search(message, ws.error(command, data)), json.dumps(data)
     assert ws("echo", "\ud800") == "\ud800"
+
+
+def test_compiling_the_sampler_is_not_counted_as_a_tokens_work(launch, monkeypatch):
+    timed, counts = Pacer._timed, []
+
+    def counting(self, work):
+        with compilations() as compiled:
+            result = timed(self, work)
+        counts.append(len(compiled))
+        return result
+
+    monkeypatch.setattr(Pacer, "_timed", counting)
+    components._draw.clear_cache()
+    with launch():
+        assert set(counts) == {0}

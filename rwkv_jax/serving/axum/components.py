@@ -165,6 +165,9 @@ class BnfGrammar(Transformer):
 class Sampler(Part):
     temp: Positive
 
+    def prepare(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self.draw(np.zeros(vocab_size), 0)  # Or compiling would count against the first token's budget.
+
     def cuts(self) -> tuple[float, float]:
         """The library's `top_p` and `typical_p`."""
         raise NotImplementedError
