@@ -10,6 +10,7 @@ import pytest
 from rwkv_jax.model import fusing
 from rwkv_jax.model.projections import Dense
 from rwkv_jax.ops.fused import halves
+from rwkv_jax.ops.wkv7.modes import is_portable
 from tests.checks import assert_identical, relative_error
 from tests.model.test_fused import normal, quantized
 from tests.model.test_quantized import as_fp8
@@ -116,6 +117,8 @@ def test_tokens_are_rounded_to_float8_each_by_its_own_scale(width):
 def test_large_products_are_finished_as_in_numpy():
     matmul = fusing.fused_blocks().matmul
     x, weights = normal(0, 512, 192), normal(1, 512, 192) / 8
+    if is_portable():
+        pytest.skip("only Hopper has these kernels")
     exact = np.asarray(x, np.float64) @ np.asarray(weights, np.float64).T
     terms = [(x[:, :128], weights[:, :128]), (x[:, 128:], weights[:, 128:])]
     got = jax.jit(matmul.product_then, static_argnums=1)(terms, jnp.abs)

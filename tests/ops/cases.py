@@ -28,6 +28,7 @@ def way_fixture(request):
 def tpu_kernel(**settings):
     """Makes mode "pallas" the TPU kernel: on a TPU itself, and elsewhere under the interpreter."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(pytest.MonkeyPatch.context()).delenv("RWKV_JAX_KERNELS", raising=False)
         if jax.default_backend() != "tpu":
             # A GPU would skip the kernel's roundings, and wait for the host at each of its copies.
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))

@@ -28,6 +28,7 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 
 @pytest.fixture
 def tpu(monkeypatch):
+    monkeypatch.delenv("RWKV_JAX_KERNELS", raising=False)
     monkeypatch.setattr(devices, "is_tpu", lambda device: True)
     monkeypatch.setattr(devices, "cuda_capability", lambda device: (0, 0))
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
