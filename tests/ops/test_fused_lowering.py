@@ -84,11 +84,7 @@ def hopper(monkeypatch):
 def test_reading_and_decoding(hopper, width):
     model = abstract(width)
     assert reading(model, 4096, 32) >= 4
-    assert (decoding(model, 1), decoding(model, 64)) == (1, 3)
-
-
-def test_a_large_batch(hopper):
-    assert decoding(abstract(768), 256) == 6
+    assert [decoding(model, rows) for rows in (1, 64, 256)] == [1, 3, 6]
 
 
 def test_one_row_with_whole_matrices(hopper):
@@ -103,12 +99,15 @@ def test_a_lone_segment_and_an_adapter(hopper):
 
 
 @pytest.mark.parametrize("width", BY_WIDTH)
-def test_the_head_quantised_products_and_rounding(hopper, width):
+@pytest.mark.parametrize("card", ["hopper", "ampere"])
+def test_the_head_quantised_products_and_rounding(request, card, width):
     from rwkv_jax.ops.fused.float8 import to_float8
 
+    request.getfixturevalue(card)
     blocks, head = fusing.fused_blocks(), abstract(width).head
     assert kernels(blocks.logits, head, like(1, width)) == 1
-    assert kernels(blocks.summarise, head, like(1, 4096, width), like(4096, dtype=jnp.int32)) == 1
+    summaries = kernels(blocks.summarise, head, like(1, 4096, width), like(4096, dtype=jnp.int32))
+    assert summaries == (card == "hopper")
     for kind, rows in ("int8", 1), ("int8", 2), ("nf4", 2):
         matrix = quantize_matrix(kind, np.ones((64, width)), "0" * 32)
         assert kernels(blocks.logits, matrix, like(rows, width)) == 1
@@ -133,12 +132,13 @@ def test_only_cards_that_have_float8_multiply_in_it(monkeypatch, capability, is_
     assert bool(re.search(r"dot_general.*f8E4M3FN", text)) == is_native
 
 
-def test_reading_in_float8(hopper):
+@pytest.mark.parametrize("width", BY_WIDTH)
+def test_reading_in_float8(hopper, width):
     def in_fp8(matrix):
         codes, scale = like(*matrix.shape, dtype=jnp.int8), like(matrix.shape[0], dtype=jnp.float32)
         return Fp8Rows(codes, scale, like(16, dtype=jnp.uint8), matrix.shape)
 
-    model, is_dense = abstract(768), lambda node: isinstance(node, Dense)
+    model, is_dense = abstract(width), lambda node: isinstance(node, Dense)
     layers = jax.tree.map(lambda x: in_fp8(x) if is_dense(x) else x, model.layers, is_leaf=is_dense)
     assert reading(model.replace(layers=layers), 4096, 32) == 5
 
@@ -151,11 +151,16 @@ def test_portable_int8_products_do_not_subtract_in_bfloat16(ampere):
 
 
 @pytest.mark.parametrize("width", BY_WIDTH)
-def test_portable_decoding_fits_the_smallest_card(ampere, width):
-    assert decoding(abstract(width), 1) == 6
+def test_portable_reading_and_decoding_fit_the_smallest_card(ampere, width):
+    model = abstract(width)
+    assert reading(model, 4096, 32) == 3
+    assert [decoding(model, rows) for rows in (1, 16, 256)] == [6, 8, 6]
 
 
-def test_portable_reading_and_batches_fit_the_smallest_card(ampere):
-    model = abstract(max(BY_WIDTH))
-    assert (reading(model, 4096, 32), decoding(model, 256)) == (3, 6)
+def test_one_portable_row_with_whole_matrices(ampere):
     assert decoding(abstract(2048), 1, skips=False) == 6
+
+
+def test_portable_stages_share_a_launch_on_a_b200(portable, monkeypatch):
+    monkeypatch.setattr(devices, "cuda_capability", lambda device: (10, 0))
+    assert decoding(abstract(2048), 1) == 1

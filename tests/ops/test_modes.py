@@ -86,6 +86,7 @@ def test_a_choice_of_kernels_that_cannot_run_is_named(monkeypatch, asked, messag
 
 
 def test_the_portable_kernels_equal_the_scan_with_every_gradient(kernel, portable):
+    """On a GPU with JAX 0.11.2, this shape hangs if the copies have a branch that parts a warp."""
     x, state, _ = check.typical_inputs(1, 100, 1, jnp.bfloat16)
     starts = jnp.arange(100)[None] == 80
     exact = check.outcomes(jax.tree.map(jnp.float32, x), state, starts, "rnn", True)

@@ -49,6 +49,7 @@ def test_one_row_whose_time_is_split_into_parts(monkeypatch):
     assert count_kernels(monkeypatch, forward, 1, WIDTHS[0]) == 3
 
 
+@pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize(("function", "count"), [(forward, 1), (backward, 2), (older, 1)])
-def test_the_portable_kernels_fit_the_smallest_card(ampere, monkeypatch, function, count):
-    assert count_kernels(monkeypatch, function, 8, WIDTHS[-1]) == count
+def test_the_portable_kernels_fit_the_smallest_card(ampere, monkeypatch, function, count, width):
+    assert count_kernels(monkeypatch, function, 8, width) == count
