@@ -67,7 +67,8 @@ async def warm_up(service: Service) -> None:
     empty, scratch = await off_loop(service.empty_state), States(on_device=0, limit=2)
     await off_loop(scratch.put, "read", read)
     await off_loop(scratch.put, "empty", empty)
-    await off_loop((sampler := Nucleus(temp=1, top_p=0.5)).prepare, service.tokenizer, service.vocab_size)
+    sampler = Nucleus(temp=1, top_p=0.5)
+    await off_loop(sampler.prepare, service.tokenizer, service.vocab_size)
     # States come from the device and from the host, with logits and without.
     for after in (read, empty, scratch.get("read"), scratch.get("empty")):
         prompt = service.prompt("a", after)
