@@ -189,8 +189,6 @@ class Batch:
         bias[0, list(settings.bias)] = list(settings.bias.values())
         ends[0, list(settings.end_ids)] = stops[0, list(settings.stop_ids)] = True
         counts[0, request.sampler.seen] = request.sampler.counts
-        strings = (
-            stop_table(settings.stop_strings)[None],
-            last_bytes(request.before)[None],
-        )
-        return self._runner.place(Tables(counts, bias, ends, stops, *strings, np.zeros(1, bool)))  # type: ignore[arg-type]
+        strings = stop_table(settings.stop_strings)[None], last_bytes(request.before)[None]
+        sets = np.packbits([ends, stops], -1)
+        return self._runner.place(Tables._make([counts, bias, *sets, *strings, np.zeros(1, bool)]))

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +13,7 @@ import jaxlib
 import xxhash
 from jax._src import compilation_cache  # Its public module has no way to the cache itself.
 from jax.experimental import serialize_executable
+from zlib_ng import zlib_ng
 
 from rwkv_jax import devices
 from rwkv_jax.display.progress import notice
@@ -48,7 +48,7 @@ def compile_all(
         compiled = lowered.compile()
         if cache is not None and name:
             with contextlib.suppress(OSError):  # A full disk costs only time.
-                cache.put(name, zlib.compress(pickle.dumps(serialize_executable.serialize(compiled)), 1))
+                cache.put(name, zlib_ng.compress(pickle.dumps(serialize_executable.serialize(compiled)), 1))
         return compiled
 
     def plan(program: Any, *arguments: Any, **static: Any) -> Any:
@@ -102,7 +102,7 @@ def _can_keep(device: jax.Device) -> bool:
 def _load(cache: Any, name: str, device: jax.Device) -> Any:
     """None if there is none, or it cannot be read."""
     try:
-        parts = pickle.loads(zlib.decompress(cache.get(name)))
+        parts = pickle.loads(zlib_ng.decompress(cache.get(name)))
         return serialize_executable.deserialize_and_load(*parts, device.client, [device])  # type: ignore[call-arg]
     except Exception:
         return None

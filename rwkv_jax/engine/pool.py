@@ -1,6 +1,7 @@
 """States in device arrays [slots, ...], which are changed in place, and moving rows between such arrays."""
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,10 @@ class Pool(NamedTuple):
     logits: Float[Array, "slots V"]  # Of the next token, where they were asked for.
 
 
+# Like arrays share one trace. Otherwise tracing every layer's would delay a process's first call.
+_pick, _set = jax.jit(operator.getitem), jax.jit(set_slots)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def repeat(one: Any, count: int) -> Any:
     # Copied even when there is only one, so that the result can be donated.
@@ -27,20 +32,20 @@ def repeat(one: Any, count: int) -> Any:
 @functools.partial(jax.jit, donate_argnums=0)
 def copy_rows(target: Any, rows: Int[Array, " R"], source: Any, slots: Int[Array, " R"]) -> Any:
     """`target`, with the `slots` of `source` in its `rows`. A row of `NO_SLOT` is left out."""
-    moved = jax.tree.map(lambda leaf: leaf[slots], source)
+    moved = choose_rows(source, slots)
     moved = moved._replace(state=in_form(moved.state, isinstance(target.state, SplitState)))
-    return jax.tree.map(lambda old, new: set_slots(old, rows, new), target, moved)
+    return jax.tree.map(lambda old, new: _set(old, rows, new), target, moved)
 
 
 @jax.jit
 def choose_rows(source: Any, rows: Int[Array, " R"]) -> Any:
-    return jax.tree.map(lambda leaf: leaf[rows], source)
+    return jax.tree.map(lambda leaf: _pick(leaf, rows), source)
 
 
 @functools.partial(jax.jit, static_argnames="stacked")
 def take_rows(pool: Pool, rows: Int[Array, " R"], stacked: bool) -> list[tuple[State | StackedState, Array]]:
     """Each row's state and logits, in arrays of their own."""
-    state, logits = jax.tree.map(lambda leaf: leaf[rows, None], pool)
+    state, logits = choose_rows(pool, rows[:, None])
     state = in_form(state, False)
     together = jax.vmap(StackedState.of)(state) if stacked else state
     return [jax.tree.map(lambda leaf, at=at: leaf[at], (together, logits[:, 0])) for at in range(len(rows))]

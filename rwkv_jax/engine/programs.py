@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 from rwkv_jax import devices
 from rwkv_jax.engine.pool import Pool, repeat
 from rwkv_jax.engine.request import MOST_ALTERNATIVES
-from rwkv_jax.engine.sampler import Rules, SamplerInputs, Scores, is_steered, sample
+from rwkv_jax.engine.sampler import Rules, SamplerInputs, Scores, TokenSets, holds, is_steered, sample
 from rwkv_jax.engine.stops import DEPTH, Spellings, may_stop
 from rwkv_jax.model.block import is_plain
 from rwkv_jax.model.forward import embed, head, run_block
@@ -192,8 +192,8 @@ class Tables(NamedTuple):
 
     counts: Scores
     bias: Scores
-    ends: Bool[Array, "B V"]
-    stops: Bool[Array, "B V"]
+    ends: TokenSets
+    stops: TokenSets
     stop_strings: UInt32[Array, "B DEPTH 256"]
     recent: UInt8[Array, "B DEPTH"]
     halted: Bool[Array, " B"]
@@ -206,13 +206,13 @@ class Rows(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def empty_rows(one: Pool, size: int, is_split: bool) -> tuple[Rows, UInt8[Array, "B bytes"]]:
-    """A batch of copies of one row, and the bits that allow every token."""
+def empty_rows(one: Pool, size: int, is_split: bool) -> tuple[Rows, TokenSets]:
+    """A batch of copies of one row, and the sets of all tokens."""
     one, vocab_size = one._replace(state=in_form(one.state, is_split)), one.logits.shape[1]
-    shapes = [*[(vocab_size,)] * 4, (DEPTH, 256), (DEPTH,), ()]
-    dtypes: Any = jnp.float32, jnp.float32, bool, bool, jnp.uint32, jnp.uint8, bool
+    shapes = [*[(vocab_size,)] * 2, *[(-(-vocab_size // 8),)] * 2, (DEPTH, 256), (DEPTH,), ()]
+    dtypes: Any = jnp.float32, jnp.float32, jnp.uint8, jnp.uint8, jnp.uint32, jnp.uint8, bool
     tables = Tables._make(jnp.zeros((size, *s), dtype) for s, dtype in zip(shapes, dtypes, strict=True))
-    return Rows._make([*repeat(one, size), tables]), jnp.full((size, -(-vocab_size // 8)), 255, jnp.uint8)
+    return Rows._make([*repeat(one, size), tables]), ~tables.ends
 
 
 def rules_of(tables: Tables, orders: Any) -> Rules:
@@ -250,7 +250,7 @@ def decode(
     model: Model,
     rows: Rows,
     orders: Any,
-    allowed: UInt8[Array, "B bytes"],
+    allowed: TokenSets,
     words: Spellings,
     *,
     mode: str,
@@ -258,7 +258,7 @@ def decode(
     """Draw and read up to a burst of tokens in each row. A row that halts is left as it is.
 
     Returns the rows, and then the tokens [B, burst], which are -1 where none was drawn, their
-    log-probabilities, and the rows that are halted. `allowed` has a bit for each token.
+    log-probabilities, and the rows that are halted.
     """
     burst, size = orders.temperature.shape
     fixed = rows.tables
@@ -272,7 +272,7 @@ def decode(
         draw, counts = sample(inputs, steers)
         token, fed = jnp.where(is_given, orders.given, draw.tokens), draw.fed | (active & is_given)
         found, recent = may_stop(fixed.stop_strings, c.recent, words, token)
-        is_last = ~draw.fed | fixed.stops[jnp.arange(size), token] | found
+        is_last = ~draw.fed | holds(fixed.stops, token) | found
         halted = c.halted | (active & is_last & ~is_given)
         goes_on = ~halted & (c.turn + 1 < orders.tokens)
         x, layers, lags = _read_one(model, token, c.state.layers, c.lags, fed, goes_on, mode)
@@ -294,7 +294,7 @@ def decode(
     first = _Decoding(
         turn=jnp.int32(0),
         state=in_form(rows.state, is_split and mode == FUSED),  # The plain blocks stand in after a fault.
-        lags=_no_lags(rows.state, mode),
+        lags=_no_lags(rows.state, burst, mode),
         hidden=jnp.zeros((size, model.config.width), model.dtype),
         has_read=jnp.zeros(size, bool),
         logits=rows.logits,
@@ -316,8 +316,9 @@ def decode(
     return after, (last.tokens.T, last.logprobs.T, jnp.copy(last.halted))
 
 
-def _no_lags(state: State | SplitState, mode: str) -> Any:
-    return fused_blocks().no_lags(state.layers) if mode == FUSED and isinstance(state, SplitState) else None
+def _no_lags(state: State | SplitState, burst: int, mode: str) -> Any:
+    lags = mode == FUSED and isinstance(state, SplitState)
+    return fused_blocks().no_lags(state.layers, burst) if lags else None
 
 
 def _read_one(

@@ -38,6 +38,7 @@ from rwkv_jax.text import Tokenizer
 GROUP = 16  # The slots that one call copies or predicts for.
 _FUSED_LANES = 32
 _SHORTEST_IN_PARTS, _MOST_IN_TWO_CALLS = 4096, 1152  # Tokens in a fused step.
+_MOST_BESIDE_A_POOL = 256  # Rows. More need an idle pool's memory, and take far longer than making it again.
 _ONE_ROW = "decoding one row"
 _SKIPPING_SHARE = 1 / 8  # Of the memory beside the weights, for the copy that speeds up one row.
 
@@ -282,7 +283,8 @@ class Runner:
             model = model if owners is None else with_owners(model, owners)
             return call(programs.decode, model, rows, orders, allowed, self._spellings, mode=mode)
 
-        size = len(rows.logits)
+        if (size := len(rows.logits)) > _MOST_BESIDE_A_POOL:
+            self._spare.clear()
         return self._run("decoding", f"decoding for a batch of {size:,}", size, (size, 1), run)
 
     @functools.cached_property

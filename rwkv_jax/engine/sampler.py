@@ -18,6 +18,7 @@ from rwkv_jax.text.reply import ReplyRules
 
 Scores = Float[Array, "B V"]
 PerRow = Float[Array, " B"]
+TokenSets = UInt8[Array, "B bytes"]  # A bit for each token, as `np.packbits` lays them out.
 
 # A count never decays to 0, so that a token which was seen keeps its presence penalty.
 _TINY = 1e-30
@@ -64,7 +65,7 @@ class Rules(NamedTuple):
     frequency_penalty: PerRow
     penalty_decay: PerRow
     bias: Scores
-    ends: Bool[Array, "B V"]
+    ends: TokenSets
     keys: UInt32[Array, "B 2"]
 
 
@@ -84,7 +85,7 @@ class SamplerInputs(NamedTuple):
     temperature: PerRow
     steps: UInt32[Array, " B"]
     active: Bool[Array, " B"]
-    allowed: UInt8[Array, "B bytes"]  # A bit for each token.
+    allowed: TokenSets
 
     def steered(self) -> Scores:
         mask = jnp.unpackbits(self.allowed, 1, self.logits.shape[1]).astype(bool)
@@ -99,7 +100,7 @@ class SamplerInputs(NamedTuple):
         ]
 
 
-def is_steered(rules: Rules, allowed: UInt8[Array, "B bytes"]) -> Bool[Array, ""]:
+def is_steered(rules: Rules, allowed: TokenSets) -> Bool[Array, ""]:
     """Whether any row has a bias, a penalty or a mask."""
     return (
         rules.bias.any()
@@ -116,7 +117,7 @@ def sample(inputs: SamplerInputs, steers: Bool[Array, ""]) -> tuple[Draw, Scores
         _choose_many(inputs, steers) if is_large else (_choose(inputs), jax.nn.logsumexp(inputs.logits, -1))
     )
     logprobs = _at(inputs.logits, tokens) - total
-    fed = inputs.active & ~_at(inputs.rules.ends, tokens) & jnp.isfinite(logprobs)
+    fed = inputs.active & ~holds(inputs.rules.ends, tokens) & jnp.isfinite(logprobs)
     counted = functools.partial(count, rules=inputs.rules, tokens=tokens, fed=fed)
     counts = (
         lax.cond(steers, counted, lambda same: same, inputs.counts) if is_large else counted(inputs.counts)
@@ -288,6 +289,10 @@ def _noise(rules: Rules, steps: UInt32[Array, " B"], count: int) -> Scores:
 def _gumbel(words: UInt32[Array, " 2"], step: Array, count: int) -> Float[Array, " count"]:
     key = jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), step)
     return jax.random.gumbel(key, (count,), jnp.float32)
+
+
+def holds(sets: TokenSets, tokens: Int[Array, " B"]) -> Bool[Array, " B"]:
+    return (_at(sets, tokens >> 3) << (tokens & 7)) & 128 > 0
 
 
 def _at(table: Array, tokens: Int[Array, " B"]) -> Array:

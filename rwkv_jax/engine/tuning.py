@@ -14,8 +14,8 @@ _CPU_WORK = 2**39
 _CPU_STEP_WORK = 2**30
 # The kernel runs a program for each head of each segment, and an H100 holds 264 at once.
 _PROGRAMS = 264
-# A lagging state is written at every seventh token, and at the end of a burst.
-_BURST = 7
+_BURST = 7  # The most tokens for which a lagging state is written only once.
+_MOST_THAT_LAG_FAR = 512  # Rows. With more, a longer burst is cut in two, which halves what states keep.
 # Spare rows of a decoding batch may take this much memory.
 _SPARE_BYTES = 3 * 2**29
 
@@ -44,7 +44,9 @@ class Tuning:
 
     def burst_for(self, rows: int) -> int:
         """A small batch's steps are short, so it takes more of them to hide the host's work."""
-        return 2 * self.burst if self.is_parallel and rows <= 16 else self.burst
+        if not self.is_parallel:
+            return self.burst
+        return 2 * self.burst if rows <= 16 else self.burst + (rows > _MOST_THAT_LAG_FAR)
 
     def batch_for(self, rows: int, row_bytes: int, most: int) -> int:
         """The size of batch for that many rows. Those that do not fit join as others leave."""

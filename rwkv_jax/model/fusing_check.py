@@ -127,7 +127,7 @@ def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
 
     tokens = jax.tree.map(lambda each: each.swapaxes(0, 1), (trial.x, trial.first_v, trial.counted))
     goes_on = jnp.arange(trial.x.shape[1])[::-1] > 0
-    first = start.layers, blocks.no_lags(start.layers) if lags else None
+    first = start.layers, blocks.no_lags(start.layers, blocks.lagging.MOST_KEPT + 1) if lags else None
     (states, _), y = jax.lax.scan(step, first, (*tokens, goes_on))
     return _by_name(trial, y.swapaxes(0, 1), None, in_form(start.replace(layers=states), False).layers[-1])
 

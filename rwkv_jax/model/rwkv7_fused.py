@@ -132,9 +132,9 @@ def gains_by_lagging(rows: int, heads: int) -> bool:
     return rows >= FEWEST_THAT_LAG and heads % lagging.HEADS == 0
 
 
-def no_lags(states: Sequence[BlockState]) -> Lags:
+def no_lags(states: Sequence[BlockState], tokens: int) -> Lags:
     rows, heads = states[0].wkv.shape[:2]
-    return Lags(tuple(lagging.room_to_keep(rows, heads) for _ in states), jnp.zeros(rows, jnp.int32))
+    return Lags(tuple(lagging.room_to_keep(rows, heads, tokens) for _ in states), jnp.zeros(rows, jnp.int32))
 
 
 class _Passed(NamedTuple):
@@ -170,7 +170,7 @@ def run_step(
     if isinstance(layers[0].ffn.value, sparse.Columns):
         parts = products.no_parts(layers[0].ffn.key)
     passed = _Passed(x, parts, zero_counters() if is_small else None)
-    lag: Any = lags and lagging.next_lag(lags.counts, fed, goes_on)
+    lag: Any = lags and lagging.next_lag(lags.kept[0], lags.counts, fed, goes_on)
     after, kept = [], []
     for index, (layer, state) in enumerate(zip(layers, states, strict=True)):
         passed, v, state, own = _step(

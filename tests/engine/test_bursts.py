@@ -82,7 +82,7 @@ def test_no_state_is_left_lagging_when_a_burst_ends(lm, monkeypatch):
     options = SAMPLING | {"max_tokens": [0, 9, 12, 12], "stop": [[], [], [free[2][7]], []]}
     options["end_ids"] = [[], [], [], [free[3][9]]]
     wanted = lm.generate(prompts, **options)
-    monkeypatch.setattr(programs, "_no_lags", lambda state, mode: state.layers)
+    monkeypatch.setattr(programs, "_no_lags", lambda state, *_: state.layers)
     monkeypatch.setattr(programs, "_read_one", write_late)
     for got, exact in zip(lagging.generate(prompts, **options), wanted, strict=True):
         assert_equal(numbers(got.snapshot), numbers(exact.snapshot))

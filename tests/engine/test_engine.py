@@ -13,6 +13,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax.bench.timing import compilations
 from rwkv_jax.display import progress
+from rwkv_jax.engine import runner
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.request import Read
 from rwkv_jax.engine.runner import kind_of
@@ -173,3 +174,13 @@ def test_a_step_that_keeps_nothing_is_awaited_too(lm, monkeypatch):
     while engine.step():
         assert engine.tokens_read == sum(awaited)
     assert engine.tokens_read == 64
+
+
+def test_a_large_batch_lets_the_idle_pool_go(lm, monkeypatch):
+    monkeypatch.setattr(runner, "_MOST_BESIDE_A_POOL", 1)
+    twin, texts = as_on_a_gpu(lm), random_ids([3, 40, 5, 9, 2, 7])
+    spare = twin._reader.replicas.runner()._spare
+    alone = [twin.generate(text, max_tokens=5, temperature=0).tokens for text in texts]
+    assert len(spare) == 1
+    assert [out.tokens for out in twin.generate(texts, max_tokens=5, temperature=0)] == alone
+    assert not spare

@@ -76,7 +76,7 @@ def test_a_large_batch_draws_what_its_rows_would_in_a_small_one(monkeypatch):
         return random.choice(values, rows).astype(dtype)
 
     cuts = any_of(0, 0, 7, dtype=np.int32), any_of(0.3, 0.9, 1), any_of(0.83, 1, 1)
-    rules = Rules(*cuts, any_of(0), any_of(0), any_of(0.7, 1), 0 * bias, bias > 3, keys)
+    rules = Rules(*cuts, any_of(0), any_of(0), any_of(0.7, 1), 0 * bias, np.packbits(bias > 3, 1), keys)
     every, active = np.full((rows, 6), 255, np.uint8), any_of(0, 1, 1, 1, dtype=bool)
     plain = sampling.SamplerInputs(
         logits, rules, np.maximum(counts, 0), any_of(0, 0.5, 1), steps, active, every

@@ -35,9 +35,9 @@ def test_halves_lose_no_bit_and_the_first_is_the_state_rounded():
     np.testing.assert_array_equal(halves.joined(halves.split(narrow)), np.float32(narrow))
 
 
-def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token(monkeypatch):
+def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token():
     blocks = fusing.fused_blocks()
-    monkeypatch.setattr(lagging := blocks.lagging, "MOST_KEPT", 2)
+    lagging = blocks.lagging
     # One row passes a write and stops two tokens later. The other turns out to have had its last token.
     fed = np.array([[1, 1], [1, 1], [1, 0], [1, 0], [1, 0], [1, 0]], bool)
     goes_on = np.array([[1, 1], [1, 1], [1, 0], [1, 0], [1, 0], [0, 0]], bool)
@@ -45,12 +45,12 @@ def test_a_state_that_lags_ends_exactly_as_one_that_is_written_at_each_token(mon
 
     @jax.jit
     def step(x, state, kept, counts, fed, goes_on):
-        held, lag = jax.tree.map(jax.new_ref, (state, kept)), lagging.next_lag(counts, fed, goes_on)
+        held, lag = jax.tree.map(jax.new_ref, (state, kept)), lagging.next_lag(kept, counts, fed, goes_on)
         y = lagging.lagging_step(blocks.Projected(*x), weights, 1e-3, *held, lag)
         return y, *jax.tree.map(jax.freeze, held), lag.after
 
     state = halves.split(normal(1, 2, 4, 64, 64, dtype=jnp.float32))
-    start = state, lagging.room_to_keep(2, 4), jnp.zeros(2, jnp.int32)
+    start = state, lagging.room_to_keep(2, 4, 3), jnp.zeros(2, jnp.int32)
     late, written, counts = start, start, []
     for seed, (is_fed, has_more) in enumerate(zip(fed, goes_on, strict=True)):
         y, *late = step(normal(seed, 8, 2, 256), *late, is_fed, has_more)
@@ -173,3 +173,9 @@ def test_programs_that_start_together_take_turns_to_ask_for_weights(monkeypatch)
     assert delays([1, 6, 2], [0, 10, 10]) == [None] * 3 and delays([4], [10]) == [None]
     card.compute_capability = "10.0"
     assert delays([1, 3], [0, 10]) == [None] * 2
+
+
+def test_a_burst_is_cut_into_even_runs_between_writes():
+    lagging = fusing.fused_blocks().lagging
+    kept = [jax.eval_shape(lambda n=n: lagging.room_to_keep(2, 4, n)).shape[2] for n in (1, 7, 8, 14)]
+    assert kept == [1, 6, 3, 6]

@@ -5,17 +5,20 @@ No bit of a number is lost. `split` and `joined` are for whole states, and the r
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 
+@jax.jit  # Layers share one trace.
 def split(state: Float[Array, "... N N"]) -> UInt32[Array, "... N N"]:
     # Some NaNs would round to zero. The usual one does not.
     words = to_bits(jnp.where(jnp.isnan(state), jnp.nan, state.astype(jnp.float32)))
     return _by_halves(split_words, words)
 
 
+@jax.jit
 def joined(words: UInt32[Array, "... N N"]) -> Float[Array, "... N N"]:
     return to_float(_by_halves(joined_words, words))
 

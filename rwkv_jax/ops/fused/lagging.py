@@ -29,8 +29,16 @@ _HALF = N // 2
 _VECTORS, _STATE = by_rows(32, 2), by_rows(8, 4)
 _BY_KEY, _BY_VALUE = _STATE.reduce(0), _STATE.reduce(1)
 
-# An update is three vectors of words: the decay, a with b, and k with v.
-Kept = UInt32[Array, "B groups kept 3 HEADS N"]
+# An update is kept as what it is made from, in two vectors of words: k with the rate, and the decay with v.
+Kept = UInt32[Array, "B groups kept 2 HEADS N"]
+
+
+class _Update(NamedTuple):
+    decay: Array
+    k: Array
+    a: Array
+    b: Array
+    v: Array
 
 
 class Lag(NamedTuple):
@@ -41,20 +49,22 @@ class Lag(NamedTuple):
     after: Any
 
 
-def room_to_keep(rows: int, count: int) -> Kept:
-    return lax.empty((rows, count // HEADS, MOST_KEPT, 3, HEADS, N), jnp.uint32)
+def room_to_keep(rows: int, count: int, tokens: int) -> Kept:
+    """For that many tokens in a row, which are cut into runs of one length. Each run ends in a write."""
+    run = pl.cdiv(tokens, pl.cdiv(tokens, MOST_KEPT + 1))
+    return lax.empty((rows, count // HEADS, max(run - 1, 1), 2, HEADS, N), jnp.uint32)
 
 
-def next_lag(counts: Int[Array, " B"], fed: Bool[Array, " B"], goes_on: Bool[Array, " B"]) -> Lag:
+def next_lag(kept: Kept, counts: Int[Array, " B"], fed: Bool[Array, " B"], goes_on: Bool[Array, " B"]) -> Lag:
     """A row that may stop after this token keeps none."""
-    return Lag(fed.astype(jnp.int32), counts, jnp.where(fed & goes_on, (counts + 1) % (MOST_KEPT + 1), 0))
+    return Lag(fed.astype(jnp.int32), counts, jnp.where(fed & goes_on, (counts + 1) % (kept.shape[2] + 1), 0))
 
 
 def lagging_step(
     x: Projected, weights: Channels, epsilon: float, state: Ref, kept: Ref, lag: Lag
 ) -> Float[Array, "M D"]:
     """What the output projection reads. It is zero for a row that rests."""
-    rows, groups = kept.shape[:2]
+    rows, groups, most = kept.shape[:3]
 
     def wkv7_lagging(
         x: Projected, weights: Channels, state: Ref, kept: Ref, lag: Lag, out: Ref, *own: Ref
@@ -71,10 +81,10 @@ def lagging_step(
 
     scratch = (
         plgpu.SMEM((HEADS, _HALF, N), state.dtype),
-        plgpu.SMEM((MOST_KEPT + 1, *kept.shape[3:]), kept.dtype),
+        plgpu.SMEM((most + 1, 3, HEADS, N), kept.dtype),
         plgpu.SMEM((HEADS, N), F32),
         plgpu.Barrier(num_arrivals=HEADS),
-        plgpu.Barrier(num_barriers=MOST_KEPT),
+        plgpu.Barrier(num_barriers=most),
     )
     x, weights = jax.tree.map(lambda t: t.reshape(*t.shape[:-1], groups, HEADS, N), (x, weights))
     run = kernel(wkv7_lagging, x.r, {"program": rows * groups}, scratch, sums=256)
@@ -98,25 +108,45 @@ def _step(
     x, weights = jax.tree.map(lambda ref: load(ref, _VECTORS), (x, weights))
     for head in range(HEADS):
         tiles.fetch(state.at[head, pl.ds(0, _HALF)], halves.at[head], has_halves, is_run=True)
-    pl.loop(0, count)(lambda at: tiles.fetch(kept.at[at], updates.at[at], has_update.at[at], is_run=True))
 
-    r, v, (k, a, b) = _read(x.r), heads.values(x, weights, _read), heads.keys(x, weights, _read, _total)
-    bonus = _total(r * k * _read(weights.bonus)) * v
-    newest = to_bits(jnp.exp(heads.log_decay(x, weights, _read))), _paired(a, b), _paired(k, v)
-    for index, words in enumerate(newest):
-        updates[count, index] = words
+    @pl.loop(0, count)
+    def _(at: Array) -> None:
+        tiles.fetch(kept.at[at], updates.at[at, pl.ds(0, 2)], has_update.at[at], is_run=True)
+
+    def made_from(k: Array, rate: Array, decay: Array, v: Array) -> _Update:
+        own = x._replace(k=k, rate=rate, decay=decay)
+        return _Update(
+            jnp.exp(heads.log_decay(own, weights, _read)), *heads.keys(own, weights, _read, _total), v
+        )
+
+    def earlier(at: Array) -> _Update:
+        first, second = (load(updates.at[at, index], _VECTORS) for index in range(2))
+        return made_from(*_unpaired(first), *_unpaired(second))
+
+    r, sources = _read(x.r), (*map(_read, (x.k, x.rate, x.decay)), heads.values(x, weights, _read))
+    newest, words = made_from(*sources), (_paired(*sources[:2]), _paired(*sources[2:]))
+    bonus = _total(r * newest.k * _read(weights.bonus)) * newest.v
     pl.loop(0, count)(lambda at: tiles.await_fetched(has_update.at[at]))
 
     def put_off() -> Array:
-        for index, words in enumerate(newest):
-            store(kept.at[count, index], words)
-        query, y = lax.fori_loop(0, count + 1, lambda at, c: _undo(updates.at[count - at], *c), (r, _zeros()))
+        for index, each in enumerate(words):
+            store(kept.at[count, index], each)
+        first = _undo(newest, r, _zeros())
+        query, y = lax.fori_loop(0, count, lambda at, c: _undo(earlier(count - 1 - at), *c), first)
         turn[...] = query
         tiles.await_fetched(has_halves)
         _answer(turn, [(head, _unpaired(load(halves.at[head], _STATE))) for head in range(HEADS)])
         return y + load(turn, _VECTORS)
 
+    def share(at: Array) -> None:
+        u = earlier(at)
+        for index, each in enumerate((to_bits(u.decay), _paired(u.a, u.b), _paired(u.k, u.v))):
+            updates[at, index] = each
+
     def catch_up() -> Array:
+        # One piece of code makes them all, so that a state does not depend on when it was written.
+        updates[count, 0], updates[count, 1] = words
+        pl.loop(0, count + 1)(share)
         turn[...] = r
         _catch_up(state, halves, has_halves, updates, count + lag.fed, turn)
         return load(turn, _VECTORS)
@@ -125,11 +155,9 @@ def _step(
     return (heads.normed(y, weights, _read, _total, epsilon) + bonus) * _read(x.gate)
 
 
-def _undo(update: Ref, query: Array, y: Array) -> tuple[Array, Array]:
+def _undo(u: _Update, query: Array, y: Array) -> tuple[Array, Array]:
     """With S the state after an update, `S query + y` is the same for the results and the state before."""
-    decay, erase, write = (load(update.at[index], _VECTORS) for index in range(3))
-    (a, b), (k, v) = _unpaired(erase), _unpaired(write)
-    return query * to_float(decay) + a * _total(b * query), y + v * _total(k * query)
+    return query * u.decay + u.a * _total(u.b * query), y + u.v * _total(u.k * query)
 
 
 def _catch_up(state: Ref, halves: Ref, arrived: Ref, updates: Ref, count: Array, turn: Ref) -> None:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Int
 from rwkv_jax.engine.batch import Batch, BurstInputs
 from rwkv_jax.engine.programs import rules_of
 from rwkv_jax.engine.request import Decode, Start
-from rwkv_jax.engine.sampler import Draw, PerRow, Rules, Scores, Settings, count, steer
+from rwkv_jax.engine.sampler import Draw, PerRow, Rules, Scores, Settings, count, holds, steer
 from rwkv_jax.model.capacity import outgrown
 from rwkv_jax.tasks.generate.results import Draft, Generation
 from rwkv_jax.tasks.generate.samples import StateKeeper, first_draft
@@ -101,7 +101,7 @@ def _expand(
     scores = totals[:, None] + steer(logprobs, rules, counts)
     totals, places = lax.top_k(jnp.where(jnp.isnan(scores), -jnp.inf, scores).ravel(), len(logits))
     parents, tokens = jnp.divmod(places, logits.shape[1])
-    fed: Bool[Array, " B"] = ~rules.ends[parents, tokens]
+    fed: Bool[Array, " B"] = ~holds(rules.ends[parents], tokens)
     return (
         totals,
         parents,
