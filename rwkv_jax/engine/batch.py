@@ -5,28 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int
 
 from rwkv_jax.engine import programs
 from rwkv_jax.engine.pool import Pool, choose_rows
 from rwkv_jax.engine.programs import Rows, Tables
-from rwkv_jax.engine.request import Alternatives, Decode, Drawn, Start
+from rwkv_jax.engine.request import Alternatives, BurstInputs, Decode, Drawn, Start
 from rwkv_jax.engine.runner import Runner
-from rwkv_jax.engine.sampler import PLAIN
 from rwkv_jax.engine.stops import last_bytes, stop_table
-
-
-class BurstInputs(NamedTuple):
-    """What each row is to do in one burst: draw that many `tokens`, or read one that is `given`."""
-
-    tokens: Int[np.ndarray, " B"]
-    given: Int[np.ndarray, " B"]
-    resume: Bool[np.ndarray, " B"]  # Go on, though it halted.
-    step: UInt32[np.ndarray, " B"]  # The place of its first draw in its random stream.
-    temperature: Float[np.ndarray, "burst B"]
-    keys: UInt32[np.ndarray, "B 2"]
-    top_k: Int[np.ndarray, " B"]
-    amounts: Float[np.ndarray, "5 B"]
 
 
 class SentBurst(NamedTuple):
@@ -95,16 +81,7 @@ class Batch:
         is_watched, size = any(request.is_watched for request in self.seats), self.size
         longest = self._runner.tuning.burst_for(size)
         self.burst, self.wants_top, self.allowed = 1 if is_watched else longest, False, {}
-        orders = BurstInputs(
-            tokens=np.zeros(size, np.int32),
-            given=np.full(size, -1, np.int32),
-            resume=np.zeros(size, bool),
-            step=np.zeros(size, np.uint32),
-            temperature=np.zeros((longest, size), np.float32),
-            keys=np.zeros((size, 2), np.uint32),
-            top_k=np.zeros(size, np.int32),
-            amounts=np.array([PLAIN.amounts], np.float32).T.repeat(size, 1),
-        )
+        orders = BurstInputs.resting(size, longest)
         for request, rows in list(self.seats.items()):
             for row in rows:
                 orders.keys[row], orders.amounts[:, row] = request.sampler.key, request.settings.amounts

@@ -1,10 +1,11 @@
 """Waiting for the compiler as little as possible, and saying so when there is a wait."""
 
 import contextlib
+import functools
 import os
 import pickle
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,33 +23,38 @@ from rwkv_jax.ops.wkv7.modes import is_portable
 _passed: set[Any] = set()
 
 
-def compile_all(
+def begin_compiling(
     what: str, calls: Callable[[Callable[..., Any]], Any], sharding: Any, is_stock: bool
-) -> list[Any]:
+) -> Callable[[], list[Any]]:
     """Compile side by side the programs that `calls` passes, with their arguments, to the function given it.
 
-    Static arguments are passed by name. Results are taken to lie at `sharding`. Returns the executables in
-    the order of the calls.
+    Static arguments are passed by name. Results are taken to lie at `sharding`. Returns a function that waits
+    for the executables, and gives them in the order of the calls.
 
     JAX's cache finds a program only after tracing and lowering it, which for the fused kernels takes seconds.
     One that `is_stock` runs no code but this package's, so it is also kept under that code's digest.
     """
-    device = _device(sharding)
+    device, pool = _device(sharding), ThreadPoolExecutor()
     cache = _cache(device) if is_stock else None
-    started: dict[Any, tuple[Future[Any], Any]] = {}
-    order: list[Future[Any]] = []
+    started: dict[Any, tuple[Callable[[], Any], Any]] = {}
+    order: list[Callable[[], Any]] = []
 
-    def start(program: Any, arguments: Any, static: Any, name: str | None) -> tuple[Future[Any], Any]:
-        if cache is not None and name and (found := _load(cache, name, device)):
-            return pool.submit(lambda: found), found.out_info
-        lowered = program.trace(*arguments, **static).lower()
-        return pool.submit(build, lowered, name), lowered.out_info
+    def start(program: Any, arguments: Any, static: Any, name: str | None) -> tuple[Callable[[], Any], Any]:
+        def lower() -> Any:  # On the caller's thread, since JAX's settings belong to a thread.
+            return program.trace(*arguments, **static).lower()
+
+        if name and (kept := _read(cache, name)):
+            loading = pool.submit(_load, kept[0], device)
+            return functools.cache(lambda: loading.result() or build(lower(), name)), kept[1]
+        lowered = lower()
+        return pool.submit(build, lowered, name).result, lowered.out_info
 
     def build(lowered: Any, name: str | None) -> Any:
         compiled = lowered.compile()
         if cache is not None and name:
+            kept = serialize_executable.serialize(compiled), _shapes(lowered.out_info, None)
             with contextlib.suppress(OSError):  # A full disk costs only time.
-                cache.put(name, zlib_ng.compress(pickle.dumps(serialize_executable.serialize(compiled)), 1))
+                cache.put(name, zlib_ng.compress(pickle.dumps(kept), 1))
         return compiled
 
     def plan(program: Any, *arguments: Any, **static: Any) -> Any:
@@ -59,15 +65,20 @@ def compile_all(
                 None if cache is None else _name(program.__name__, structure, types, static, sharding, device)
             )
             started[key] = start(program, arguments, static, name)
-        future, results = started[key]
-        order.append(future)
-        return jax.tree.map(
-            lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=sharding), results
-        )
+        executable, results = started[key]
+        order.append(executable)
+        return _shapes(results, sharding)
 
-    with notice(f"Compiling {what}"), ThreadPoolExecutor() as pool:
-        calls(plan)
-        return [future.result() for future in order]
+    def wait() -> list[Any]:
+        with notice(f"Compiling {what}"):
+            return [executable() for executable in order]
+
+    try:
+        with notice(f"Compiling {what}"):
+            calls(plan)
+    finally:
+        pool.shutdown(wait=False)
+    return wait
 
 
 def has_passed(check: str, sharding: Any) -> bool:
@@ -99,13 +110,20 @@ def _can_keep(device: jax.Device) -> bool:
     return is_on and _code_digest() == _IMPORTED_CODE
 
 
-def _load(cache: Any, name: str, device: jax.Device) -> Any:
-    """None if there is none, or it cannot be read."""
-    try:
-        parts = pickle.loads(zlib_ng.decompress(cache.get(name)))
+def _shapes(tree: Any, sharding: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
+
+
+def _read(cache: Any, name: str) -> Any:
+    """A serialised executable and its results' shapes. None if there is none, or it is damaged."""
+    with contextlib.suppress(Exception):
+        return pickle.loads(zlib_ng.decompress(cache.get(name)))
+
+
+def _load(parts: Any, device: jax.Device) -> Any:
+    """None if the device refuses it."""
+    with contextlib.suppress(Exception):
         return serialize_executable.deserialize_and_load(*parts, device.client, [device])  # type: ignore[call-arg]
-    except Exception:
-        return None
 
 
 def _name(*call: Any) -> str:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 
 from rwkv_jax import devices
 from rwkv_jax.engine.pool import Pool, repeat
-from rwkv_jax.engine.request import MOST_ALTERNATIVES
+from rwkv_jax.engine.request import MOST_ALTERNATIVES, BurstInputs
 from rwkv_jax.engine.sampler import Rules, SamplerInputs, Scores, TokenSets, holds, is_steered, sample
 from rwkv_jax.engine.stops import DEPTH, Spellings, may_stop
 from rwkv_jax.model.block import is_plain
@@ -215,7 +215,7 @@ def empty_rows(one: Pool, size: int, is_split: bool) -> tuple[Rows, TokenSets]:
     return Rows._make([*repeat(one, size), tables]), ~tables.ends
 
 
-def rules_of(tables: Tables, orders: Any) -> Rules:
+def rules_of(tables: Tables, orders: BurstInputs) -> Rules:
     return Rules._make([orders.top_k, *orders.amounts, tables.bias, tables.ends, orders.keys])
 
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int, UInt32
 
-from rwkv_jax.engine.sampler import Settings
+from rwkv_jax.engine.sampler import PLAIN, Settings
 from rwkv_jax.model.stacked import StackedState
 from rwkv_jax.model.state import State
 from rwkv_jax.model.texts import Ids
 from rwkv_jax.snapshots.snapshot import SamplerState
 
 if TYPE_CHECKING:
-    from rwkv_jax.engine.batch import Batch, BurstInputs
+    from rwkv_jax.engine.batch import Batch
 
 MOST_ALTERNATIVES = 20
 
@@ -169,6 +169,32 @@ class Decode(Request):
 
     def on_end(self, states: list[Start]) -> None:
         """It has finished, and its rows are free. It gets their states if it `keeps_states`."""
+
+
+class BurstInputs(NamedTuple):
+    """What each row is to do in one burst: draw that many `tokens`, or read one that is `given`."""
+
+    tokens: Int[np.ndarray, " B"]
+    given: Int[np.ndarray, " B"]
+    resume: Bool[np.ndarray, " B"]  # Go on, though it halted.
+    step: UInt32[np.ndarray, " B"]  # The place of its first draw in its random stream.
+    temperature: Float[np.ndarray, "burst B"]
+    keys: UInt32[np.ndarray, "B 2"]
+    top_k: Int[np.ndarray, " B"]
+    amounts: Float[np.ndarray, "5 B"]
+
+    @staticmethod
+    def resting(size: int, burst: int) -> "BurstInputs":
+        return BurstInputs(
+            tokens=np.zeros(size, np.int32),
+            given=np.full(size, -1, np.int32),
+            resume=np.zeros(size, bool),
+            step=np.zeros(size, np.uint32),
+            temperature=np.zeros((burst, size), np.float32),
+            keys=np.zeros((size, 2), np.uint32),
+            top_k=np.zeros(size, np.int32),
+            amounts=np.array([PLAIN.amounts], np.float32).T.repeat(size, 1),
+        )
 
 
 class Drawn(NamedTuple):

@@ -15,13 +15,13 @@ from jaxtyping import Array
 
 from rwkv_jax import devices
 from rwkv_jax.engine import programs
-from rwkv_jax.engine.compiling import compile_all, has_passed, note_pass
+from rwkv_jax.engine.compiling import begin_compiling
 from rwkv_jax.engine.layout import Layout
 from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_rows
-from rwkv_jax.engine.request import Start
+from rwkv_jax.engine.request import BurstInputs, Start
 from rwkv_jax.engine.stops import spellings
+from rwkv_jax.engine.trials import begin_with_trials
 from rwkv_jax.engine.tuning import MOST_SLOTS, Tuning
-from rwkv_jax.model import fusing_check
 from rwkv_jax.model.cpu_kernel import with_cpu_kernel
 from rwkv_jax.model.forward import resolve_mode
 from rwkv_jax.model.fusing import FUSED, fused_blocks, fusing_obstacle
@@ -32,7 +32,6 @@ from rwkv_jax.model.stacked import unstacked
 from rwkv_jax.model.state import State, init_state, state_outline
 from rwkv_jax.ops.segments import BAND, NO_SLOT
 from rwkv_jax.ops.wkv7.inputs import CHUNK
-from rwkv_jax.ops.wkv7.modes import interpreting
 from rwkv_jax.text import Tokenizer
 
 GROUP = 16  # The slots that one call copies or predicts for.
@@ -102,7 +101,8 @@ class Runner:
         self.has_owners = any(hooks.is_by_text for hooks in all_hooks(model))
         where = self._mesh, self._sharding, devices.default_device()
         self._kind = (kind := kind_of(self._plain)), *where
-        self._compiled = kind.compiled
+        self._compiled, self._expected = kind.compiled, set[int]()
+        self._begun: dict[Hashable, Callable[[], list[Any]]] = {}  # Each waits for what is being compiled.
         states = kind_of(state_outline(self._plain, 1))  # Changed parts may hold other states.
         self._spare = _spares.setdefault((model.config, states, tuning.slots, *where), _Spare())
 
@@ -275,7 +275,21 @@ class Runner:
             flags.append(is_finite)
         return Pool(pool.state, logits), flags
 
-    def decode(self, rows: programs.Rows, orders: Any, allowed: Any, owners: Any = None) -> Any:
+    def expect_batch(self, size: int) -> None:
+        """Begin to compile or load its fused program, so that this goes on while the prompts are read."""
+        if self._is_fused and size not in self._expected:
+            self._expected.add(size)
+            rows, allowed = programs.empty_rows.eval_shape(self.empty, size, self.lags(size))
+            self.decode(rows, BurstInputs.resting(size, self.tuning.burst_for(size)), allowed, is_early=True)
+
+    def decode(
+        self,
+        rows: programs.Rows,
+        orders: BurstInputs,
+        allowed: Any,
+        owners: Any = None,
+        is_early: bool = False,
+    ) -> Any:
         """The rows are donated."""
 
         def run(call: Callable[..., Any], model: Model, mode: str) -> Any:
@@ -285,7 +299,7 @@ class Runner:
 
         if (size := len(rows.logits)) > _MOST_BESIDE_A_POOL:
             self._spare.clear()
-        return self._run("decoding", f"decoding for a batch of {size:,}", size, (size, 1), run)
+        return self._run("decoding", f"decoding for a batch of {size:,}", size, (size, 1), run, is_early)
 
     @functools.cached_property
     def _spellings(self) -> Any:
@@ -309,22 +323,37 @@ class Runner:
         return size is not None and size <= spare * _SKIPPING_SHARE
 
     def _run(
-        self, work: str, what: str, shape: Hashable, stream: tuple[int, int], run: Callable[..., Any]
+        self,
+        work: str,
+        what: str,
+        shape: Hashable,
+        stream: tuple[int, int],
+        run: Callable[..., Any],
+        is_early: bool = False,
     ) -> Any:
-        """Call `run`, having compiled its programs. If the fused ones fail, the plain ones run."""
+        """Call `run`, having compiled its programs. If the fused ones fail, the plain ones run.
+
+        If it `is_early`, the compiling is only begun.
+        """
         is_fused = self._is_fused and (self._kind, work) not in faults
         skips = is_fused and stream == (1, 1) and (self._kind, _ONE_ROW) not in faults and self._can_skip
         model = self._skipping if skips else self._fused if is_fused else self._plain
         mode = FUSED if is_fused else self._mode
         key = self._kind[1:], self.tuning, work, (shape, skips), mode
+        if is_early and (key in self._compiled or not is_fused):
+            return None
         if key not in self._compiled and self._mesh is None:
             try:
                 calls = functools.partial(run, model=model, mode=mode)
-                self._compiled[key] = (
-                    self._compile_fused(what, calls, stream, skips)
+                wait = self._begun.pop(key, None) or (
+                    begin_with_trials(what, calls, self._sharding, self._plain, self.place, stream, skips)
                     if is_fused
-                    else compile_all(what, calls, self._sharding, False)
+                    else begin_compiling(what, calls, self._sharding, False)
                 )
+                if is_early:
+                    self._begun[key] = wait
+                    return None
+                self._compiled[key] = wait()
             except Exception as error:  # A compiler may raise anything.
                 if not is_fused:
                     raise
@@ -333,37 +362,11 @@ class Runner:
                 warnings.warn(
                     f"The fused kernels failed their check, so {slower} is slower: {fault}", stacklevel=2
                 )
-                return self._run(work, what, shape, stream, run)
+                return self._run(work, what, shape, stream, run, is_early)
         if not is_fused:
             return run(operator.call, model, mode)
         executables = iter(self._compiled[key])
         return run(lambda _, *arguments, **static: next(executables)(*arguments), model, mode)
-
-    def _compile_fused(
-        self, what: str, calls: Callable[..., Any], stream: tuple[int, int], skips: bool
-    ) -> list[Any]:
-        """With the first step to take some kernels, compare each kind of block with the plain one."""
-        if interpreting():  # A trial would take minutes.
-            return compile_all(what, calls, self._sharding, True)
-        shape = fusing_check.trial_shape(*stream)
-        trials = {
-            check: self.place(fusing_check.make_trial(layer, *shape))
-            for kind, layer in fusing_check.kinds_of_layer(self._plain.layers).items()
-            if not has_passed(check := f"{kind} {shape} {skips}", self._sharding)
-        }
-
-        def with_trials(call: Callable[..., Any]) -> None:
-            calls(call)
-            for trial in trials.values():
-                call(fusing_check.plain_trial, trial, skips=skips)
-                call(fusing_check.fused_trial, trial, skips=skips)
-
-        executables = compile_all(what, with_trials, self._sharding, True)
-        for check, trial in reversed(trials.items()):
-            *executables, plain, fused = executables
-            fusing_check.compare(trial.layer, fused(trial), plain(trial))
-            note_pass(check, self._sharding)
-        return executables
 
 
 def _groups(columns: np.ndarray, size: int) -> list[np.ndarray]:

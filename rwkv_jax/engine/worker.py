@@ -75,6 +75,8 @@ class Worker:
             return request  # type: ignore[return-value]
 
         if step := self._scheduler.next_step(take_read):
+            if self._batch is None and step.segments[0].request.rows:
+                self._runner.expect_batch(self._batch_sizes[0])
             self._read(step, give)
         self._seat()
         if self._pool is not None and not self._scheduler.slots:

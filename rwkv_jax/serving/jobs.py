@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rwkv_jax.engine import request
-from rwkv_jax.engine.batch import Batch, BurstInputs
+from rwkv_jax.engine.batch import Batch
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.prefix_cache import PrefixCache
+from rwkv_jax.engine.request import BurstInputs
 from rwkv_jax.engine.sampler import Settings
 from rwkv_jax.serving.pacing import Pacer
 from rwkv_jax.serving.refusals import NotFinite, Refusal

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rwkv_jax.engine.batch import Batch, BurstInputs
+from rwkv_jax.engine.batch import Batch
 from rwkv_jax.engine.engine import Engine
-from rwkv_jax.engine.request import Decode, Pooling, Read, Start
+from rwkv_jax.engine.request import BurstInputs, Decode, Pooling, Read, Start
 from rwkv_jax.engine.sampler import PLAIN
 from rwkv_jax.errors import UsageError
 from rwkv_jax.serving.axum.components import Lengthed, Nucleus

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from rwkv_jax.devices import DATA, axis_size
-from rwkv_jax.engine.compiling import compile_all
+from rwkv_jax.engine.compiling import begin_compiling
 from rwkv_jax.model.exchange import tuned_tensors
 from rwkv_jax.model.lora import get_lora
 from rwkv_jax.model.model import Model, map_weights, named_weights, split_name
@@ -117,7 +117,7 @@ class Stepper:
     def _run(self, what: str, calls: Callable[..., Any], *arguments: Any) -> Any:
         """The first time, compile side by side the programs that `calls` passes to the function given it."""
         if self.mesh is None and what not in self._compiled:
-            compile_all(what, lambda call: calls(call, *arguments), self._sharding, False)
+            begin_compiling(what, lambda call: calls(call, *arguments), self._sharding, False)()
             self._compiled.add(what)
         return calls(operator.call, *arguments)
 

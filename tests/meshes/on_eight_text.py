@@ -9,7 +9,6 @@ import pytest
 from flax import serialization
 
 import rwkv_jax as rj
-from rwkv_jax.engine import runner
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.request import Pooling, Read, Start
 from rwkv_jax.serving import warming
@@ -75,7 +74,7 @@ def test_every_gpu_gets_the_fused_kernels_and_its_own_bursts(mesh, monkeypatch):
             raise KeyboardInterrupt
         return lowered.out_info
 
-    monkeypatch.setattr(runner, "compile_all", lambda what, calls, *_: calls(lower))
+    monkeypatch.setattr("rwkv_jax.engine.trials.begin_compiling", lambda what, calls, *_: calls(lower))
     start = Start(rj.init_state(model, 1), np.zeros(259, np.float32))
     request = Read(np.arange(9)) if mesh else warming._Rehearsal(start, 1)
     with pytest.raises(KeyboardInterrupt):

@@ -168,11 +168,17 @@ def test_reading_in_float8_is_as_near_to_the_plain_block_as_its_own_rounding(wid
         assert relative_error(fused[name], exact[name]) < 1.2 * relative_error(own, exact[name])
 
 
-def test_reading_and_generating_take_the_fused_kernels(wide):
+def test_reading_and_generating_take_the_fused_kernels(wide, monkeypatch):
     lm, prompt = rj.LanguageModel(wide), np.random.default_rng(0).integers(256, size=70).tolist()
     compiled = runner.kind_of(wide).compiled
     compiled.clear()
+    begun, begin = [], runner.begin_with_trials
+    monkeypatch.setattr(
+        runner, "begin_with_trials", lambda what, *rest: begun.append(what) or begin(what, *rest)
+    )
     out = lm.generate(prompt, max_tokens=2, seed=0, end_ids=[])
+    # Decoding is compiled once, and while the prompt is read.
+    assert [what.split(" of ")[0] for what in begun] == ["decoding for a batch", "a step"]
     assert {(work, skips, mode) for _, _, work, (_, skips), mode in compiled} == {
         ("reading", False, "fused"),
         ("decoding", True, "fused"),

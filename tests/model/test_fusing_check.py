@@ -67,12 +67,13 @@ def test_a_pass_is_remembered_by_the_next_process(stand_in, small):
 def test_if_skipping_zeros_fails_one_row_goes_on_without_it(stand_in, small, monkeypatch):
     lm, tried = rj.LanguageModel(small), []
 
-    def compile_fused(self, what, calls, stream, skips):
+    def begin_with_trials(*arguments):
+        *_, skips = arguments
         tried.append(skips)
-        return [1 / (not skips)]
+        return lambda: [1 / (not skips)]
 
     stand_in.skipping_bytes, stand_in.skipping = lambda _: 0, lambda layers: layers
-    monkeypatch.setattr(runner.Runner, "_compile_fused", compile_fused)
+    monkeypatch.setattr(runner, "begin_with_trials", begin_with_trials)
     own = lm._reader.replicas.runner()
     with pytest.warns(UserWarning, match="decoding one row is slower") as said:
         modes = [own._run("decoding", "", rows, (rows, 1), lambda *call: call[2]) for rows in (1, 1, 2)]

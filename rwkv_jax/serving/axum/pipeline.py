@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwkv_jax.engine.batch import Batch, BurstInputs
+from rwkv_jax.engine.batch import Batch
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.prefix_cache import PrefixCache
-from rwkv_jax.engine.request import Decode, Start
+from rwkv_jax.engine.request import BurstInputs, Decode, Start
 from rwkv_jax.engine.sampler import PLAIN
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.capacity import outgrown

@@ -6,9 +6,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from rwkv_jax.engine.batch import Batch, BurstInputs
+from rwkv_jax.engine.batch import Batch
 from rwkv_jax.engine.programs import rules_of
-from rwkv_jax.engine.request import Decode, Start
+from rwkv_jax.engine.request import BurstInputs, Decode, Start
 from rwkv_jax.engine.sampler import Draw, PerRow, Rules, Scores, Settings, count, holds, steer
 from rwkv_jax.model.capacity import outgrown
 from rwkv_jax.tasks.generate.results import Draft, Generation

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from rwkv_jax.engine.batch import Batch, BurstInputs
-from rwkv_jax.engine.request import Drawn, Start
+from rwkv_jax.engine.batch import Batch
+from rwkv_jax.engine.request import BurstInputs, Drawn, Start
 from rwkv_jax.engine.sampler import Scores
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.patching import Checked, split_arrays

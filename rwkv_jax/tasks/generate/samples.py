@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rwkv_jax.engine.batch import Batch, BurstInputs
+from rwkv_jax.engine.batch import Batch
 from rwkv_jax.engine.prefix_cache import Entry, PrefixCache
-from rwkv_jax.engine.request import Decode, Drawn, Start
+from rwkv_jax.engine.request import BurstInputs, Decode, Drawn, Start
 from rwkv_jax.engine.sampler import Settings, sampler_after
 from rwkv_jax.errors import UsageError
 from rwkv_jax.model.capacity import outgrown
