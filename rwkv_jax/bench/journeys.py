@@ -41,6 +41,10 @@ class Journeys:
         context = self._lm.read(self._texts(1, 500)[0])
         return self._over(functools.partial(self._lm.score, after=context), self._texts(4096, 32))
 
+    def score_after_each(self) -> Journey:
+        contexts = self._lm.read(self._texts(256, 32))
+        return self._over(functools.partial(self._lm.score, after=contexts), self._texts(256, 32))
+
     def score_choices(self) -> Journey:
         contexts = self._texts(256, 200)
         choices = self._ids(len(contexts), 4, 4)

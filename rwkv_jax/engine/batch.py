@@ -41,7 +41,6 @@ class Batch:
         self.rows, self._everything = programs.empty_rows(runner.empty, size, runner.lags(size))
         self.seats: dict[Decode, list[int]] = {}
         self.free = list(range(size))[::-1]
-        self._last_tables: tuple[Hashable, Any] = None, None  # Most requests bring the same.
         # For the burst that is being ordered: its length, and what requests ask for beyond their orders.
         self.burst, self.wants_top = 1, False
         self.allowed: dict[int, Bool[np.ndarray, " V"]] = {}
@@ -70,9 +69,9 @@ class Batch:
         for kind, group in alike.items():
             chosen = np.isin(np.arange(self.size), [row for request in group for row in self.seats[request]])
             # Counts are told apart by an `id`, which a later request may reuse.
-            if self._last_tables[0] != kind or len(group[0].sampler.seen):
-                self._last_tables = kind, self._tables(group[0])
-            tables = programs.set_tables(tables, chosen, self._last_tables[1])
+            if (last := self._runner.last_tables)[0] != kind or len(group[0].sampler.seen):
+                last = self._runner.last_tables = kind, self._tables(group[0])
+            tables = programs.set_tables(tables, chosen, last[1])
         self.rows = Rows(*states, tables)
         self._free_ended()
 

@@ -103,6 +103,7 @@ class Runner:
         self._kind = (kind := kind_of(self._plain)), *where
         self._compiled, self._expected = kind.compiled, set[int]()
         self._begun: dict[Hashable, Callable[[], list[Any]]] = {}  # Each waits for what is being compiled.
+        self.last_tables: tuple[Hashable, Any] = None, None  # Most requests bring the same to a batch.
         states = kind_of(state_outline(self._plain, 1))  # Changed parts may hold other states.
         self._spare = _spares.setdefault((model.config, states, tuning.slots, *where), _Spare())
 

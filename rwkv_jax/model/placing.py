@@ -97,6 +97,8 @@ def is_on_mesh(x: Any) -> bool:
 
 def uncommitted(tree: Any) -> Any:
     """On the default device, and free to follow any model's weights."""
+    if not any(getattr(x, "committed", True) for x in jax.tree.leaves(tree)):
+        return tree  # `device_put` would change nothing, and take a millisecond for a state.
     return jax.device_put(jax.tree.map(lambda x: to_host(x) if getattr(x, "committed", False) else x, tree))
 
 

@@ -4,11 +4,12 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from rwkv_jax.errors import SnapshotError, UsageError
@@ -17,7 +18,7 @@ from rwkv_jax.model.fingerprint import fingerprint, with_patches_counted
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.placing import off_mesh
 from rwkv_jax.model.stacked import StackedState
-from rwkv_jax.model.state import State, check_state, init_state
+from rwkv_jax.model.state import State, check_is_state, check_state, init_state
 from rwkv_jax.snapshots.opening import open_state
 from rwkv_jax.snapshots.own_states import in_classes_of
 from rwkv_jax.snapshots.snapshot import Snapshot
@@ -33,6 +34,7 @@ class SnapshotFactory:
     model: Model
     tokenizer: Tokenizer | None
     name: str | None = None
+    _fitting: set[Hashable] = dataclasses.field(default_factory=set, init=False, repr=False)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -125,7 +127,12 @@ class SnapshotFactory:
         return None
 
     def _check_shapes(self, state: State, logits: Any) -> None:
-        check_state(self.model, state, 1)
+        check_is_state(state)
+        leaves, structure = jax.tree.flatten(state)
+        # The whole check looks at every weight, which takes longer than reading a short text does.
+        if (form := (structure, hash(structure), *map(np.shape, leaves))) not in self._fitting:
+            check_state(self.model, state, 1)
+            self._fitting.add(form)
         wanted = (self.model.config.vocab_size,)
         if logits is not None and (shape := getattr(logits, "shape", type(logits).__name__)) != wanted:
             raise UsageError(f"The logits must be one array of shape {wanted}; found {shape}.")

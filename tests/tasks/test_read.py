@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rwkv_jax as rj
+from rwkv_jax.snapshots import factory
 from tests import oracle
 from tests.checkpoints.pth_writer import write_pth
 from tests.checks import assert_equal, assert_identical, numbers, random_ids
@@ -173,3 +174,14 @@ def test_the_same_weights_in_another_dtype_are_the_same_model(lm, checkpoint):
 def test_mistakes_are_named(lm, use, message):
     with pytest.raises(rj.RWKVError, match=message):
         use(lm, lm.read("x"))
+
+
+def test_snapshots_of_one_form_are_checked_against_the_weights_once(model, monkeypatch):
+    lm, checks, check = rj.LanguageModel(model), [], factory.check_state
+    monkeypatch.setattr(factory, "check_state", lambda *arguments: checks.append(check(*arguments)))
+    snapshots = lm.read(["a", "b", "c"])
+    lm.read(["d", "e", "f"], after=snapshots)
+    assert len(checks) == 1
+    for _ in range(2):
+        with pytest.raises(rj.RWKVError, match="batch of 1"):
+            lm.snapshot(snapshots[0].state.fork(2))

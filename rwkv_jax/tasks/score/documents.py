@@ -47,10 +47,10 @@ class Origin(Start):
 
     @functools.cached_property
     def logprobs(self) -> Float[np.ndarray, " V"]:
-        logits = np.array(self.logits, np.float64)
+        logits = np.array(self.logits, np.float32)
         with np.errstate(invalid="ignore"):
             logits -= logits.max()
-        return logits - np.log(np.exp(logits).sum())
+        return logits - np.log(np.exp(logits).sum(dtype=np.float64))
 
     @functools.cached_property
     def best(self) -> float:
