@@ -229,13 +229,18 @@ def state_from_leaves(model: Model, leaves: Sequence[Any]) -> State:
 
 def state_outline(model: Model, batch: int, cache_size: int | None = None) -> State:
     check_model(model)
-    return _shapes_only(batch, cache_size).eval_shape(model)
+    leaves, structure = jax.tree.flatten(model)
+    types = tuple((np.shape(x), x.dtype if hasattr(x, "dtype") else jnp.result_type(x)) for x in leaves)
+    # Structures that differ only in their classes are equal, but their hashes differ.
+    return _state_outline(structure, hash(structure), types, batch, cache_size)
 
 
-@functools.lru_cache(maxsize=256)
-def _shapes_only(batch: int, cache_size: int | None) -> Any:
-    # jit remembers the trace, so that checking a state costs little on each call.
-    return jax.jit(functools.partial(_empty, batch=batch, cache_size=cache_size))
+# `jit` would remember the trace too, but takes ten times as long to find it.
+@functools.lru_cache(maxsize=16)
+def _state_outline(structure: Any, _: int, types: Any, batch: int, cache_size: int | None) -> State:
+    model = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*each) for each in types])
+    state = jax.eval_shape(lambda model: _empty(model, batch, cache_size), model)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
 
 
 def check_shapes(leaves: Sequence[Any], shapes: Sequence[tuple[int, ...]], user: str) -> None:

@@ -129,7 +129,7 @@ class SnapshotFactory:
     def _check_shapes(self, state: State, logits: Any) -> None:
         check_is_state(state)
         leaves, structure = jax.tree.flatten(state)
-        # The whole check looks at every weight, which takes longer than reading a short text does.
+        # The whole check looks at every weight, which would add up over many snapshots.
         if (form := (structure, hash(structure), *map(np.shape, leaves))) not in self._fitting:
             check_state(self.model, state, 1)
             self._fitting.add(form)
