@@ -20,7 +20,7 @@ from rwkv_jax.engine.layout import Layout
 from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_rows
 from rwkv_jax.engine.request import BurstInputs, Start
 from rwkv_jax.engine.stops import spellings
-from rwkv_jax.engine.trials import begin_with_trials
+from rwkv_jax.engine.trials import Kernels, begin_with_trials
 from rwkv_jax.engine.tuning import MOST_SLOTS, Tuning
 from rwkv_jax.model.cpu_kernel import with_cpu_kernel
 from rwkv_jax.model.forward import resolve_mode
@@ -298,7 +298,8 @@ class Runner:
             model = model if owners is None else with_owners(model, owners)
             return call(programs.decode, model, rows, orders, allowed, self._spellings, mode=mode)
 
-        if (size := len(rows.logits)) > _MOST_BESIDE_A_POOL:
+        size = len(rows.logits)
+        if size > _MOST_BESIDE_A_POOL and self.tuning.is_parallel and not is_early:
             self._spare.clear()
         return self._run("decoding", f"decoding for a batch of {size:,}", size, (size, 1), run, is_early)
 
@@ -341,16 +342,16 @@ class Runner:
         model = self._skipping if skips else self._fused if is_fused else self._plain
         mode = FUSED if is_fused else self._mode
         key = self._kind[1:], self.tuning, work, (shape, skips), mode
+        wait = self._begun.pop(key, None) if self._begun else None  # Even if a twin has compiled it since.
         if is_early and (key in self._compiled or not is_fused):
             return None
         if key not in self._compiled and self._mesh is None:
             try:
                 calls = functools.partial(run, model=model, mode=mode)
-                wait = self._begun.pop(key, None) or (
-                    begin_with_trials(what, calls, self._sharding, self._plain, self.place, stream, skips)
-                    if is_fused
-                    else begin_compiling(what, calls, self._sharding, False)
-                )
+                if wait is None and is_fused:
+                    kernels = Kernels(*stream, self.tuning.burst_for(stream[0]), skips)
+                    wait = begin_with_trials(what, calls, self._sharding, self._plain, self.place, kernels)
+                wait = wait or begin_compiling(what, calls, self._sharding, False)
                 if is_early:
                     self._begun[key] = wait
                     return None

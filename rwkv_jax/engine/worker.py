@@ -75,7 +75,7 @@ class Worker:
             return request  # type: ignore[return-value]
 
         if step := self._scheduler.next_step(take_read):
-            if self._batch is None and step.segments[0].request.rows:
+            if self._batch is None and _will_draw(step.segments[0].request):
                 self._runner.expect_batch(self._batch_sizes[0])
             self._read(step, give)
         self._seat()
@@ -204,6 +204,12 @@ class Worker:
                 request.is_finite &= bool(np.isfinite(request.vector).all())
             if is_kept:
                 request.on_state(self._runner.export(sent.kept[request]))
+
+
+def _will_draw(request: Any) -> bool:
+    if isinstance(request, Decode):
+        return request.settings.max_tokens > 0
+    return any(map(_will_draw, request.followers))
 
 
 def _sums(scores: Sequence[np.ndarray], edges: list[int]) -> Iterator[tuple[float, bool]]:

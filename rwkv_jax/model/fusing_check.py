@@ -105,11 +105,11 @@ def _two_segments(size: int) -> tuple[Any, Any]:
     return Segments(table, marks[0], marks[1], (2, CHUNK)), counted
 
 
-_jit = functools.partial(jax.jit, static_argnames="skips", compiler_options=devices.COMPILER_OPTIONS)
+_jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)
 
 
-@_jit
-def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
+@functools.partial(_jit, static_argnames=("skips", "burst"))
+def fused_trial(trial: Trial, *, skips: bool = False, burst: int = 7) -> dict[str, Array]:
     blocks = fused_blocks()
     layer = blocks.prepare((trial.layer,) * (1 if trial.layer.att.residual is None else 2))[-1]
     layer = blocks.skipping([layer])[0] if skips else layer
@@ -127,12 +127,12 @@ def fused_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
 
     tokens = jax.tree.map(lambda each: each.swapaxes(0, 1), (trial.x, trial.first_v, trial.counted))
     goes_on = jnp.arange(trial.x.shape[1])[::-1] > 0
-    first = start.layers, blocks.no_lags(start.layers, blocks.lagging.MOST_KEPT + 1) if lags else None
+    first = start.layers, blocks.no_lags(start.layers, burst) if lags else None
     (states, _), y = jax.lax.scan(step, first, (*tokens, goes_on))
     return _by_name(trial, y.swapaxes(0, 1), None, in_form(start.replace(layers=states), False).layers[-1])
 
 
-@_jit
+@functools.partial(_jit, static_argnames="skips")
 def plain_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
     x = trial.x.astype(jnp.float32)
     for _ in range(1 + skips):

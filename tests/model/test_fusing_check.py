@@ -68,7 +68,7 @@ def test_if_skipping_zeros_fails_one_row_goes_on_without_it(stand_in, small, mon
     lm, tried = rj.LanguageModel(small), []
 
     def begin_with_trials(*arguments):
-        *_, skips = arguments
+        skips = arguments[-1].skips
         tried.append(skips)
         return lambda: [1 / (not skips)]
 

@@ -60,13 +60,13 @@ def reading(model, size, lanes, layer=1):
     return kernels(run, model.layers, x, x if layer else None, state_of(model, 8), segments)
 
 
-def decoding(model, rows, skips=True):
+def decoding(model, rows, skips=True, burst=7):
     blocks = fusing.fused_blocks()
 
     def run(layers, x, state, fed):
         layers = blocks.prepare(layers)[1:]
         layers = blocks.skipping(layers) if rows == 1 and skips else layers
-        lags = blocks.no_lags([state]) if blocks.gains_by_lagging(*state.wkv.shape[:2]) else None
+        lags = blocks.no_lags([state], burst) if blocks.gains_by_lagging(*state.wkv.shape[:2]) else None
         state = state.replace(wkv=halves.split(state.wkv)) if lags else state
         return blocks.run_step(layers, x, [state], fed, lags, fed)[:2]
 
@@ -85,6 +85,10 @@ def test_reading_and_decoding(hopper, width):
     model = abstract(width)
     assert reading(model, 4096, 32) >= 4
     assert [decoding(model, rows) for rows in (1, 64, 256)] == [1, 3, 6]
+
+
+def test_the_largest_batch(hopper):
+    assert decoding(abstract(768), 1024, burst=8) >= 3
 
 
 def test_one_row_with_whole_matrices(hopper):
