@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from rwkv_jax import devices
 from rwkv_jax.engine import compiling
 
 
@@ -15,6 +16,8 @@ def stored(monkeypatch):
     cache = types.SimpleNamespace(get=stored.get, put=stored.__setitem__)
     monkeypatch.setattr(compiling, "_cache", lambda device: cache)
     monkeypatch.setattr(compiling, "_name", lambda *call: repr(call))
+    if devices.on_cpu():  # Only there, what JAX has loaded from its cache cannot be serialised again.
+        monkeypatch.setattr(compiling.compilation_cache, "_get_cache", lambda _: None)
     return stored
 
 
