@@ -51,7 +51,7 @@ def test_outputs_come_from_the_fused_kernels_and_inner_values_from_plain_blocks(
     monkeypatch.setattr(blocks, "prepare", lambda layers: layers)
     monkeypatch.setattr(blocks, "run_block", lambda layer, *rest: fused.append(True) or layer(*rest, "rnn"))
     monkeypatch.setattr("rwkv_jax.engine.runner.resolve_mode", lambda *_: "rnn")
-    monkeypatch.setattr("rwkv_jax.engine.runner.has_passed", lambda *_: True)
+    monkeypatch.setattr("rwkv_jax.engine.trials.has_passed", lambda *_: True)
     lm, names = rj.LanguageModel(model), ["layers.0.neurons", "layers.0.output"]
     wanted, _ = rj.trace(model.replace(dtype=np.dtype("float32")), [[0, *TEXTS[1]]], names)
     for name in names:
