@@ -52,27 +52,25 @@ class Batch:
 
     def seat(self, requests: Sequence[tuple[Decode, list[int | Start]]], pool: Pool | None) -> None:
         """Each request has, for each of its rows, a slot of `pool` or a state to start from."""
-        moves: dict[Start | None, list[tuple[int, int]]] = {}
+        moves: list[tuple[Any, int]] = []
         alike: dict[Hashable, list[Decode]] = {}
         for request, sources in requests:
             self.seats[request] = [self.free.pop() for _ in sources]
-            for row, source in zip(self.seats[request], sources, strict=True):
-                start, slot = (source, 0) if isinstance(source, Start) else (None, source)
-                moves.setdefault(start, []).append((row, slot))
+            moves += zip(sources, self.seats[request], strict=True)
             s, counted = request.settings, len(request.sampler.seen) and id(request.sampler)
             key = tuple(s.bias.items()), s.end_ids, s.stop_ids, s.stop_strings, request.before, counted
             alike.setdefault(key, []).append(request)
         states, tables = Pool(*self.rows[:2]), self.rows.tables
-        for start, pairs in moves.items():
-            rows, slots = zip(*pairs, strict=True)
-            states = self._runner.copy(states, rows, self._runner.as_row(start) if start else pool, slots)
+        states = self._runner.put(states, (move for move in moves if isinstance(move[0], Start)))
+        slots = {row: source for source, row in moves if not isinstance(source, Start)}
+        states = self._runner.copy(states, list(slots), pool, list(slots.values()))
         for kind, group in alike.items():
             chosen = np.isin(np.arange(self.size), [row for request in group for row in self.seats[request]])
             # Counts are told apart by an `id`, which a later request may reuse.
             if (last := self._runner.last_tables)[0] != kind or len(group[0].sampler.seen):
                 last = self._runner.last_tables = kind, self._tables(group[0])
             tables = programs.set_tables(tables, chosen, last[1])
-        self.rows = Rows(*states, tables)
+        self.rows = Rows(states.state, states.logits, tables)
         self._free_ended()
 
     def send(self) -> SentBurst | None:

@@ -21,6 +21,7 @@ class Pool(NamedTuple):
 
 # Like arrays share one trace. Otherwise tracing every layer's would delay a process's first call.
 _pick, _set = jax.jit(operator.getitem), jax.jit(set_slots)
+_first_of_each = jax.jit(lambda leaf: leaf[:, 0])
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -35,6 +36,15 @@ def copy_rows(target: Any, rows: Int[Array, " R"], source: Any, slots: Int[Array
     moved = choose_rows(source, slots)
     moved = moved._replace(state=in_form(moved.state, isinstance(target.state, SplitState)))
     return jax.tree.map(lambda old, new: _set(old, rows, new), target, moved)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def put_rows(target: Any, rows: Int[Array, " R"], starts: list[tuple[State | StackedState, Array]]) -> Any:
+    """`target`, with a state and its logits in each of its `rows`. It undoes `take_rows`."""
+    state, logits = jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts)
+    state = jax.vmap(StackedState.split)(state) if isinstance(state, StackedState) else state
+    source = Pool(jax.tree.map(_first_of_each, state), logits)
+    return copy_rows(target, rows, source, jnp.arange(len(rows)))
 
 
 @jax.jit

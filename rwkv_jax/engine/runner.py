@@ -6,7 +6,7 @@ import math
 import operator
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from rwkv_jax import devices
 from rwkv_jax.engine import programs
 from rwkv_jax.engine.compiling import begin_compiling
 from rwkv_jax.engine.layout import Layout
-from rwkv_jax.engine.pool import Pool, copy_rows, repeat, take_rows
+from rwkv_jax.engine.pool import Pool, copy_rows, put_rows, repeat, take_rows
 from rwkv_jax.engine.request import BurstInputs, Start
 from rwkv_jax.engine.stops import spellings
 from rwkv_jax.engine.trials import Kernels, begin_with_trials
@@ -28,7 +28,7 @@ from rwkv_jax.model.fusing import FUSED, fused_blocks, fusing_obstacle
 from rwkv_jax.model.model import Model
 from rwkv_jax.model.patching import all_hooks, with_owners
 from rwkv_jax.model.placing import place_rows, replica, uncommitted
-from rwkv_jax.model.stacked import unstacked
+from rwkv_jax.model.stacked import StackedState, stacked, unstacked
 from rwkv_jax.model.state import State, init_state, state_outline
 from rwkv_jax.ops.segments import BAND, NO_SLOT
 from rwkv_jax.ops.wkv7.inputs import CHUNK
@@ -134,14 +134,33 @@ class Runner:
         # On a CPU, making one takes as long as a step does, and the server has two engines.
         self._spare[:] = [pool] if self.tuning.is_parallel else [*self._spare[-1:], pool]
 
-    def as_row(self, start: Start) -> Pool:
-        logits = self.empty.logits if start.logits is None else _as_row(self.place(start.logits))
-        return Pool(self.place(unstacked(start.state, in_place=True)), logits)
+    def put(self, target: Any, starts: Iterable[tuple[Start, int]]) -> Any:
+        """`target`, which is donated, with each start in its row."""
+        size, placed = self._group_for(target), functools.lru_cache(1)(self._placed)
+        each = ((placed(start), row) for start, row in starts)
+        for _, alike in itertools.groupby(each, lambda pair: jax.tree.structure(pair[0])):
+            while group := list(itertools.islice(alike, size)):
+                states, rows = zip(*group, *[(group[0][0], NO_SLOT)] * (size - len(group)), strict=True)
+                target = put_rows(target, np.array(rows, np.int32), list(states))
+        return target
+
+    def _placed(self, start: Start) -> tuple[State | StackedState, Array]:
+        logits = self._no_logits if start.logits is None else self.place(start.logits)
+        if isinstance(start.state, StackedState) and self.tuning.is_parallel and self._mesh is None:
+            return self.place(start.state.replace(is_remote=False)), logits
+        state = self.place(unstacked(start.state, in_place=True))
+        return stacked(state) if self.tuning.is_parallel else state, logits
+
+    @functools.cached_property
+    def _no_logits(self) -> Array:
+        return self.place(np.zeros(self.vocab_size, np.float32))
+
+    def _group_for(self, pool: Any) -> int:
+        return min(GROUP, len(pool.logits)) if self.tuning.is_parallel else 1
 
     def copy(self, target: Any, rows: Sequence[int], source: Any, slots: Sequence[int]) -> Any:
         """`target`, which is donated, with the `slots` of `source` in its `rows`."""
-        size = min(GROUP, len(target.logits)) if self.tuning.is_parallel else 1
-        for group in _groups(np.array([rows, slots], np.int32), size):
+        for group in _groups(np.array([rows, slots], np.int32), self._group_for(target)):
             target = copy_rows(target, group[0], source, group[1])
         return target
 
@@ -149,7 +168,7 @@ class Runner:
         """Copies of these rows."""
         starts, is_stacked = list[Start](), self.tuning.is_parallel or self._is_remote
         while left := rows[len(starts) :]:
-            size = min(GROUP, len(pool.logits)) if self.tuning.is_parallel and len(left) > 2 else 1
+            size = self._group_for(pool) if len(left) > 2 else 1
             group = np.resize(np.array(left[:size], np.int32), size)
             starts += (Start(*taken) for taken in take_rows(pool, group, is_stacked)[: len(left)])
         return starts
@@ -376,6 +395,3 @@ def _groups(columns: np.ndarray, size: int) -> list[np.ndarray]:
     padded = np.full((len(columns), columns.shape[1] + -columns.shape[1] % size), NO_SLOT, np.int32)
     padded[:, : columns.shape[1]] = columns
     return [padded[:, first : first + size] for first in range(0, padded.shape[1], size)]
-
-
-_as_row = jax.jit(lambda logits: logits[None])

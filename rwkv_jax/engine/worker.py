@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from rwkv_jax.engine.batch import Batch, SentBurst
 from rwkv_jax.engine.layout import lay_out, needs_logits
-from rwkv_jax.engine.pool import Pool, copy_rows
+from rwkv_jax.engine.pool import Pool
 from rwkv_jax.engine.request import Alternatives, Decode, Read, Request, Start
 from rwkv_jax.engine.runner import Results, Runner
 from rwkv_jax.engine.scheduler import Scheduler, Segment, Step
@@ -110,9 +110,7 @@ class Worker:
         layout, edges = lay_out(step, runner.align, self._tuning.slots, runner.depth, tile, runner.has_owners)
         # It is donated, so it must not be found here after a failure.
         pool, self._pool = self._pool or runner.borrow_pool(), None
-        for start, slot in step.loads.items():
-            pool = copy_rows(pool, np.array([slot], np.int32), runner.as_row(start), np.zeros(1, np.int32))
-        pool, results = runner.read(pool, layout)
+        pool, results = runner.read(runner.put(pool, step.loads.items()), layout)
         predicted, finite = list(filter(needs_logits, segments)), list[Array]()
         if results.hidden is not None:
             pool, finite = runner.predict(pool, results.hidden, [segment.target for segment in predicted])

@@ -39,7 +39,7 @@ class StackedState(struct.PyTreeNode):
         return jax.tree.unflatten(self.structure, [self.arrays[i][row : row + 1] for i, row in self.places])
 
 
-_split = jax.jit(StackedState.split)
+stacked, _split = jax.jit(StackedState.of), jax.jit(StackedState.split)
 
 
 def unstacked(state: State | StackedState, *, in_place: bool = False) -> State:

@@ -74,9 +74,13 @@ class SnapshotFactory:
         found = saved if isinstance(saved, Snapshot) else open_state(saved, self.model)
         if isinstance(found, State):
             return self.wrap(found)
+        difference, form = self._difference(found), _form((found._held, found.logits))
+        if not difference and form in self._fitting:
+            return found
+        given = found
         if any(layer is None for layer in found.state.layers):
             raise SnapshotError("This snapshot keeps only some of its layers, so nothing can follow it.")
-        if (difference := self._difference(found)) and not force:
+        if difference and not force:
             raise SnapshotError(f"{difference} {_FORCE}")
         if (own := in_classes_of(self.model, found.state)) is not found.state:
             found = dataclasses.replace(found, state=own)
@@ -86,6 +90,8 @@ class SnapshotFactory:
             raise SnapshotError(f"{difference or 'The snapshot does not fit.'} {error}") from None
         if (fitted := fit_caches(self.model.config, found.state)) is not found.state:
             found = dataclasses.replace(found, state=fitted)
+        if found is given:
+            self._fitting.add(form)
         if not difference:
             return found
         return dataclasses.replace(
@@ -128,9 +134,8 @@ class SnapshotFactory:
 
     def _check_shapes(self, state: State, logits: Any) -> None:
         check_is_state(state)
-        leaves, structure = jax.tree.flatten(state)
         # The whole check looks at every weight, which would add up over many snapshots.
-        if (form := (structure, hash(structure), *map(np.shape, leaves))) not in self._fitting:
+        if (form := _form(state)) not in self._fitting:
             check_state(self.model, state, 1)
             self._fitting.add(form)
         wanted = (self.model.config.vocab_size,)
@@ -156,3 +161,9 @@ def own_metadata(metadata: Any) -> dict[str, Any]:
 
 def _named(name: str | None, digest: str) -> str:
     return f"{name!r} ({digest})" if name else digest
+
+
+def _form(tree: Any) -> Hashable:
+    """Structures that differ only in their classes are equal, but their hashes differ."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, hash(structure), *map(np.shape, leaves)

@@ -71,6 +71,11 @@ class Snapshot:
                 vars(self).pop("_stacked", None)
             return object.__getattribute__(self, name)
 
+    @property
+    def _held(self) -> State | StackedState:
+        """Its state as it lies. Splitting one takes longer than reading a short text after it."""
+        return vars(self).get("_stacked") or self.state
+
     def __getstate__(self) -> dict[str, Any]:
         return {"state": self.state} | vars(self)
 
@@ -81,7 +86,7 @@ class Snapshot:
 
     def _on_host(self) -> tuple[State, Any]:
         """Its state and logits in NumPy arrays, which nothing else refers to."""
-        state, logits = copy_to_host((vars(self).get("_stacked") or self.state, self.logits))
+        state, logits = copy_to_host((self._held, self.logits))
         return state.split() if isinstance(state, StackedState) else state, logits
 
     def _digest(self, leaves: Iterable[Any]) -> str:

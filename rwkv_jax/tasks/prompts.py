@@ -47,7 +47,7 @@ class Reader:
     def __init__(self, snapshots: SnapshotFactory, mode: str) -> None:
         self.snapshots, self.model, self.tokenizer = snapshots, snapshots.model, snapshots.tokenizer
         self.mode, self.replicas = mode, Replicas(self.model, mode, self.tokenizer)
-        self._starts = weakref.WeakKeyDictionary[Snapshot, Start]()
+        self._starts = weakref.WeakValueDictionary[Snapshot, Start]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What it has cached belongs to this process and its devices."""
@@ -57,7 +57,7 @@ class Reader:
         """`after` must have passed `snapshots.restore`."""
         ids = as_ids(text, self.tokenizer, self.model.config.vocab_size)
         opening = int(bool(start_token) and (after is None or after.logits is None))
-        room = check_room(self.model.config, None if after is None else after.state, opening + len(ids))
+        room = check_room(self.model.config, None if after is None else after._held, opening + len(ids))
         start_id, _ = special_ids(self.model.config, self.tokenizer)
         return Prompt(
             np.concatenate([[start_id], ids], dtype=np.int32) if opening else ids, opening, after, room
@@ -88,7 +88,7 @@ class Reader:
 
     def start(self, after: Snapshot | None) -> Start | None:
         """The same for the same snapshot, so that a step loads it once for all its texts."""
-        return self._starts.setdefault(after, Start(after.state, after.logits)) if after else None
+        return self._starts.setdefault(after, Start(after._held, after.logits)) if after else None
 
     def empty(self) -> Start:
         return Start(init_state(self.model, 1))

@@ -1,5 +1,6 @@
 """Whatever shares a step, each request gets what it would get alone."""
 
+import dataclasses
 import gc
 import subprocess
 import sys
@@ -18,8 +19,9 @@ from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.request import Read
 from rwkv_jax.engine.runner import kind_of
 from rwkv_jax.model.init import random_model
+from rwkv_jax.model.stacked import StackedState
 from tests import oracle
-from tests.checks import as_on_a_gpu, assert_equal, numbers, random_ids, tokens_in
+from tests.checks import as_on_a_gpu, assert_equal, assert_identical, numbers, random_ids, tokens_in
 
 
 @pytest.mark.parametrize("mode", ["rnn", "parallel"])
@@ -75,6 +77,33 @@ def test_one_context_is_read_once_for_all_its_texts(tensors, lm, steps, count):
     scores = lm.score(texts, contexts=context)
     assert tokens_in(steps) == 50 + 4 * count
     assert_equal(scores.token_logprobs, [oracle.logprobs(tensors, [0, *context, *ids])[50:] for ids in texts])
+
+
+def test_snapshots_of_every_form_share_a_step_and_a_batch(tensors, model):
+    lm = as_on_a_gpu(rj.LanguageModel(model), sizes=(256,), batch_sizes=(4,))
+    contexts, texts = random_ids(range(1, 12)), random_ids([3] * 11, seed=1)
+    after = lm.read(contexts)
+    state, logits = numbers(after[1])
+    after[2] = dataclasses.replace(after[2], state=jax.device_get(after[2].state))
+    wholes = [[0, *context, *text] for context, text in zip(contexts, texts, strict=True)]
+    wanted = [oracle.logprobs(tensors, whole)[-3:] for whole in wholes]
+    assert_equal(lm.score(texts, after=after).token_logprobs, wanted)
+    outs = lm.generate([[]] * 11, after=after, max_tokens=2, seed=0, end_ids=[])
+    wholes = [[0, *context, *out.tokens] for context, out in zip(contexts, outs, strict=True)]
+    wanted = [oracle.logprobs(tensors, whole)[-2:] for whole in wholes]
+    assert_equal([np.array(out.logprobs) for out in outs], wanted)
+    assert all(isinstance(each._held, StackedState) for each in after[3:])
+    assert_identical(numbers(after[1]), (state, logits))
+
+
+def test_a_snapshot_that_was_followed_holds_its_state_once(model):
+    lm = as_on_a_gpu(rj.LanguageModel(model), sizes=(256,))
+    first, second = lm.read([[1], [2]])
+    lm.read([[3], [4]], after=[first, second])
+    stacked = weakref.ref(second._held.arrays[0])
+    assert second.state.layers
+    gc.collect()
+    assert stacked() is None
 
 
 def test_a_few_programs_serve_mixed_calls_and_new_weights_compile_nothing():

@@ -57,8 +57,7 @@ class Passages:
         self._model, self._encoder = model, encoder
         self._kept = []
         for (ids, _), context, after in passages[:MOST_TEXTS]:
-            start = Borrowed((after.state, after.logits) if after else ())
-            self._kept.append(_Kept(ids[:MOST_TOKENS].copy(), len(ids), context, start))
+            self._kept.append(_Kept(ids[:MOST_TOKENS].copy(), len(ids), context, Borrowed(after or ())))
 
     def pieces(self, index: int, logprobs: np.ndarray) -> list[ScoredText]:
         """The end of the context, and then the text."""
@@ -77,6 +76,7 @@ class Passages:
     def _alternatives(self, kept: _Kept) -> list[list[tuple[str, float]]]:
         """The likeliest tokens at each place up to the last that is shown. Scoring does not keep them."""
         model, start = self._model.get(), kept.start.get()
+        start = start and Borrowed((start.state, start.logits)).get()  # Its arrays may have been donated.
         if model is None or start is None or not len(kept.ids):
             return []
         if not start and model.start is not None:
