@@ -103,9 +103,8 @@ def _scores(
     encoder = Encoder(reader.tokenizer, reader.model.config, bool(prompt.opening))
     after, text = prompt.after, encoder.text(prompt.ids[prompt.opening :])
     if after is not None and after.logits is not None:
-        first = Origin(after.state, after.logits).logprobs
-        own = float(first[text.ids[0]])
-        logprobs, greedy = np.insert(logprobs, 0, own), np.insert(greedy, 0, bool(own == first.max()))
+        own, is_greedy = Origin(after.state, after.logits).score(text.ids[0])
+        logprobs, greedy = np.insert(logprobs, 0, own), np.insert(greedy, 0, is_greedy)
     totals = logprobs.sum(dtype=np.float64), len(logprobs), text.n_bytes, greedy.all()
     scores = Scores(*(np.array([total]) for total in totals), [logprobs])  # type: ignore[call-arg, arg-type]
     # The alternatives are found by reading the text again, which would miss this call's patches.

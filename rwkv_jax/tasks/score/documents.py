@@ -45,21 +45,25 @@ class Origin(Start):
     def of(snapshot: Snapshot | None) -> "Origin | None":
         return Origin(snapshot._held, snapshot.logits) if snapshot else None
 
-    @functools.cached_property
-    def logprobs(self) -> Float[np.ndarray, " V"]:
-        logits = np.array(self.logits, np.float32)
-        with np.errstate(invalid="ignore"):
-            logits -= logits.max()
-        return logits - np.log(np.exp(logits).sum(dtype=np.float64))
-
-    @functools.cached_property
-    def best(self) -> float:
-        return float(self.logprobs.max())
+    def score(self, token: int) -> tuple[float, bool]:
+        """Its log-probability, and whether none is likelier."""
+        logits, top, total = self._softmax
+        return float(logits[token]) - top - total, bool(logits[token] == top) and math.isfinite(total)
 
     @functools.cached_property
     def ranking(self) -> Alternatives:
-        ids = np.argsort(-self.logprobs, kind="stable")[None].astype(np.int32)
-        return Alternatives(self.logprobs[ids].astype(np.float32), ids)
+        logits, top, total = self._softmax
+        ids = np.argsort(-logits, kind="stable")[None, :MOST_ALTERNATIVES].astype(np.int32)
+        with np.errstate(invalid="ignore"):
+            return Alternatives((logits[ids].astype(np.float64) - top - total).astype(np.float32), ids)
+
+    @functools.cached_property
+    def _softmax(self) -> tuple[Float[np.ndarray, " V"], float, float]:
+        """The logits, the largest, and the log of the sum of their exponentials relative to it."""
+        logits = np.asarray(self.logits, np.float32)
+        with np.errstate(invalid="ignore"):
+            shifted = logits - (top := logits.max())
+        return logits, float(top), math.log(np.exp(shifted, out=shifted).sum(dtype=np.float64))
 
 
 @dataclasses.dataclass
@@ -205,9 +209,9 @@ class Encoder:
             alternatives=self.alternatives,
         )
         if first is not None:
-            logprob = float(first.logprobs[text.ids[0]])
+            logprob, is_greedy = first.score(text.ids[0])
             document.is_finite, top = math.isfinite(logprob), first.ranking if self.alternatives else None
-            document.on_scores(np.array([logprob]), logprob, logprob == first.best, top)
+            document.on_scores(np.array([logprob]), logprob, is_greedy, top)
         return document
 
     @functools.cached_property
