@@ -1,9 +1,11 @@
 """What every task begins with: users' texts as checked prompts, and the states after them as snapshots."""
 
+import contextlib
 import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -122,6 +124,20 @@ class Reader:
     def _kind(self) -> Kind:
         """It covers what changes results but not the fingerprint: dtype, quantisation, cache and patches."""
         return kind_of(self.model)
+
+
+@contextlib.contextmanager
+def naming_parents(prompts: Iterable[Prompt]) -> Iterator[None]:
+    """Meanwhile, work out the ids of the snapshots that these follow. Each is a digest of a whole state."""
+    parents = dict.fromkeys(each.after for each in prompts if each.after and "id" not in vars(each.after))
+    threads = ThreadPoolExecutor(4, "rwkv-jax id")
+    try:
+        for parent in parents:
+            threads.submit(getattr, parent, "id")  # If it fails, so does the caller's own use of it.
+        yield
+        threads.shutdown()
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def check_untraced(name: str, arguments: Any) -> None:

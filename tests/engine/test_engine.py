@@ -94,6 +94,7 @@ def test_snapshots_of_every_form_share_a_step_and_a_batch(tensors, model):
     assert_equal([np.array(out.logprobs) for out in outs], wanted)
     assert all(isinstance(each._held, StackedState) for each in after[3:])
     assert_identical(numbers(after[1]), (state, logits))
+    assert [out.snapshot.parent for out in outs] == [dataclasses.replace(each).id for each in after]
 
 
 def test_a_snapshot_that_was_followed_holds_its_state_once(model):
