@@ -134,9 +134,9 @@ class Runner:
         # On a CPU, making one takes as long as a step does, and the server has two engines.
         self._spare[:] = [pool] if self.tuning.is_parallel else [*self._spare[-1:], pool]
 
-    def put(self, target: Any, starts: Iterable[tuple[Start, int]]) -> Any:
+    def put(self, target: Any, starts: Iterable[tuple[Start, int]], *, singly: bool = False) -> Any:
         """`target`, which is donated, with each start in its row."""
-        size, placed = self._group_for(target), functools.lru_cache(1)(self._placed)
+        size, placed = 1 if singly else self._group_for(target), functools.lru_cache(1)(self._placed)
         each = ((placed(start), row) for start, row in starts)
         for _, alike in itertools.groupby(each, lambda pair: jax.tree.structure(pair[0])):
             while group := list(itertools.islice(alike, size)):

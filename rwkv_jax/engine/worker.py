@@ -110,7 +110,8 @@ class Worker:
         layout, edges = lay_out(step, runner.align, self._tuning.slots, runner.depth, tile, runner.has_owners)
         # It is donated, so it must not be found here after a failure.
         pool, self._pool = self._pool or runner.borrow_pool(), None
-        pool, results = runner.read(runner.put(pool, step.loads.items()), layout)
+        pool = runner.put(pool, step.loads.items(), singly=len(step.loads) <= 2)
+        pool, results = runner.read(pool, layout)
         predicted, finite = list(filter(needs_logits, segments)), list[Array]()
         if results.hidden is not None:
             pool, finite = runner.predict(pool, results.hidden, [segment.target for segment in predicted])

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from rwkv_jax.errors import SnapshotError, UsageError
 from rwkv_jax.model.config import Config, cache_limit
-from rwkv_jax.model.stacked import StackedState, unstacked
 from rwkv_jax.model.state import State
 from rwkv_jax.ops.attention import Cache
 
@@ -16,14 +15,14 @@ class CacheOverflowError(UsageError):
     """A text outgrew the cache while it was generated."""
 
 
-def check_room(config: Config, state: State | StackedState | None, tokens: int) -> float:
+def check_room(config: Config, state: State | None, tokens: int) -> float:
     """Refuse to read `tokens` more after `state`, a batch of one, if its cache cannot hold them.
 
     Returns the number that it could hold after those.
     """
     if (limit := cache_limit(config)) is None:
         return math.inf
-    caches = [] if state is None else list(unstacked(state).caches.values())
+    caches = [] if state is None else list(state.caches.values())
     if (needed := tokens + sum(int(jax.device_get(cache.position)[0]) for cache in caches[:1])) > limit:
         raise UsageError(_overflow(f"That makes {needed:,} tokens", limit))
     return limit - needed

@@ -191,7 +191,7 @@ def _moved(snapshot: Snapshot, move: Callable[[Any], Any]) -> Snapshot:
 
 
 def _is_on_host(snapshot: Snapshot) -> bool:
-    return isinstance(jax.tree.leaves(snapshot.state)[0], np.ndarray)
+    return isinstance(jax.tree.leaves(snapshot._held)[0], np.ndarray)
 
 
 def _to_host(arrays: Any) -> Any:

@@ -101,7 +101,8 @@ def _chores(dispatcher: Dispatcher, start: Any) -> Iterator[Callable[[], None]]:
         engine = dispatcher.new_engine(places=[place], tuning=dataclasses.replace(tuning, sizes=(size,)))
         for count in sorted({1, 3, tuning.lanes, max(size // 64, 1)}):
             ids = np.zeros(max(size // count, 1), np.int32)
-            run(engine, *(Read(ids, start, targets=ids, keep_at=[len(ids)]) for _ in range(count)))
+            starts = (dataclasses.replace(start) for _ in range(count))  # Each is loaded for itself.
+            run(engine, *(Read(ids, own, targets=ids, keep_at=[len(ids)]) for own in starts))
         run(engine, Read(ids, targets=ids, top=True), Read(np.zeros(2, np.int32), pooling=Pooling(1, 0)))
 
     def make_pools(place: Any) -> None:

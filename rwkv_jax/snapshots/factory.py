@@ -90,7 +90,7 @@ class SnapshotFactory:
             raise SnapshotError(f"{difference or 'The snapshot does not fit.'} {error}") from None
         if (fitted := fit_caches(self.model.config, found.state)) is not found.state:
             found = dataclasses.replace(found, state=fitted)
-        if found is given:
+        if found is given and not self.model.config.hybrid:  # Each use reads its cache, so it is split once.
             self._fitting.add(form)
         if not difference:
             return found

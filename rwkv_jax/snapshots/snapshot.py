@@ -73,8 +73,9 @@ class Snapshot:
 
     @property
     def _held(self) -> State | StackedState:
-        """Its state as it lies. Splitting one takes longer than reading a short text after it."""
-        return vars(self).get("_stacked") or self.state
+        """Its state, still stacked unless it is remote. Splitting takes longer than reading a short text."""
+        stacked = vars(self).get("_stacked")
+        return stacked if stacked and not stacked.is_remote else self.state
 
     def __getstate__(self) -> dict[str, Any]:
         return {"state": self.state} | vars(self)
@@ -86,7 +87,7 @@ class Snapshot:
 
     def _on_host(self) -> tuple[State, Any]:
         """Its state and logits in NumPy arrays, which nothing else refers to."""
-        state, logits = copy_to_host((self._held, self.logits))
+        state, logits = copy_to_host((vars(self).get("_stacked") or self.state, self.logits))
         return state.split() if isinstance(state, StackedState) else state, logits
 
     def _digest(self, leaves: Iterable[Any]) -> str:

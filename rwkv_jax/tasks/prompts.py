@@ -59,7 +59,8 @@ class Reader:
         """`after` must have passed `snapshots.restore`."""
         ids = as_ids(text, self.tokenizer, self.model.config.vocab_size)
         opening = int(bool(start_token) and (after is None or after.logits is None))
-        room = check_room(self.model.config, None if after is None else after._held, opening + len(ids))
+        state = after.state if after and self.model.config.hybrid else None
+        room = check_room(self.model.config, state, opening + len(ids))
         start_id, _ = special_ids(self.model.config, self.tokenizer)
         return Prompt(
             np.concatenate([[start_id], ids], dtype=np.int32) if opening else ids, opening, after, room

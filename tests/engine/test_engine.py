@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import weakref
+from unittest import mock
 
 import jax
 import numpy as np
@@ -105,6 +106,17 @@ def test_a_snapshot_that_was_followed_holds_its_state_once(model):
     assert second.state.layers
     gc.collect()
     assert stacked() is None
+
+
+def test_a_remote_snapshot_moves_once_for_all_its_steps(model, monkeypatch):
+    lm = as_on_a_gpu(rj.LanguageModel(model), sizes=(256,))
+    near, twin = lm.read([[1], [1]])
+    far = dataclasses.replace(near, state=twin._held.replace(is_remote=True))
+    texts = random_ids([200] * 3)
+    wanted = lm.score(texts, after=near).logprob
+    monkeypatch.setattr("rwkv_jax.model.stacked.uncommitted", move := mock.Mock(side_effect=lambda x: x))
+    assert_identical(lm.score(texts, after=far).logprob, wanted)
+    assert move.call_count == 1 and isinstance(far._held, rj.State)
 
 
 def test_a_few_programs_serve_mixed_calls_and_new_weights_compile_nothing():

@@ -172,7 +172,7 @@ class Encoder:
         if self.start_token and not is_predicted:
             context = np.concatenate([self._opening, context]) if len(context) else self._opening
         if self.config.hybrid and (longest := max((len(text.ids) for text in texts), default=0)):
-            check_room(self.config, start.state if start else None, len(context) + longest - 1)
+            check_room(self.config, unstacked(start.state) if start else None, len(context) + longest - 1)
         after: Start | Read | None = start
         if len(texts) > 1 and len(context) > 1:
             # Each text reads the context's last token itself, and so needs no logits from it.
