@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
 from rwkv_jax.engine.engine import Engine
 from rwkv_jax.engine.tuning import Tuning
 from rwkv_jax.errors import UsageError
@@ -48,6 +50,9 @@ def _score(
     is_by_text = any(hooks.is_by_text for hooks in all_hooks(reader.model))  # Then nothing is shared.
     for index, row in enumerate(rows):
         alike.setdefault((row.context.tobytes(), row.after, index * is_by_text), []).append(index)
+    for context, after, _ in alike:
+        if after and not context and isinstance(after.logits, jax.Array):
+            after.logits.copy_to_host_async()  # They score a first token, and each wait would add up.
     origin, documents = functools.cache(Origin.of), dict[int, Document]()
 
     def make() -> Iterator[Document]:
