@@ -18,7 +18,7 @@ from rwkv_jax.engine.stops import last_bytes, stop_table
 class SentBurst(NamedTuple):
     """A burst that the device is drawing, and whose tokens are yet to be received."""
 
-    seats: list[tuple[Decode, list[int]]]
+    seats: dict[Decode, list[int]]
     results: tuple[Array, Array, Array]
     top: Any
     is_watched: bool
@@ -79,7 +79,7 @@ class Batch:
         longest = self._runner.tuning.burst_for(size)
         self.burst, self.wants_top, self.allowed = 1 if is_watched else longest, False, {}
         orders = BurstInputs.resting(size, longest)
-        for request, rows in list(self.seats.items()):
+        for request, rows in self.seats.copy().items():
             for row in rows:
                 orders.keys[row], orders.amounts[:, row] = request.sampler.key, request.settings.amounts
                 orders.top_k[row] = min(request.settings.top_k, self._runner.vocab_size)
@@ -102,14 +102,14 @@ class Batch:
             self._set_bias(bias)
         for part in (*results, *(top or ())):
             part.copy_to_host_async()
-        return SentBurst(list(self.seats.items()), results, top, is_watched)
+        return SentBurst(self.seats.copy(), results, top, is_watched)
 
     def receive(self, burst: SentBurst) -> int:
         """Pass a burst's tokens to their requests, and return how many there were."""
         tokens, logprobs, halted = map(np.asarray, burst.results)
         counts, top = (tokens >= 0).sum(1), burst.top and Alternatives(*map(np.asarray, burst.top))
-        drawn = Drawn(tokens.tolist(), logprobs.tolist(), counts.tolist(), halted.tolist(), top)
-        for request, rows in burst.seats:
+        drawn = Drawn(tokens, logprobs, counts.tolist(), halted.tolist(), top)
+        for request, rows in burst.seats.items():
             if request in self.seats:
                 _guarded(request, request.follow, self, rows, drawn)
         self._free_ended()

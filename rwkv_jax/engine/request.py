@@ -198,10 +198,13 @@ class BurstInputs(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """For each row of the batch, the tokens of one burst with their log-probabilities."""
+    """For each row of the batch, the tokens of one burst with their log-probabilities.
 
-    tokens: list[list[int]]
-    logprobs: list[list[float]]
+    A list for each row would set off full garbage collections, during which the device runs out of work.
+    """
+
+    tokens: Int[np.ndarray, "B burst"]
+    logprobs: Float[np.ndarray, "B burst"]
     counts: list[int]
     halted: list[bool]  # At an end token, a stop token, or what may be a stop string.
     top: Alternatives | None  # For the first token.

@@ -100,7 +100,8 @@ class Sample(Decode):
     def follow(self, batch: Batch, rows: list[int], drawn: Drawn) -> None:
         (row,), draft = rows, self.draft
         count = drawn.counts[row]
-        for token, logprob in zip(drawn.tokens[row][:count], drawn.logprobs[row], strict=False):
+        tokens, logprobs = drawn.tokens[row, :count].tolist(), drawn.logprobs[row].tolist()
+        for token, logprob in zip(tokens, logprobs, strict=False):
             draft.add(token, logprob)
         if self._top and drawn.top and count:
             logprobs, ids = (part[row, : self._top].tolist() for part in drawn.top)
