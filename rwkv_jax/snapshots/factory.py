@@ -90,7 +90,8 @@ class SnapshotFactory:
             raise SnapshotError(f"{difference or 'The snapshot does not fit.'} {error}") from None
         if (fitted := fit_caches(self.model.config, found.state)) is not found.state:
             found = dataclasses.replace(found, state=fitted)
-        if found is given and not self.model.config.hybrid:  # Each use reads its cache, so it is split once.
+        # A hybrid's always comes this way, which splits it for good: every use looks into its cache.
+        if found is given and not self.model.config.hybrid:
             self._fitting.add(form)
         if not difference:
             return found

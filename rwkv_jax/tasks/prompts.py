@@ -128,7 +128,7 @@ class Reader:
 
 
 @contextlib.contextmanager
-def naming_parents(prompts: Iterable[Prompt]) -> Iterator[None]:
+def finding_parent_ids(prompts: Iterable[Prompt]) -> Iterator[None]:
     """Meanwhile, work out the ids of the snapshots that these follow. Each is a digest of a whole state."""
     parents = dict.fromkeys(each.after for each in prompts if each.after and "id" not in vars(each.after))
     threads = ThreadPoolExecutor(4, "rwkv-jax id")
@@ -136,7 +136,7 @@ def naming_parents(prompts: Iterable[Prompt]) -> Iterator[None]:
         for parent in parents:
             threads.submit(getattr, parent, "id")  # If it fails, so does the caller's own use of it.
         yield
-        threads.shutdown()
+        threads.shutdown()  # Only after an error are those that are left given up.
     finally:
         threads.shutdown(cancel_futures=True)
 

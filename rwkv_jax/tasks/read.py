@@ -15,7 +15,7 @@ from rwkv_jax.engine.request import Read, Start
 from rwkv_jax.snapshots.factory import own_metadata
 from rwkv_jax.snapshots.snapshot import Snapshot
 from rwkv_jax.tasks.positions import with_metadata, with_positions
-from rwkv_jax.tasks.prompts import Prompt, Reader, naming_parents
+from rwkv_jax.tasks.prompts import Prompt, Reader, finding_parent_ids
 from rwkv_jax.tasks.running import InOrder, finish, warn_of_failures
 
 # Texts are begun ahead of the oldest so as to fill steps, up to this much state and this many tokens.
@@ -161,7 +161,7 @@ def read_texts(
     """What `LanguageModel.read` returns."""
     check_cache(cache)
     metadata = own_metadata(metadata)
-    with naming_parents(prompts := reader.prompts(texts, after, start_token)):
+    with finding_parent_ids(prompts := reader.prompts(texts, after, start_token)):
         ends = read_all(reader, prompts, cache)
     warn_of_failures([end.is_finite for end in ends])
     return [reader.snapshot(end.prompt, end.read, end.start, metadata=own_metadata(metadata)) for end in ends]

@@ -18,7 +18,7 @@ from rwkv_jax.tasks.generate.seeds import row_seeds
 from rwkv_jax.tasks.generate.settings import STEPS_CHECKED, row_settings
 from rwkv_jax.tasks.generate.streams import Stream
 from rwkv_jax.tasks.inspect.patches import patched_reader
-from rwkv_jax.tasks.prompts import Reader, naming_parents
+from rwkv_jax.tasks.prompts import Reader, finding_parent_ids
 from rwkv_jax.tasks.read import Reading, shared_openings
 from rwkv_jax.tasks.running import warn_of_failures
 
@@ -88,7 +88,7 @@ class Call:
         engine, spared = Engine(self._reader.replicas, begin(), batch_sizes=[size]), 0
         total = sum(len(prompt.ids) for prompt in self._prompts)
         total += max(n, self._beams) * sum(settings.max_tokens for settings in self._settings)
-        parents = naming_parents(self._prompts if self._keeping.snapshot else ())
+        parents = finding_parent_ids(self._prompts if self._keeping.snapshot else ())
         with parents, TokenBar("Searching" if self._beams > 1 else "Generating") as bar:
             while engine.step() or running:
                 for request in running:
