@@ -1,7 +1,7 @@
 """A step's segments as the arrays that its programs take."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -9,7 +9,7 @@ from jaxtyping import Int
 from rwkv_jax.engine.request import Read
 from rwkv_jax.engine.scheduler import Segment, Step
 from rwkv_jax.model.texts import NO_IDS, Ids
-from rwkv_jax.ops.segments import NO_SLOT, Segments
+from rwkv_jax.ops.segments import Segments, arrange
 
 _FEWEST_TAPPED = 256
 
@@ -34,20 +34,13 @@ def lay_out(
     """The layout, and the edges between the segments' rows of the step's scores or tapped values."""
     requests, begins, ends, sources, targets, _ = zip(*step.segments, strict=True)
     lengths = np.subtract(ends, begins)
-    offsets = np.cumsum(widths := lengths + -lengths % align) - widths
+    segments, offsets = arrange(lengths, sources, targets, step.size, align, tile)
     stops, filled = offsets + lengths, _runs(offsets, lengths)
     tokens, owners = np.zeros((2, 1, step.size), np.int32)
     tokens[0, filled] = np.concatenate([request.ids[begin:end] for request, begin, end, *_ in step.segments])
     if has_owners:
         owners[0, filled] = np.repeat([request.owner for request in requests], lengths)
 
-    table = np.array([[0], [0], [0], [NO_SLOT]], np.int32).repeat(step.size // align, 1)
-    table[:, : len(lengths)] = np.array([offsets, lengths, sources, targets])[
-        :, np.argsort(-lengths, kind="stable")
-    ]
-    marks: Any = np.full((2, 1, step.size), NO_SLOT, np.int32)
-    marks[0, 0, offsets], marks[1, 0, stops - 1] = sources, targets
-    segments = Segments(table, *marks, tile)  # type: ignore[arg-type, call-arg]
     places = None
     if any(map(needs_logits, step.segments)):
         # The spare last place takes the segments that end in no slot.

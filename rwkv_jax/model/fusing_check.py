@@ -18,7 +18,7 @@ from rwkv_jax.model.projections import is_projection
 from rwkv_jax.model.quantized import Fp8Rows, is_quantized
 from rwkv_jax.model.split_state import in_form
 from rwkv_jax.model.state import State
-from rwkv_jax.ops.segments import BAND, NO_SLOT, Segments
+from rwkv_jax.ops.segments import BAND, NO_SLOT, Segments, arrange
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7.check import relative_error
 from rwkv_jax.ops.wkv7.inputs import CHUNK
@@ -76,7 +76,7 @@ def make_trial(layer: Block, rows: int, length: int) -> Trial:
             return like
         return random(like, 0.2, 0.5) if like.ndim == 1 else random(like, 1 / math.sqrt(max(like.shape)))
 
-    span, counted = _two_segments(length) if length > 1 else _few_tokens(rows)
+    span, counted = _few_segments(length) if length > 1 else _few_tokens(rows)
     state = jax.eval_shape(lambda: layer.att.empty_state(3 if length > 1 else rows))
     stream = jax.ShapeDtypeStruct((*counted.shape, state.att_shift.shape[1]), jnp.bfloat16)
     layer = jax.tree.map(weight, layer, is_leaf=is_quantized)
@@ -93,16 +93,12 @@ def _few_tokens(rows: int) -> tuple[Any, Any]:
     return Span(is_fed, None), is_fed
 
 
-def _two_segments(size: int) -> tuple[Any, Any]:
-    """Both end within a chunk, and the second's passes the end of the row."""
-    table: Any = np.array([[0], [0], [0], [NO_SLOT]], np.int32).repeat(size // BAND, 1)
-    table[:, :2] = [0, size - 48], [size - 53, 45], [0, 1], [0, 2]
-    marks: Any = np.full((2, 1, size), NO_SLOT, np.int32)
-    counted = np.zeros((1, size), bool)
-    for offset, length, source, target in table[:, :2].T:
-        marks[0, 0, offset], marks[1, 0, offset + length - 1] = source, target
-        counted[0, offset : offset + length] = True
-    return Segments(table, marks[0], marks[1], (2, CHUNK)), counted
+def _few_segments(size: int) -> tuple[Any, Any]:
+    """All end within a chunk. The last two are a bundle, whose chunk passes the end of the row."""
+    lengths = size - 61, 21, 13, 11
+    segments, offsets = arrange(lengths, [0, 1, 1, 1], [0, 2, NO_SLOT, NO_SLOT], size, BAND, (2, CHUNK))
+    within = np.arange(size) - offsets[:, None]
+    return segments, ((within >= 0) & (within < np.array(lengths)[:, None])).any(0, keepdims=True)
 
 
 _jit = functools.partial(jax.jit, compiler_options=devices.COMPILER_OPTIONS)

@@ -71,8 +71,8 @@ def token_shift(
     previous = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (1, -1, 0), (0, 0, 0)])
     if isinstance(span, Segments):
         offsets, counts, _, targets = span.table
-        carried = last[jnp.maximum(span.sources, 0)].astype(x.dtype)
-        previous = jnp.where(span.sources[..., None] >= 0, carried, previous)
+        sources = span.slots[:1]
+        previous = jnp.where(sources[..., None] >= 0, last[jnp.maximum(sources, 0)].astype(x.dtype), previous)
         return previous, set_slots(last, targets, x[0, offsets + counts - 1])
     previous = jnp.where(jnp.arange(x.shape[1])[:, None] == 0, last[:, None].astype(x.dtype), previous)
     if span.starts is not None:

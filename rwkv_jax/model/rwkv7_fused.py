@@ -102,20 +102,20 @@ def run_block(
     layer: Block, x: Stream, first_v: Stream | None, state: BlockState, segments: Segments
 ) -> tuple[Stream, Stream, BlockState]:
     """A prepared layer, on segments. What it hands on is its own values."""
-    att, ffn, chain, slots = layer.att, layer.ffn, Chain(), (segments.sources[0], segments.targets[0])
+    att, ffn, chain, slots = layer.att, layer.ffn, Chain(), segments.slots
     x, first_v = x[0], jnp.zeros_like(x[0]) if first_v is None else first_v[0]
     # In float8, the values' blend is made twice, since a low-rank map takes it unrounded.
     shares = _shares(att) + [att.mix_v] * products.takes_float8(att.value)
     in_float8 = [products.takes_float8(matrix) for matrix in (att.receptance, att.key, att.value)]
     in_float8 += [False] * len(shares[3:])
-    blends, att_shift = mixes(_shifted(x, layer.att_norm, state.att_shift), shares, in_float8, *slots)
+    blends, att_shift = mixes(_shifted(x, layer.att_norm, state.att_shift), shares, in_float8, slots)
     projected = _project(att, blends, first_v, functools.partial(products.multiply_all, chain))
     projected = Projected(*products.finish(chain, projected))
     y, wkv = head_sequence(projected, _channels(att), att.epsilon, state.wkv, segments)
     x = products.added(chain, x, att.output, products.input_of(chain, att.output, y))
 
     source = _shifted(x, layer.ffn_norm, state.ffn_shift)
-    (xk,), ffn_shift = mixes(source, [ffn.mix], [products.takes_float8(ffn.key)], *slots)
+    (xk,), ffn_shift = mixes(source, [ffn.mix], [products.takes_float8(ffn.key)], slots)
     hidden = products.input_of(chain, ffn.value, Product(ffn.key, xk, then=_squared_relu))
     x = products.added(chain, x, ffn.value, hidden)
     return x[None], projected.v[None], BlockState(att_shift, wkv, ffn_shift)

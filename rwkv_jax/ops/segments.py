@@ -8,14 +8,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Int
+from numpy.typing import ArrayLike
 
 from rwkv_jax.ops.span import Span
+from rwkv_jax.ops.wkv7.inputs import CHUNK
 
 NO_SLOT = -1
 BAND = 8  # The fused kernels need each segment to begin at a multiple of this.
+_SPARE = np.array([[0], [0], [0], [NO_SLOT]], np.int32)
 
 Tokens = tuple[Array, ...]  # Each leads with [B, T].
 
@@ -26,13 +30,38 @@ class Segments(struct.PyTreeNode):
     No segment ends in a slot that another starts from. Tokens outside every segment give any result.
     """
 
-    # A column for each, longest first: its offset, its length, the slot that it starts from, and the slot
-    # that it ends in or `NO_SLOT`. Spare columns have a length of 0.
+    # A column for each, in the order of the row: its offset, its length, the slot that it starts from, and
+    # the slot that it ends in or `NO_SLOT`. Spare columns have a length of 0.
     table: Int[Array, "4 S"]
-    sources: Int[Array, "1 N"]  # The same slots at each one's first token, and `NO_SLOT` elsewhere.
-    targets: Int[Array, "1 N"]  # And at its last.
+    # The first column of each bundle, and how many it has. A bundle is one segment, or several that fit in a
+    # chunk together, take the same room, start from the same slot and end in none.
+    bundles: Int[Array, "2 S"]
+    slots: Int[Array, "2 N"]  # At each one's first token its source, at its last its target, else `NO_SLOT`.
     # The rows and tokens that a recurrence takes at once.
     tile: tuple[int, int] = struct.field(pytree_node=False)
+
+
+def arrange(
+    lengths: ArrayLike, sources: ArrayLike, targets: ArrayLike, size: int, align: int, tile: tuple[int, int]
+) -> tuple[Segments, Int[np.ndarray, " S"]]:
+    """Lay segments in a row of `size`, the longest first and like ones together. Also gives their offsets."""
+    lengths, sources, targets = given = np.array([lengths, sources, targets])
+    kinds = np.array([sources, targets, -lengths // align])
+    order = np.lexsort(kinds)
+    kinds, count = kinds[:, order], len(order)
+    widths, offsets = -align * kinds[2], np.empty_like(order)
+    offsets[order] = np.cumsum(widths) - widths
+
+    table, bundles = _SPARE.repeat(size // align, 1), np.zeros((2, size // align), np.int32)
+    table[0, :count], table[1:, :count] = offsets[order], given[:, order]
+    columns = np.arange(count)
+    first_alike = np.maximum.accumulate(columns * (kinds != kinds[:, columns - 1]).any(0))
+    (firsts,) = np.nonzero((columns - first_alike) % np.maximum(CHUNK // widths, 1) == 0)
+    bundles[:, : len(firsts)] = firsts, np.diff(firsts, append=count)
+
+    slots = np.full((2, size), NO_SLOT, np.int32)
+    slots[0, offsets], slots[1, offsets + lengths - 1] = sources, targets
+    return Segments(table, bundles, slots, tile), offsets  # type: ignore[arg-type, call-arg]
 
 
 def set_slots(pool: Array, slots: Int[Array, "..."], values: Array) -> Array:
@@ -66,11 +95,10 @@ def over_segments(
             return set_slots(carry[0], at, y), state
 
         y, pool = carry
-        y, state = lax.fori_loop(0, -(-group[1, 0] // length), each_tile, (y, starting(group, pool)))
+        y, state = lax.fori_loop(0, -(-group[1].max() // length), each_tile, (y, starting(group, pool)))
         return y, jax.tree.map(lambda leaf, new: set_slots(leaf, group[3], new), pool, state)
 
-    spare = jnp.array([[0], [0], [0], [NO_SLOT]], jnp.int32).repeat(-span.table.shape[1] % rows, 1)
-    table = jnp.concatenate([span.table, spare], 1)
+    table = jnp.concatenate([span.table, _SPARE.repeat(-span.table.shape[1] % rows, 1)], 1)
     like = jax.eval_shape(lambda group: tile(group, 0, starting(group, pool))[1], table[:, :rows])
     empty = jnp.zeros((size, *like.shape[2:]), like.dtype)
     y, pool = lax.fori_loop(0, -(-(table[1] > 0).sum() // rows), each_group, (empty, pool))

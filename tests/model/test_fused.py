@@ -16,7 +16,7 @@ from rwkv_jax.model.init import random_model
 from rwkv_jax.model.projections import Dense
 from rwkv_jax.model.quantizing import quantize_matrix
 from rwkv_jax.model.rwkv7 import ChannelMix
-from rwkv_jax.ops.segments import Segments
+from rwkv_jax.ops.segments import arrange
 from rwkv_jax.ops.span import Span
 from rwkv_jax.ops.wkv7 import parts
 from tests.checks import assert_identical, numbers, random_ids, relative_error
@@ -81,32 +81,31 @@ def compare_steps(model, layers, fed):
     return states
 
 
-def compare_segments(model, layer, size, lanes, columns):
-    """Each segment against the plain block on it alone. All other tokens are NaN."""
-    x, first_v, pool = (
-        np.full((1, size, 256), np.nan, jnp.bfloat16),
-        normal(1, 1, size, 256),
-        random_state(model, 5),
-    )
-    table, marks = np.zeros((4, size // 8), np.int32), np.full((2, 1, size), -1, np.int32)
-    table[:, : len(columns)] = np.array(columns).T
-    for offset, length, source, target in columns:
+def compare_segments(model, layer, size, lanes, columns, *, around=np.nan, spoilt=()):
+    """Each segment against the plain block on it alone. Other tokens are `around`, and `spoilt` ones NaN."""
+    x, first_v = np.full((1, size, 256), around, jnp.bfloat16), normal(1, 1, size, 256)
+    pool, (segments, offsets) = random_state(model, 5), arrange(*np.transpose(columns), size, 8, (lanes, 64))
+    for offset, (length, *_) in zip(offsets, columns, strict=True):
         x[0, offset : offset + length] = normal(offset, length, 256)
-        marks[0, 0, offset], marks[1, 0, offset + length - 1] = source, target
-    y, _, after = run_fused(layer, x, first_v, pool, Segments(table, *marks, (lanes, 64)))
+    x[0, list(spoilt)] = np.nan
+    y, _, after = run_fused(layer, x, first_v, pool, segments)
 
     def slot(state, index):
         return jax.tree.map(lambda leaf: leaf[index][None], state)
 
-    for offset, length, source, target in columns:
+    for offset, (length, source, target) in zip(offsets, columns, strict=True):
         own = np.s_[:, offset : offset + length]
         given = x[own].astype(np.float32), first_v[own], slot(pool, source), Span(None, None)
         wanted, _, exact = run_block(layer, *given, "rnn")
+        if np.isnan(wanted).any():
+            assert np.isnan(y[own][0, -1]).all()
+            continue
         assert_rounded(y[own], wanted)
         if target >= 0:
             assert_rounded(slot(after, target), exact)
-    for index in set(range(5)) - {column[3] for column in columns}:
+    for index in set(range(5)) - {target for *_, target in columns}:
         assert_identical(slot(after, index), slot(pool, index))
+    return segments.bundles[1][segments.bundles[1] > 0].tolist()
 
 
 def test_a_step_is_the_plain_one_and_leaves_resting_rows_alone(wide):
@@ -145,15 +144,21 @@ def test_a_step_with_states_that_lag_is_the_plain_one(wide, monkeypatch):
 
 
 def test_segments_with_an_adapter_are_the_plain_block_on_each_alone(wide):
-    columns = [(16, 75, 1, 1), (0, 11, 2, 3), (112, 9, 2, -1), (96, 1, 0, 4)]
+    columns = [(11, 2, 3), (75, 1, 1), (9, 2, -1), (1, 0, 4)]
     some = adapted(wide, matrices=["att.receptance", "att.value", "att.output", "ffn.*"])
     compare_segments(wide, some.layers[1], 128, 3, columns)
+
+
+def test_segments_in_one_chunk_each_start_from_their_state_and_keep_their_nan(wide):
+    columns = [(3, 2, -1), (17, 1, -1), (8, 2, -1), (24, 1, -1), (1, 2, -1), (7, 3, -1), (6, 3, -1)]
+    # The NaN is in the middle of the last but one.
+    assert compare_segments(wide, wide.layers[1], 128, 2, columns, around=1, spoilt=[74]) == [2, 3, 2]
 
 
 def test_a_lone_segment_in_parts_is_the_plain_one(wide, monkeypatch):
     monkeypatch.setattr(parts, "_FEWEST", 2)
     monkeypatch.setattr(parts, "_SHORTEST", 128)
-    compare_segments(wide, wide.layers[1], 256, 1, [(0, 230, 1, 2)])
+    compare_segments(wide, wide.layers[1], 256, 1, [(230, 1, 2)])
 
 
 def test_reading_in_float8_is_as_near_to_the_plain_block_as_its_own_rounding(wide):
@@ -204,6 +209,10 @@ def test_whole_batches_and_long_texts_are_the_plain_models(wide, has_adapter):
     for batch in (texts, random_ids([4500])):
         got, wanted = (np.concatenate(each.score(batch).token_logprobs) for each in (lm, plain))
         assert relative_error(got, wanted) < ROUNDING
+    short = random_ids([*range(1, 36)] * 6)
+    got = lm.score(short, after=lm.read(texts[9])).token_logprobs
+    for own, wanted in zip(got, plain.score(short, contexts=texts[9]).token_logprobs, strict=True):
+        assert relative_error(own, wanted) < ROUNDING
 
 
 def test_kernels_that_fail_to_compile_warn_once_and_leave_the_plain_blocks(monkeypatch):

@@ -17,7 +17,7 @@ from rwkv_jax.model.projections import Dense
 from rwkv_jax.model.quantized import Fp8Rows
 from rwkv_jax.model.quantizing import quantize_matrix
 from rwkv_jax.ops.fused import halves
-from rwkv_jax.ops.segments import Segments
+from rwkv_jax.ops.segments import arrange
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
 
@@ -47,12 +47,8 @@ def state_of(model, rows):
 
 
 def reading(model, size, lanes, layer=1):
-    blocks, x, slots = (
-        fusing.fused_blocks(),
-        like(1, size, model.config.width),
-        like(1, size, dtype=jnp.int32),
-    )
-    segments = Segments(like(4, size // 8, dtype=jnp.int32), slots, slots, (lanes, 64))
+    blocks, x = fusing.fused_blocks(), like(1, size, model.config.width)
+    segments, _ = arrange([size], [0], [1], size, 8, (lanes, 64))
 
     def run(layers, *rest):
         return blocks.run_block(blocks.prepare(layers)[layer], *rest)

@@ -14,7 +14,7 @@ import pytest
 import rwkv_jax as rj
 from rwkv_jax import devices
 from rwkv_jax.engine import programs
-from rwkv_jax.ops.segments import Segments
+from rwkv_jax.ops.segments import arrange
 from rwkv_jax.training.batches import Batch
 from rwkv_jax.training.optimizer import make_optimizer, schedule
 from rwkv_jax.training.settings import OptimizerTable
@@ -112,7 +112,7 @@ def abstract(size, layers, **dtypes):
 @pytest.mark.parametrize("size", ["0.1b", "1.5b", "7.2b"])
 def test_the_scorer_lowers_at_the_released_shapes(tpu, size):
     model, tokens = abstract(size, 2)[0], jax.ShapeDtypeStruct((1, 16384), jnp.int32)
-    segments = Segments(jax.ShapeDtypeStruct((4, 16384), jnp.int32), tokens, tokens, (8, 1024))
+    segments, _ = arrange([16384], [0], [1], 16384, 1, (8, 1024))
     ends, states = (
         model.replace(layers=()),
         jax.eval_shape(lambda model: rj.init_state(model, 16), model).layers,

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,6 +25,11 @@ from rwkv_jax.ops.wkv7.modes import is_portable
 from rwkv_jax.ops.wkv7.parts import Goal, count_parts, in_parts
 
 _BANDS = CHUNK // BAND  # Half of a wide tile is contiguous only a band of rows at a time.
+# Where each token's segment begins in its chunk: for a bundle of one, and then by the bands that each takes.
+_BEGINS = np.array(
+    [[-1] * CHUNK, *(np.arange(CHUNK) // width * width for width in range(BAND, CHUNK // 2 + 1, BAND))],
+    np.int32,
+)
 # The state does not depend on r or the gate, and its scale not on the values.
 _UNUSED = {"outputs": [], "shift": ["r", "gate"], "scale": ["r", "gate", "v", "residual", "first_v"]}
 
@@ -33,7 +39,7 @@ def head_sequence(
 ) -> tuple[Float[Array, "T D"], Matrix]:
     """What the output projection reads, and the pool of states.
 
-    Each head has a program for each row of the tile, and those take the segments in turn. A tile of one row
+    Each head has a program for each row of the tile, and those take the bundles in turn. A tile of one row
     is for a lone segment, which is cut into parts that run side by side. `x.r` and `x.k` may be `Sums`.
     """
     (size, width), lanes = x.v.shape, segments.tile[0]
@@ -42,26 +48,27 @@ def head_sequence(
     # A segment's last chunk may pass the end.
     scales = {name: (jnp.pad(entry.scales[0], (0, CHUNK)), entry.scales[1]) for name, entry in sums.items()}
 
-    def run(table: Array, lanes: int, goal: Goal, states: Matrix) -> list[Array]:
+    def run(table: Array, bundles: Array, lanes: int, goal: Goal, states: Matrix) -> list[Array]:
         used = x._replace(**dict.fromkeys(_UNUSED[goal]))
         copies = len(jax.tree.leaves(used._replace(gate=None, first_v=None))) + _BANDS * (
             used.first_v is not None
         )
         body = functools.update_wrapper(functools.partial(_wkv7_fused, goal, epsilon, lanes), _wkv7_fused)
-        held, count = jax.new_ref(states), (table[1] > 0).sum(keepdims=True, dtype=jnp.int32)
+        held, count = jax.new_ref(states), (bundles[1] > 0).sum(keepdims=True, dtype=jnp.int32)
         outputs = [x.r] if goal == "outputs" else []
         grid, scratch = {"lane": lanes, "head": width // N}, [*scratch_for(copies), plgpu.Barrier()]
         launch = kernel(body, outputs, grid, scratch, sums=1024 if is_portable() else 2048)
-        made = launch(used, scales, weights, table, count, jnp.full(CHUNK, -1, jnp.int32), held)
+        made = launch(used, scales, weights, table, bundles, count, jnp.asarray(_BEGINS), held)
         return [jax.freeze(held), *made]
 
     if lanes > 1 or (parts := count_parts(width // N, size)) == 1 or size % (parts * CHUNK):
-        pool, y = run(segments.table, lanes, "outputs", pool)
+        pool, y = run(segments.table, segments.bundles, lanes, "outputs", pool)
         return y, pool
     _, length, source, target = segments.table[:, :1]
     own, each = jnp.arange(parts, dtype=jnp.int32), size // parts
     table = jnp.stack([own * each, jnp.clip(length - own * each, 0, each), own, own])
-    state, (y,) = in_parts(functools.partial(run, table, parts), pool[source], parts)
+    bundles = jnp.stack([own, jnp.minimum(table[1], 1)])
+    state, (y,) = in_parts(functools.partial(run, table, bundles, parts), pool[source], parts)
     return y, set_slots(pool, target, state)
 
 
@@ -73,6 +80,7 @@ def _wkv7_fused(
     scales: dict[str, tuple[Ref, Ref]],
     weights: Channels,
     table: Ref,
+    bundles: Ref,
     count: Ref,
     begins: Ref,
     pool: Ref,
@@ -81,17 +89,31 @@ def _wkv7_fused(
 ) -> None:
     lane, head = lax.axis_index("lane"), lax.axis_index("head")
 
-    @pl.loop(0, lax.div(count[0] - lane + lanes - 1, lanes))
-    def each_segment(turn: Array) -> None:
-        offset, length, source, target = (table[row, turn * lanes + lane] for row in range(4))
+    def read(first: Array, members: Array) -> Array:
+        """Read these columns together, and return the next that is to be read."""
+        offset, length, source, target = (table[row, first] for row in range(4))
+        bands = lax.div(length + BAND - 1, BAND)
+        length = (members - 1) * bands * BAND + table[1, first + members - 1]
+        own = begins.at[jnp.where(members > 1, bands, 0)]
         state = load(pool.at[source, head], tiles.TILE)
-        state = _walk(goal, epsilon, x, scales, weights, begins, outputs, offset, length, state, *scratch)
+        state = _walk(goal, epsilon, x, scales, weights, own, outputs, offset, length, state, *scratch)
 
         @pl.when(target >= 0)
         def keep() -> None:
             pool[target, head] = state
 
+        # A mask's zero times NaN is NaN, so a bundle that has one is read again, a segment at a time.
+        done = lax.cond(
+            members > 1, lambda: jnp.where(jnp.abs(state.sum(1).sum()) < jnp.inf, members, 0), lambda: 1
+        )
+        pl.when(done == 0)(tiles.await_sent)
         tiles.commit()  # The next segment's copies must not overtake this one's reads.
+        return first + done
+
+    @pl.loop(0, lax.div(count[0] - lane + lanes - 1, lanes))
+    def each_bundle(turn: Array) -> None:
+        first, members = (bundles[row, turn * lanes + lane] for row in range(2))
+        lax.while_loop(lambda c: c[0] < first + members, lambda c: (read(*c), 1), (first, members))
 
     tiles.await_sent()
 
@@ -109,7 +131,7 @@ def _walk(
     state: Array,
     *rest: Ref,
 ) -> Array:
-    """One head's state after one segment. Its last chunk reads on into the next, and masks that out."""
+    """One head's state after one bundle. Its last chunk reads on into the next, and masks that out."""
     scratch, gated = Scratch(*rest[:-1]), rest[-1]
     chunks, first_band = lax.div(length + CHUNK - 1, CHUNK), lax.div(offset, BAND)
 
@@ -209,7 +231,7 @@ def _walk(
 
             return send
 
-        return advance(scratch, chunk, s, goal, scaled, solved)
+        return advance(scratch, chunk, s, goal, scaled, solved, all_read_state=True)
 
     fetch_early(0)
     fetch_late(0)

@@ -61,26 +61,21 @@ def keep_newest(now: Array, slot: Array, newest: Ref) -> None:
 
 
 def mixes(
-    source: Shifted,
-    shares: Sequence[Vector],
-    in_float8: Sequence[bool],
-    sources: Int[Array, " M"],
-    targets: Int[Array, " M"],
+    source: Shifted, shares: Sequence[Vector], in_float8: Sequence[bool], slots: Int[Array, "2 M"]
 ) -> tuple[list[Tokens | Float8], Float[Array, "slots D"]]:
     """The normed tokens, each moved toward its predecessor by each share; and the next `last`.
 
-    `sources` and `targets` are as in `Segments`. A program takes one band, so only its first token can
-    begin a segment.
+    `slots` are as in `Segments`. A program takes one band, so only its first token can begin a segment.
     """
     length, width = source.x.shape
 
     def norm_and_shift(
-        source: Shifted, shares: list[Ref], sources: Ref, targets: Ref, newest: Ref, blends: list[Ref]
+        source: Shifted, shares: list[Ref], slots: Ref, newest: Ref, blends: list[Ref]
     ) -> None:
         first = lax.axis_index("band") * BAND
 
         def step(at: Array, previous: Array, token: Array) -> tuple[Array, Array]:
-            following, slot = source.token(jnp.minimum(at + 1, length - 1)), targets[at]
+            following, slot = source.token(jnp.minimum(at + 1, length - 1)), slots[1, at]
             amounts = [load(share, flat(width)) for share in shares]
             now = source.norm()(token)
             for amount, blend in zip(amounts, blends, strict=True):
@@ -88,14 +83,14 @@ def mixes(
             keep_newest(now, slot, newest)
             return now, following
 
-        token, slot, before = source.token(first), sources[first], source.token(jnp.maximum(first - 1, 0))
+        token, slot, before = source.token(first), slots[0, first], source.token(jnp.maximum(first - 1, 0))
         previous = jnp.where(slot >= 0, source.previous(jnp.maximum(slot, 0)), source.norm()(before))
         lax.fori_loop(0, BAND, lambda index, carry: step(first + index, *carry), (previous, token))
 
     newest = jax.new_ref(source.last)
     blends = [Float8.like(source.x) if is_rounded else source.x for is_rounded in in_float8]
     run = kernel(norm_and_shift, blends, {"band": length // BAND})
-    return run(source, list(shares), sources, targets, newest), jax.freeze(newest)
+    return run(source, list(shares), slots, newest), jax.freeze(newest)
 
 
 def step_mixes(

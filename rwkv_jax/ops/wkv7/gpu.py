@@ -119,11 +119,14 @@ def advance(
     goal: Goal,
     scaled: Callable[[], None],
     solved: Callable[[], Callable[[Array, Ref], None]],
+    *,
+    all_read_state: bool = False,
 ) -> Array:
     """The state after a chunk whose inputs have arrived.
 
     `scaled` is called when the early inputs are free. `solved` is called when registers are, and gives a
-    function that sends y out through a tile of shared memory.
+    function that sends y out through a tile of shared memory. With `all_read_state`, every document in the
+    chunk starts from `s`, and not just one that began before it.
     """
     r_in, log_w, k_in, v, a_in, b_in = scratch.inputs(chunk)
     begin = plgpu.load(scratch.begins, layout=tiles.BY_ROW, optimized=False)
@@ -144,13 +147,16 @@ def advance(
     publish((b, read(b_in) * undo), (k, read(k_in) * undo), (s_shared, s))
     scaled()
 
+    def from_before(by_state: Array) -> Array:
+        return by_state if all_read_state else by_state * across(number(begin < 0, F32))
+
     def meet_keys(query: Array, mask: Array) -> tuple[Array, Array, Array]:
         """The query against b and k within its document, and against the state if that came before."""
         if is_portable():  # Its products do not wait for each other, and three small ones spill less.
             by_b, by_k = (product((query, transposed(key))).astype(BF16) * mask for key in (b, k))
-            return by_b, by_k, product((query, transposed(s_shared))) * across(number(begin < 0, F32))
+            return by_b, by_k, from_before(product((query, transposed(s_shared))))
         met = product((query, transposed(keys)))
-        from_state = met[:, 2 * N :] * across(number(begin < 0, F32))
+        from_state = from_before(met[:, 2 * N :])
         return met[:, :N].astype(BF16) * mask, met[:, N : 2 * N].astype(BF16) * mask, from_state
 
     ab, ak, from_state = meet_keys(a, tiles.columns_between(begin, row + zero))
