@@ -71,13 +71,14 @@ def _blocks(layers: Any, x: Array, shared: Any, states: Any, span: Span | Segmen
 
 @functools.partial(_jit, static_argnames="mode", donate_argnames="states")
 def begin(ends: Model, tokens: Array, layers: Any, states: Any, segments: Segments, *, mode: str) -> Any:
-    """The embedding and any first layers. `ends` is the model without its layers."""
+    """The embedding and any first layers. `ends` is the model without its layers.
+
+    The segments come back too, so that later calls find them on the device.
+    """
     x = embed(ends, tokens)
-    return (
-        _blocks(layers, x, _opening(layers, tokens, mode), states, segments, mode)
-        if layers
-        else (x, jnp.zeros_like(x), ())
-    )
+    if not layers:
+        return x, jnp.zeros_like(x), (), segments
+    return *_blocks(layers, x, _opening(layers, tokens, mode), states, segments, mode), segments
 
 
 # A product adds to the stream in place, so one that is not donated would be copied first.

@@ -36,7 +36,8 @@ from rwkv_jax.text import Tokenizer
 
 GROUP = 16  # The slots that one call copies or predicts for.
 _FUSED_LANES = 32
-_SHORTEST_IN_PARTS, _MOST_IN_TWO_CALLS = 4096, 1152  # Tokens in a fused step.
+_SHORTEST_IN_PARTS, _MOST_IN_FEW_CALLS = 4096, 1152  # Tokens in a fused step.
+_FEW_CALLS = 3
 _MOST_BESIDE_A_POOL = 256  # Rows. More need an idle pool's memory, and take far longer than making it again.
 _ONE_ROW = "decoding one row"
 _SKIPPING_SHARE = 1 / 8  # Of the memory beside the weights, for the copy that speeds up one row.
@@ -216,11 +217,12 @@ class Runner:
             tapped = []
             if layout.owners is not None:
                 ends, model = with_owners(ends, layout.owners), with_owners(model, layout.owners)
-            segments = segments if len(cuts) <= 3 else self.place(segments)  # Then it is sent only once.
             for low, count in itertools.pairwise(cuts):
                 part = model.layers[low:count], tuple(states[low:count]), segments
                 if x is None:
-                    x, shared, states[low:count] = call(programs.begin, ends, tokens, *part, mode=mode)
+                    x, shared, states[low:count], segments = call(
+                        programs.begin, ends, tokens, *part, mode=mode
+                    )
                 else:
                     x, made, states[low:count] = call(programs.go_on, x, shared, *part, mode=mode)
                     if made is not None and (mode != FUSED or shared is None or not low):
@@ -276,12 +278,12 @@ class Runner:
         if mode != FUSED:
             return list(range(layout.depth + 1))
         if (
-            layout.tokens.shape[1] <= _MOST_IN_TWO_CALLS
+            layout.tokens.shape[1] <= _MOST_IN_FEW_CALLS
             and set(layout.pooled) <= {self.depth}
             and not layout.taps
         ):
-            # Calls would take longer than the layers do. The second is sent while the first runs.
-            return sorted({0, self.depth // 3, self.depth})
+            # A call for each layer would take longer than the layer does. All but the first share a program.
+            return [0, *range(self.depth, 0, -self.depth // _FEW_CALLS)[::-1]]
         # The fused first layer is like the rest, and shares their program.
         return [0, *range(layout.depth + 1)]
 

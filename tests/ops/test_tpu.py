@@ -118,7 +118,7 @@ def test_the_scorer_lowers_at_the_released_shapes(tpu, size):
         jax.eval_shape(lambda model: rj.init_state(model, 16), model).layers,
     )
     first = programs.begin.trace(ends, tokens, model.layers[:1], states[:1], segments, mode="auto")
-    x, shared, _ = first.out_info
+    x, shared, *_ = first.out_info
     later = programs.go_on.trace(x, shared, model.layers[1:], states[1:], segments, mode="auto")
     scores = programs.score.trace(
         ends, x, jax.ShapeDtypeStruct((2, 16384), jnp.int32), top=False, mode="auto"
