@@ -24,6 +24,7 @@ from rwkv_jax.model.state import init_state
 from rwkv_jax.model.texts import Ids, as_ids, is_iterable, naming, one_or_many
 from rwkv_jax.snapshots.factory import SnapshotFactory, check_origin_count, is_one_origin
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.borrowed import Borrowed
 
 T = TypeVar("T")
 
@@ -120,6 +121,10 @@ class Reader:
 
     def prefixes(self, after: Snapshot | None, ids: Ids) -> Prefixes:
         return Prefixes(f"{self.snapshots.fingerprint} {self._kind} {after.id if after else ''}", ids)
+
+    @functools.cached_property
+    def borrowed_model(self) -> Borrowed:
+        return Borrowed(self.model)
 
     @functools.cached_property
     def _kind(self) -> Kind:

@@ -18,13 +18,14 @@ from rwkv_jax.model.patching import Patch
 from rwkv_jax.model.state import State, init_state
 from rwkv_jax.model.texts import NO_IDS, one_or_many
 from rwkv_jax.ops.span import Span
+from rwkv_jax.tasks.borrowed import Borrowed
 from rwkv_jax.tasks.inspect.lens import Lens, read_lens
 from rwkv_jax.tasks.inspect.patches import whole_text_hooks
 from rwkv_jax.tasks.inspect.results import Trace
 from rwkv_jax.tasks.inspect.tracing import Names, Pass, check_positions, find_names, last_norm
 from rwkv_jax.tasks.prompts import Prompt, Reader
 from rwkv_jax.tasks.score.documents import Encoder, Origin
-from rwkv_jax.tasks.score.passages import Borrowed, Passage, Passages
+from rwkv_jax.tasks.score.passages import Passage, Passages
 from rwkv_jax.tasks.score.scores import Scores, with_passages
 from rwkv_jax.text.labels import token_labels
 
@@ -108,5 +109,5 @@ def _scores(
     totals = logprobs.sum(dtype=np.float64), len(logprobs), text.n_bytes, greedy.all()
     scores = Scores(*(np.array([total]) for total in totals), [logprobs])  # type: ignore[call-arg, arg-type]
     # The alternatives are found by reading the text again, which would miss this call's patches.
-    model = Borrowed(None if is_patched else reader.model)
+    model = Borrowed(None) if is_patched else reader.borrowed_model
     return with_passages(scores, Passages(model, encoder, [Passage(text, NO_IDS, after)]))

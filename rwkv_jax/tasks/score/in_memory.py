@@ -13,10 +13,11 @@ from rwkv_jax.errors import UsageError
 from rwkv_jax.model.patching import all_hooks
 from rwkv_jax.model.texts import NO_IDS, Ids, is_iterable, naming, one_or_many
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.borrowed import Borrowed
 from rwkv_jax.tasks.prompts import Reader, each_named
 from rwkv_jax.tasks.running import finish, warn_of_failures
 from rwkv_jax.tasks.score.documents import Document, Encoder, Origin, Text
-from rwkv_jax.tasks.score.passages import Borrowed, Passage, Passages
+from rwkv_jax.tasks.score.passages import Passage, Passages
 from rwkv_jax.tasks.score.scores import Scores, scores_of
 
 _AT_ONCE = 256
@@ -75,7 +76,7 @@ def _score(
     finish(Engine(reader.replicas, source, tuning=tuning), "Scoring", total)
     scored = [documents[index] for index in range(len(rows))]
     warn_of_failures([not document.error for document in scored])
-    model, rest = Borrowed(None if is_by_text else reader.model), iter(scored)
+    model, rest = Borrowed(None) if is_by_text else reader.borrowed_model, iter(scored)
     return [
         scores_of([next(rest) for _ in group], encoder.alternatives, Passages(model, encoder, group))
         for group in groups

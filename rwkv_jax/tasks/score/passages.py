@@ -1,11 +1,9 @@
 """What scores need to show themselves: the start of their first few texts, and the model's other guesses."""
 
 import dataclasses
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from rwkv_jax.display.markup import ScoredText
@@ -14,6 +12,7 @@ from rwkv_jax.engine.engine import Engine, Replicas
 from rwkv_jax.model.state import init_state
 from rwkv_jax.model.texts import Ids
 from rwkv_jax.snapshots.snapshot import Snapshot
+from rwkv_jax.tasks.borrowed import Borrowed
 from rwkv_jax.tasks.running import finish
 from rwkv_jax.tasks.score.documents import Encoder, Origin, Text
 from rwkv_jax.text.labels import token_labels, whole_characters
@@ -28,21 +27,6 @@ class Passage(NamedTuple):
     text: Text
     context: Ids
     after: Snapshot | None
-
-
-class Borrowed:
-    """A tree that does not keep its arrays alive. Scores are small, and must not pin a model in memory."""
-
-    def __init__(self, tree: Any) -> None:
-        leaves, self._structure = jax.tree.flatten(tree)
-        self._leaves = [weakref.ref(leaf) for leaf in leaves]
-
-    def get(self) -> Any:
-        """The tree, or None once any of it has gone."""
-        leaves = [leaf() for leaf in self._leaves]
-        if any(x is None or (isinstance(x, jax.Array) and x.is_deleted()) for x in leaves):
-            return None
-        return jax.tree.unflatten(self._structure, leaves)
 
 
 class _Kept(NamedTuple):
