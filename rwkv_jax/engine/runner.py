@@ -282,8 +282,8 @@ class Runner:
             and set(layout.pooled) <= {self.depth}
             and not layout.taps
         ):
-            # A call for each layer would take longer than the layer does. All but the first share a program.
-            return [0, *range(self.depth, 0, -self.depth // _FEW_CALLS)[::-1]]
+            # A call for each layer would take longer than the layer does. Like calls share a program.
+            return [0, *reversed(range(self.depth, 0, -math.ceil(self.depth / _FEW_CALLS)))]
         # The fused first layer is like the rest, and shares their program.
         return [0, *range(layout.depth + 1)]
 

@@ -94,7 +94,7 @@ def _few_tokens(rows: int) -> tuple[Any, Any]:
 
 
 def _few_segments(size: int) -> tuple[Any, Any]:
-    """All end within a chunk. The last two are a bundle, whose chunk passes the end of the row."""
+    """None ends at a chunk's edge. The last two are a bundle, whose chunk passes the end of the row."""
     lengths = size - 61, 21, 13, 11
     segments, offsets = arrange(lengths, [0, 1, 1, 1], [0, 2, NO_SLOT, NO_SLOT], size, BAND, (2, CHUNK))
     within = np.arange(size) - offsets[:, None]
@@ -137,13 +137,15 @@ def plain_trial(trial: Trial, *, skips: bool = False) -> dict[str, Array]:
 
 
 def _by_name(trial: Trial, x: Stream, _: Any, state: Any) -> dict[str, Array]:
-    return {"output": jnp.where(trial.counted[..., None], x, 0)} | vars(state)
+    x = jnp.where(trial.counted[..., None], x, 0)
+    # Among all the tokens of a long step, a fault in its bundle would pass for rounding.
+    return {"output": x, "last output": x[:, -CHUNK // 2 :]} | vars(state)
 
 
 def compare(layer: Block, fused: dict[str, Array], plain: dict[str, Array]) -> None:
     has_fp8 = any(isinstance(part, Fp8Rows) for part in jax.tree.leaves(layer, is_leaf=is_quantized))
     for name, wanted in plain.items():
-        allowed = _FP8_TOLERANCE if has_fp8 and name == "output" else TOLERANCE
+        allowed = _FP8_TOLERANCE if has_fp8 and "output" in name else TOLERANCE
         if not (off := relative_error(fused[name], wanted)) <= allowed:
             raise ArithmeticError(
                 f"a block's {name} differs from the plain one's by {off}, and {allowed} is allowed"

@@ -44,9 +44,11 @@ class Segments(struct.PyTreeNode):
 def arrange(
     lengths: ArrayLike, sources: ArrayLike, targets: ArrayLike, size: int, align: int, tile: tuple[int, int]
 ) -> tuple[Segments, Int[np.ndarray, " S"]]:
-    """Lay segments in a row of `size`, the longest first and like ones together. Also gives their offsets."""
+    """Lay segments in a row of `size`, by falling room and like ones together. Also gives their offsets."""
     lengths, sources, targets = given = np.array([lengths, sources, targets])
-    kinds = np.array([sources, targets, -lengths // align])
+    kinds = np.array(
+        [sources, targets, -lengths // align]
+    )  # The last is minus the room, in steps of `align`.
     order = np.lexsort(kinds)
     kinds, count = kinds[:, order], len(order)
     widths, offsets = -align * kinds[2], np.empty_like(order)

@@ -193,6 +193,26 @@ def test_reading_and_generating_take_the_fused_kernels(wide, monkeypatch):
     assert relative_error(out.snapshot.state.layers[1].wkv, state.layers[1].wkv) < ROUNDING
 
 
+def test_short_texts_after_a_snapshot_pass_through_three_calls():
+    model = random_model(dataclasses.replace(CONFIG, layers=5, width=64), jax.random.key(0), dtype="bfloat16")
+    lm, plain = (
+        rj.LanguageModel(model),
+        rj.LanguageModel(model.replace(dtype=np.dtype("float32")), mode="rnn"),
+    )
+    context, *texts = random_ids([30, 3, 9, 4, 12, 2, 20])
+    got = lm.score(texts, after=lm.read(context))
+    assert_rounded(got.token_logprobs, plain.score(texts, contexts=context).token_logprobs)
+
+
+def test_a_long_trial_fails_for_a_fault_in_its_bundle_alone(wide):
+    trial = fusing_check.make_trial(wide.layers[1], 1, 2048)
+    forgetful = trial.span.table.copy()
+    forgetful[2, 2:4] = 2
+    wrong = fusing_check.plain_trial(trial._replace(span=trial.span.replace(table=forgetful)))
+    with pytest.raises(ArithmeticError, match="last output differs"):
+        fusing_check.compare(trial.layer, wrong, fusing_check.plain_trial(trial))
+
+
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="too much for the interpreter")
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_whole_batches_and_long_texts_are_the_plain_models(wide, has_adapter):

@@ -25,7 +25,7 @@ from rwkv_jax.ops.wkv7.modes import is_portable
 from rwkv_jax.ops.wkv7.parts import Goal, count_parts, in_parts
 
 _BANDS = CHUNK // BAND  # Half of a wide tile is contiguous only a band of rows at a time.
-# Where each token's segment begins in its chunk: for a bundle of one, and then by the bands that each takes.
+# Where each token's segment begins in its chunk: row 0 if it is alone, and row n if each has n bands.
 _BEGINS = np.array(
     [[-1] * CHUNK, *(np.arange(CHUNK) // width * width for width in range(BAND, CHUNK // 2 + 1, BAND))],
     np.int32,
@@ -89,10 +89,10 @@ def _wkv7_fused(
 ) -> None:
     lane, head = lax.axis_index("lane"), lax.axis_index("head")
 
-    def read(first: Array, members: Array) -> Array:
-        """Read these columns together, and return the next that is to be read."""
-        offset, length, source, target = (table[row, first] for row in range(4))
-        bands = lax.div(length + BAND - 1, BAND)
+    def read_together(first: Array, members: Array) -> tuple[Array, int]:
+        """Read these columns as one, and return the next to read. After a first try, they go singly."""
+        offset, first_length, source, target = (table[row, first] for row in range(4))
+        bands = lax.div(first_length + BAND - 1, BAND)
         length = (members - 1) * bands * BAND + table[1, first + members - 1]
         own = begins.at[jnp.where(members > 1, bands, 0)]
         state = load(pool.at[source, head], tiles.TILE)
@@ -102,18 +102,16 @@ def _wkv7_fused(
         def keep() -> None:
             pool[target, head] = state
 
-        # A mask's zero times NaN is NaN, so a bundle that has one is read again, a segment at a time.
-        done = lax.cond(
-            members > 1, lambda: jnp.where(jnp.abs(state.sum(1).sum()) < jnp.inf, members, 0), lambda: 1
-        )
-        pl.when(done == 0)(tiles.await_sent)
+        # A mask's zero times NaN is NaN. Squares also show a key so large that its products may overflow.
+        is_spoilt = lax.cond(members > 1, lambda: ~((state * state).sum(1).sum() < jnp.inf), lambda: False)
+        pl.when(is_spoilt)(tiles.await_sent)  # Or its outputs could land after the right ones.
         tiles.commit()  # The next segment's copies must not overtake this one's reads.
-        return first + done
+        return jnp.where(is_spoilt, first, first + members), 1
 
     @pl.loop(0, lax.div(count[0] - lane + lanes - 1, lanes))
     def each_bundle(turn: Array) -> None:
         first, members = (bundles[row, turn * lanes + lane] for row in range(2))
-        lax.while_loop(lambda c: c[0] < first + members, lambda c: (read(*c), 1), (first, members))
+        lax.while_loop(lambda at: at[0] < first + members, lambda at: read_together(*at), (first, members))
 
     tiles.await_sent()
 
@@ -231,7 +229,7 @@ def _walk(
 
             return send
 
-        return advance(scratch, chunk, s, goal, scaled, solved, all_read_state=True)
+        return advance(scratch, chunk, s, goal, scaled, solved, is_bundle=True)
 
     fetch_early(0)
     fetch_late(0)

@@ -120,13 +120,13 @@ def advance(
     scaled: Callable[[], None],
     solved: Callable[[], Callable[[Array, Ref], None]],
     *,
-    all_read_state: bool = False,
+    is_bundle: bool = False,
 ) -> Array:
     """The state after a chunk whose inputs have arrived.
 
     `scaled` is called when the early inputs are free. `solved` is called when registers are, and gives a
-    function that sends y out through a tile of shared memory. With `all_read_state`, every document in the
-    chunk starts from `s`, and not just one that began before it.
+    function that sends y out through a tile of shared memory. If it `is_bundle`, every document in the
+    chunk reads the state and writes to it. With several, the result serves only to show a NaN.
     """
     r_in, log_w, k_in, v, a_in, b_in = scratch.inputs(chunk)
     begin = plgpu.load(scratch.begins, layout=tiles.BY_ROW, optimized=False)
@@ -148,7 +148,7 @@ def advance(
     scaled()
 
     def from_before(by_state: Array) -> Array:
-        return by_state if all_read_state else by_state * across(number(begin < 0, F32))
+        return by_state if is_bundle else by_state * across(number(begin < 0, F32))
 
     def meet_keys(query: Array, mask: Array) -> tuple[Array, Array, Array]:
         """The query against b and k within its document, and against the state if that came before."""
@@ -166,7 +166,7 @@ def advance(
         rb, rk, from_state = meet_keys(r, lower)
         send(product((rb, u), (rk, v), onto=from_state), s_shared)
 
-    @pl.when(last_begin > 0)
+    @pl.when(not is_bundle and last_begin > 0)
     def only_the_last_document_writes() -> None:
         publish(*((ref, read(ref) * across(number(row >= last_begin))) for ref in (b, k)))
 
