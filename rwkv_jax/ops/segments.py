@@ -63,7 +63,7 @@ def arrange(
 
     slots = np.full((2, size), NO_SLOT, np.int32)
     slots[0, offsets], slots[1, offsets + lengths - 1] = sources, targets
-    return Segments(table, bundles, slots, tile), offsets  # type: ignore[arg-type, call-arg]
+    return Segments(table, bundles, slots, tile), offsets  # type: ignore[arg-type]
 
 
 def set_slots(pool: Array, slots: Int[Array, "..."], values: Array) -> Array:
