@@ -45,20 +45,17 @@ def arrange(
     lengths: ArrayLike, sources: ArrayLike, targets: ArrayLike, size: int, align: int, tile: tuple[int, int]
 ) -> tuple[Segments, Int[np.ndarray, " S"]]:
     """Lay segments in a row of `size`, by falling room and like ones together. Also gives their offsets."""
-    lengths, sources, targets = given = np.array([lengths, sources, targets])
-    kinds = np.array(
-        [sources, targets, -lengths // align]
-    )  # The last is minus the room, in steps of `align`.
-    order = np.lexsort(kinds)
-    kinds, count = kinds[:, order], len(order)
-    widths, offsets = -align * kinds[2], np.empty_like(order)
-    offsets[order] = np.cumsum(widths) - widths
+    lengths, sources, targets = np.array([lengths, sources, targets])
+    rooms, offsets, count = lengths + -lengths % align, np.empty_like(lengths), len(lengths)
+    order = np.lexsort((sources, targets, -rooms))
+    offsets[order] = np.cumsum(rooms[order]) - rooms[order]
 
     table, bundles = _SPARE.repeat(size // align, 1), np.zeros((2, size // align), np.int32)
-    table[0, :count], table[1:, :count] = offsets[order], given[:, order]
-    columns = np.arange(count)
+    table[:, :count] = np.array([offsets, lengths, sources, targets])[:, order]
+    # No two end in one slot, so only those that end in none can be alike.
+    columns, kinds = np.arange(count), np.array([rooms, sources, targets])[:, order]
     first_alike = np.maximum.accumulate(columns * (kinds != kinds[:, columns - 1]).any(0))
-    (firsts,) = np.nonzero((columns - first_alike) % np.maximum(CHUNK // widths, 1) == 0)
+    (firsts,) = np.nonzero((columns - first_alike) % np.maximum(CHUNK // rooms[order], 1) == 0)
     bundles[:, : len(firsts)] = firsts, np.diff(firsts, append=count)
 
     slots = np.full((2, size), NO_SLOT, np.int32)

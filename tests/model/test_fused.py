@@ -155,6 +155,20 @@ def test_segments_in_one_chunk_each_start_from_their_state_and_keep_their_nan(wi
     assert compare_segments(wide, wide.layers[1], 128, 2, columns, around=1, spoilt=[74]) == [2, 3, 2]
 
 
+def test_a_huge_key_does_not_overflow_against_a_neighbours_query():
+    from rwkv_jax.ops.fused.head_sequence import Channels, Projected, head_sequence
+
+    x = Projected(*(normal(seed, 64, 64) for seed in range(8)))
+    x = x._replace(r=x.r.at[:, 3].set(100), decay=jnp.full_like(x.decay, 9))
+    weights = Channels(*(0.5 + normal(seed, 64) / 5 for seed in range(8, 16)))
+    pool, (segments, _) = (
+        normal(16, 1, 1, 64, 64, dtype=jnp.float32),
+        arrange([25, 32], [0, 0], [-1, -1], 64, 8, (2, 64)),
+    )
+    read = jax.jit(lambda k: head_sequence(x._replace(k=k), weights, 64e-5, pool, segments)[0][32:])
+    assert_rounded(read(x.k.at[24, 3].set(3e31)), read(x.k))
+
+
 def test_a_lone_segment_in_parts_is_the_plain_one(wide, monkeypatch):
     monkeypatch.setattr(parts, "_FEWEST", 2)
     monkeypatch.setattr(parts, "_SHORTEST", 128)
